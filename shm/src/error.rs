@@ -1,0 +1,45 @@
+//! What can go wrong in the transport.
+
+use std::fmt;
+
+/// A result whose error is the transport's.
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// A failure of the transport, with a sentence that names its cause.
+#[derive(Debug, Clone)]
+pub enum Error {
+    /// Memory, address space or descriptors ran out, or a limit on them was reached.
+    Exhausted(String),
+    /// One thing is larger than its stated limit.
+    TooLarge(String),
+    /// A peer wrote something that breaks the protocol.
+    Malformed(String),
+}
+
+impl Error {
+    /// Describes a system call that failed while it was getting a resource.
+    pub(crate) fn denied(action: impl fmt::Display, cause: impl Into<std::io::Error>) -> Self {
+        let cause = cause.into();
+        let hint = match cause.raw_os_error() {
+            Some(libc::ENOMEM) => "; see `ulimit -v` and vm.max_map_count",
+            Some(libc::EMFILE | libc::ETOOMANYREFS) => "; see `ulimit -n`",
+            Some(libc::ENOSYS | libc::EPERM) => "; the kernel lacks or forbids the system call",
+            _ => "",
+        };
+        Self::Exhausted(format!("cannot {action}: {cause}{hint}"))
+    }
+
+    #[cold]
+    pub(crate) fn malformed(what: impl Into<String>) -> Self {
+        Self::Malformed(what.into())
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (Self::Exhausted(text) | Self::TooLarge(text) | Self::Malformed(text)) = self;
+        f.write_str(text)
+    }
+}
+
+impl std::error::Error for Error {}

@@ -1,0 +1,61 @@
+//! This process's claim on one block. Dropping it gives the claim up.
+
+use std::sync::Arc;
+
+use super::allocator::Lot;
+use super::janitor::Janitor;
+use super::ledger::{Card, Hold};
+use super::{Heap, Segment};
+use crate::roster::Seat;
+
+pub struct Block {
+    pub segment: Arc<Segment>,
+    claim: Claim,
+}
+
+enum Claim {
+    Made(Arc<Heap>, Lot),
+    Received(Arc<Inbox>, Hold),
+}
+
+/// What one link has delivered to this process is held under a key of its own. A sender that is
+/// killed between counting a hold and sending it leaves a count that nobody will lower; it lapses
+/// with this key, when the link and everything that came over it are gone.
+pub struct Inbox {
+    pub heap: Arc<Heap>,
+    pub seat: Seat,
+}
+
+impl Block {
+    pub(super) fn made(heap: Arc<Heap>, segment: Arc<Segment>, lot: Lot) -> Self {
+        Self { segment, claim: Claim::Made(heap, lot) }
+    }
+
+    pub fn received(inbox: Arc<Inbox>, segment: Arc<Segment>, hold: Hold) -> Self {
+        Self { segment, claim: Claim::Received(inbox, hold) }
+    }
+
+    pub fn card(&self) -> Card {
+        match &self.claim {
+            Claim::Made(_, lot) => lot.card,
+            Claim::Received(_, hold) => hold.card,
+        }
+    }
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        let (heap, hold) = match &self.claim {
+            Claim::Made(heap, lot) => return heap.free(*lot),
+            Claim::Received(inbox, hold) => (&inbox.heap, *hold),
+        };
+        self.segment.ledger.release(hold);
+        // With its maker dead, the last holder frees a block.
+        if !heap.roster.is_alive(self.segment.id.maker) {
+            if !self.segment.ledger.is_held(hold.card) {
+                self.segment.punch(self.segment.place(hold.card));
+            }
+            Janitor::summon(heap);
+        }
+    }
+}

@@ -1,0 +1,138 @@
+//! Safe views of a block's bytes.
+
+use std::fmt;
+use std::ops::{Deref, DerefMut, Range};
+use std::sync::Arc;
+
+use super::Block;
+use crate::{Error, Result};
+
+/// A mapped range of a held block.
+#[derive(Clone)]
+pub struct Span {
+    pub block: Arc<Block>,
+    /// From the start of the segment.
+    pub offset: usize,
+    pub len: usize,
+    address: *mut u8,
+}
+
+// SAFETY: `address` points into a mapping that `block` keeps alive, and any thread may use it.
+unsafe impl Send for Span {}
+// SAFETY: a shared span only reads.
+unsafe impl Sync for Span {}
+
+impl Span {
+    pub fn new(block: Block, offset: usize, len: usize, writable: bool) -> Result<Self> {
+        if offset.checked_add(len).is_none_or(|end| end > block.segment.len) {
+            return Err(Error::malformed("a block lies outside its segment"));
+        }
+        let address = block.segment.start(writable)?.wrapping_add(offset);
+        Ok(Self { block: Arc::new(block), offset, len, address })
+    }
+
+    fn part(&self, range: Range<usize>) -> Self {
+        assert!(range.start <= range.end && range.end <= self.len);
+        Self {
+            block: self.block.clone(),
+            offset: self.offset + range.start,
+            len: range.len(),
+            address: self.address.wrapping_add(range.start),
+        }
+    }
+
+    #[inline]
+    pub fn as_slice(&self) -> &[u8] {
+        // SAFETY: the range is mapped, and the hold keeps its maker from reusing it. Only the one
+        // `BytesMut` of a range writes to it, and that needs `&mut` to this very span.
+        unsafe { std::slice::from_raw_parts(self.address, self.len) }
+    }
+}
+
+/// Bytes in the shared heap that nobody changes.
+#[derive(Clone)]
+pub struct Bytes(pub(crate) Span);
+
+impl Bytes {
+    /// A part of these bytes, in constant time. Panics if the range is out of bounds.
+    pub fn slice(&self, range: Range<usize>) -> Self {
+        Self(self.0.part(range))
+    }
+}
+
+/// Bytes in the shared heap that no other handle, in any process, reads or writes.
+pub struct BytesMut(Span);
+
+impl BytesMut {
+    /// # Safety
+    ///
+    /// The span must be mapped for writing, and nothing else may use its bytes.
+    pub(crate) unsafe fn assume_exclusive(span: Span) -> Self {
+        Self(span)
+    }
+
+    pub(crate) fn span(&self) -> &Span {
+        &self.0
+    }
+
+    /// Gives up the right to write.
+    pub fn freeze(self) -> Bytes {
+        Bytes(self.0)
+    }
+
+    /// Cuts off the first `len` bytes and returns them. Panics if there are fewer.
+    pub fn split_to(&mut self, len: usize) -> Self {
+        let front = self.0.part(0..len);
+        self.0 = self.0.part(len..self.0.len);
+        Self(front)
+    }
+
+    /// Takes in `next` if it directly follows these bytes in the same block, else returns it.
+    pub fn unsplit(&mut self, next: Self) -> std::result::Result<(), Self> {
+        let (ours, theirs) = (&self.0.block, &next.0.block);
+        let same_block = Arc::ptr_eq(&ours.segment, &theirs.segment) && ours.card() == theirs.card();
+        if !same_block || self.0.offset + self.0.len != next.0.offset {
+            return Err(next);
+        }
+        self.0.len += next.0.len;
+        Ok(())
+    }
+}
+
+impl Deref for Bytes {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        self.0.as_slice()
+    }
+}
+
+impl Deref for BytesMut {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        self.0.as_slice()
+    }
+}
+
+impl DerefMut for BytesMut {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // SAFETY: the range is mapped for writing, and this is the only handle on it.
+        unsafe { std::slice::from_raw_parts_mut(self.0.address, self.0.len) }
+    }
+}
+
+impl fmt::Debug for Bytes {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Bytes({})", self.len())
+    }
+}
+
+impl fmt::Debug for BytesMut {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "BytesMut({})", self.len())
+    }
+}

@@ -1,0 +1,141 @@
+//! One memfd of a heap: a ledger, then the bytes of its blocks.
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, OnceLock};
+
+use super::ledger::{Card, Ledger, MAX_CARDS};
+use crate::roster::{Key, Roster};
+use crate::sync::{Atomics, lock};
+use crate::sys::{Mapping, MemoryFile};
+use crate::{Error, Result};
+
+/// Blocks start and end on multiples of this.
+pub const GRANULE: usize = 256;
+/// A multiple of the page size on every supported kernel.
+pub const PAGE: usize = 64 << 10;
+/// The largest segment, and so the largest block: a card counts granules in 32 bits.
+pub const MAX_LEN: usize = (1 << 32) * GRANULE - PAGE;
+
+/// Names a segment among all the processes of a roster.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct SegmentId {
+    pub maker: Key,
+    pub index: u32,
+}
+
+impl SegmentId {
+    pub fn word(self) -> u64 {
+        u64::from(self.index) << 32 | self.maker.word()
+    }
+
+    pub fn from_word(word: u64) -> Result<Self> {
+        let maker = Key::from_word(word).ok_or_else(|| Error::malformed("a segment has no maker"))?;
+        Ok(Self { maker, index: (word >> 32) as u32 })
+    }
+}
+
+pub struct Segment {
+    pub id: SegmentId,
+    /// The bytes that blocks can use.
+    pub len: usize,
+    pub ledger: Ledger,
+    /// Closed early only after the maker's death, to save descriptors.
+    file: Mutex<Option<Arc<MemoryFile>>>,
+    data: OnceLock<Mapping>,
+    writable: AtomicBool,
+}
+
+impl Segment {
+    /// How many blocks a segment of `len` bytes can hold at once.
+    pub fn cards_for(len: usize) -> usize {
+        (len / 1024).clamp(1024, MAX_CARDS)
+    }
+
+    fn ledger_len(len: usize) -> usize {
+        (Ledger::words_for(Self::cards_for(len)) * 8).next_multiple_of(PAGE)
+    }
+
+    pub fn file_len(len: usize) -> usize {
+        Self::ledger_len(len) + len
+    }
+
+    /// A new segment of this process, mapped for writing.
+    pub fn create(id: SegmentId, len: usize, roster: &Roster) -> Result<Self> {
+        let file = MemoryFile::create("ringleader-heap", Self::file_len(len))?;
+        let segment = Self::open(id, len, Arc::new(file), roster)?;
+        segment.start(true)?;
+        Ok(segment)
+    }
+
+    /// Maps only the ledger, so that holds can be released even if the rest does not fit.
+    pub fn open(id: SegmentId, len: usize, file: Arc<MemoryFile>, roster: &Roster) -> Result<Self> {
+        let words = Atomics::over(file.map(0, Self::ledger_len(len), true)?);
+        Ok(Self {
+            id,
+            len,
+            ledger: Ledger::new(words, Self::cards_for(len), roster.clone()),
+            file: Mutex::new(Some(file)),
+            data: OnceLock::new(),
+            writable: AtomicBool::new(false),
+        })
+    }
+
+    /// The address of the first byte. It is mapped read-only until someone needs to write.
+    #[inline]
+    pub fn start(&self, writable: bool) -> Result<*mut u8> {
+        let data = match self.data.get() {
+            Some(data) => data,
+            None => self.map()?,
+        };
+        if writable && !self.writable.load(Relaxed) {
+            data.allow_writes()?;
+            self.writable.store(true, Relaxed);
+        }
+        Ok(data.start())
+    }
+
+    #[cold]
+    fn map(&self) -> Result<&Mapping> {
+        let Some(file) = self.file() else {
+            return Ok(self.data.get().expect("the file is closed only once it is mapped"));
+        };
+        let mapping = file.map(Self::ledger_len(self.len), self.len, false)?;
+        Ok(self.data.get_or_init(|| mapping))
+    }
+
+    pub fn file(&self) -> Option<Arc<MemoryFile>> {
+        lock(&self.file).clone()
+    }
+
+    /// Gives up the descriptor. Blocks stay readable, but can be passed on only as copies.
+    pub fn close_file(&self) {
+        if self.data.get().is_some() {
+            lock(&self.file).take();
+        }
+    }
+
+    /// Zeroes bytes that nobody holds, and gives their pages back to the system.
+    pub fn punch(&self, range: Range<usize>) -> bool {
+        let offset = Self::ledger_len(self.len) + range.start;
+        self.file().is_some_and(|file| file.punch(offset, range.len()))
+    }
+
+    /// Where the block on `card` lies.
+    pub fn place(&self, card: Card) -> Range<usize> {
+        let (start, len) = self.ledger.place(card);
+        let bytes = |granules: usize| (granules * GRANULE).min(self.len);
+        bytes(start as usize)..bytes(start as usize + len as usize)
+    }
+
+    /// Punches out everything but the held blocks. Only for a segment whose maker is dead.
+    pub fn trim(&self) {
+        let mut held: Vec<_> = self.ledger.held_cards().map(|card| self.place(card)).collect();
+        held.sort_unstable_by_key(|range| range.start);
+        let mut gap_start = 0;
+        for block in held.into_iter().chain(std::iter::once(self.len..self.len)) {
+            self.punch(gap_start..block.start);
+            gap_start = block.end;
+        }
+    }
+}

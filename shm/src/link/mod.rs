@@ -1,0 +1,130 @@
+//! Frames between two processes: two rings each way, and a socket for descriptors.
+
+mod courier;
+mod outlet;
+mod port;
+mod setup;
+mod wire;
+
+use courier::{Courier, Grant};
+use outlet::Outlet;
+pub use port::{MAX_EXECUTORS, Note, Port};
+pub use setup::{Endpoint, HalfLink, Introduction};
+use wire::Manifest;
+
+use crate::doorbell::{Bell, Due, Urgency};
+use crate::frame::{Body, Frame, Header, Payload};
+use crate::ring::Consumer;
+use crate::{Error, Result};
+
+/// One of the two rings in each direction.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Lane {
+    /// Read only as fast as jobs are run.
+    Jobs,
+    /// Can always be drained, so nothing in it waits behind a job.
+    Express,
+}
+
+/// One end of a link. No method blocks; the bells that become due are rung through its [`Port`].
+pub struct Link {
+    outlets: [Outlet; 2],
+    inlets: [Consumer; 2],
+    courier: Courier,
+    due: Due,
+}
+
+impl Link {
+    /// Sends a frame. If the ring is full, the frame waits in private memory for [`Self::flush`].
+    ///
+    /// The payload's exclusive attachments become the peer's. The caller must drop them, or keep
+    /// them untouched until it knows that the peer has dropped the frame without opening it.
+    #[inline]
+    pub fn send(
+        &mut self,
+        lane: Lane,
+        header: &Header,
+        payload: &Payload,
+        urgency: Urgency,
+    ) -> Result<()> {
+        if let (Body::Inline(inline), []) = (&payload.body, payload.attachments.as_slice()) {
+            let head = wire::head(header, payload.body.len());
+            let parts = [&head, inline.words(), &[]];
+            if self.outlets[lane as usize].try_send(parts, urgency, &mut self.due) {
+                return Ok(());
+            }
+        }
+        self.send_any(lane, header, payload, urgency)
+    }
+
+    fn send_any(
+        &mut self,
+        lane: Lane,
+        header: &Header,
+        payload: &Payload,
+        urgency: Urgency,
+    ) -> Result<()> {
+        let mut manifest = Manifest::new(payload, &mut self.courier)?;
+        let (inline, inline_len) = match &payload.body {
+            Body::Inline(inline) => (inline.words(), payload.body.len()),
+            Body::Block(_) => (&[][..], 0),
+        };
+        let mut head = wire::head(header, inline_len);
+        manifest.describe_in(&mut head);
+        let grants = std::mem::take(&mut manifest.grants);
+        let parts = [&head, manifest.words(), inline];
+        let outlet = &mut self.outlets[lane as usize];
+        if outlet.try_send(parts, urgency, &mut self.due) {
+            grants.into_iter().for_each(Grant::delivered);
+        } else {
+            outlet.queue(parts, grants, urgency, &mut self.due);
+        }
+        Ok(())
+    }
+
+    /// Moves waiting frames into the rings. The service bell is rung when this is worth calling.
+    #[inline]
+    pub fn flush(&mut self) {
+        for outlet in &mut self.outlets {
+            outlet.flush(&mut self.due);
+        }
+    }
+
+    /// Whether frames are waiting for room in `lane`. They are lost if this process dies.
+    #[inline]
+    pub fn has_backlog(&self, lane: Lane) -> bool {
+        self.outlets[lane as usize].has_backlog()
+    }
+
+    /// Takes back the job of `call` if it is still waiting for room.
+    pub fn withdraw(&mut self, call: u64) -> bool {
+        self.outlets[Lane::Jobs as usize].withdraw(call, &mut self.due)
+    }
+
+    /// Whether [`Self::receive`] has something to look at.
+    #[inline]
+    pub fn is_ready(&self, lane: Lane) -> bool {
+        self.inlets[lane as usize].is_ready()
+    }
+
+    /// Takes the next frame of `lane`. After an error the link is of no further use.
+    #[inline]
+    pub fn receive(&mut self, lane: Lane) -> Result<Option<Frame>> {
+        let inlet = &mut self.inlets[lane as usize];
+        let popped = inlet.pop(|record| wire::read(record, &mut self.courier));
+        if inlet.take_room_made() {
+            self.due.add(Bell::SERVICE);
+        }
+        match popped? {
+            Some(None) => Err(Error::malformed("a frame is shorter than a header")),
+            Some(frame) => Ok(frame),
+            None => Ok(None),
+        }
+    }
+
+    /// The peer's bells that must be rung for what was done since the last call.
+    #[inline]
+    pub fn take_due(&mut self) -> Due {
+        std::mem::take(&mut self.due)
+    }
+}

@@ -1,0 +1,135 @@
+//! Lays out a link's memory and joins its two ends.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+
+use super::courier::Courier;
+use super::outlet::Outlet;
+use super::port::{BOARD_WORDS, Port};
+use super::{Lane, Link};
+use crate::Result;
+use crate::doorbell::{Bells, Due, Ringer, Sleepers};
+use crate::heap::{Heap, Inbox};
+use crate::ring::{CONTROL_WORDS, Consumer, LINE, Probe, Producer, Ring};
+use crate::roster::Key;
+use crate::sync::{AtomicU64, Atomics};
+use crate::sys::{MemoryFile, Socket};
+
+const BELL_BYTES: usize = Bells::WORDS * 4;
+const RING_WORDS: usize = (128 << 10) / 8;
+/// A ring's control words, then its sleepers.
+const LANE_WORDS: usize = 8 * LINE;
+const BOARDS_AT: usize = 4 * LANE_WORDS;
+const RINGS_AT: usize = (BOARDS_AT + 2 * BOARD_WORDS).next_multiple_of(512);
+const LINK_BYTES: usize = (RINGS_AT + 4 * RING_WORDS) * 8;
+
+/// What all the links of one member of a cluster share.
+pub struct Endpoint {
+    heap: Arc<Heap>,
+    bells: Bells,
+    bell_file: MemoryFile,
+}
+
+impl Endpoint {
+    /// A new endpoint in the process that owns `heap`.
+    pub fn new(heap: Arc<Heap>) -> Result<Self> {
+        let bell_file = MemoryFile::create("ringleader-bells", BELL_BYTES)?;
+        Ok(Self { heap, bells: Bells::new(Atomics::over(bell_file.map_all()?)), bell_file })
+    }
+
+    /// This process's heap.
+    pub fn heap(&self) -> &Arc<Heap> {
+        &self.heap
+    }
+
+    /// The bells that this endpoint's threads sleep on.
+    pub fn bells(&self) -> &Bells {
+        &self.bells
+    }
+
+    /// The descriptor of the bells, for a peer's [`Introduction`].
+    pub fn bell_file(&self) -> BorrowedFd<'_> {
+        self.bell_file.as_fd()
+    }
+
+    /// Begins a new link. The peer needs the returned file to [accept](Self::accept) it.
+    pub fn offer(&self) -> Result<(HalfLink, MemoryFile)> {
+        let file = MemoryFile::create("ringleader-link", LINK_BYTES)?;
+        Ok((self.half(&file, 0)?, file))
+    }
+
+    /// Begins the other end of an offered link.
+    pub fn accept(&self, file: OwnedFd) -> Result<HalfLink> {
+        self.half(&MemoryFile::adopt(file, LINK_BYTES)?, 1)
+    }
+
+    fn half(&self, file: &MemoryFile, side: usize) -> Result<HalfLink> {
+        let inbox = Inbox { seat: self.heap.admit()?, heap: self.heap.clone() };
+        Ok(HalfLink { words: Atomics::over(file.map_all()?), side, inbox })
+    }
+}
+
+/// What one end of a link must learn about the other.
+#[derive(Debug)]
+pub struct Introduction {
+    /// The peer's [`Heap::key`].
+    pub process: Key,
+    /// The peer's [`HalfLink::inbox`].
+    pub inbox: Key,
+    /// The peer's [`Endpoint::bell_file`].
+    pub bells: OwnedFd,
+}
+
+/// One end of a link that does not know its peer yet.
+pub struct HalfLink {
+    words: Atomics<AtomicU64>,
+    side: usize,
+    inbox: Inbox,
+}
+
+impl HalfLink {
+    /// The key under which this end holds what it receives.
+    pub fn inbox(&self) -> Key {
+        self.inbox.seat.key()
+    }
+
+    /// Completes this end.
+    pub fn join(self, socket: Socket, peer: Introduction) -> Result<(Link, Port)> {
+        let bells = MemoryFile::adopt(peer.bells, BELL_BYTES)?.map_all()?;
+        let (ours, theirs) = (self.side, 1 - self.side);
+        let lanes = [Lane::Jobs, Lane::Express];
+        let port = Port {
+            probes: lanes.map(|lane| Probe::new(self.ring(theirs, lane))),
+            sleepers: lanes.map(|lane| self.sleepers(theirs, lane)),
+            peer_bells: Bells::new(Atomics::over(bells)),
+            board: self.part(BOARDS_AT + ours * BOARD_WORDS, BOARD_WORDS),
+            peer_board: self.part(BOARDS_AT + theirs * BOARD_WORDS, BOARD_WORDS),
+        };
+        let outlet = |lane| {
+            let ringer = Ringer::new(self.sleepers(ours, lane));
+            Outlet::new(Producer::new(self.ring(ours, lane)), ringer, lane == Lane::Express)
+        };
+        let link = Link {
+            outlets: lanes.map(outlet),
+            inlets: lanes.map(|lane| Consumer::new(self.ring(theirs, lane))),
+            courier: Courier::new(socket, self.inbox, peer.process, peer.inbox),
+            due: Due::default(),
+        };
+        Ok((link, port))
+    }
+
+    fn part(&self, start: usize, len: usize) -> Atomics<AtomicU64> {
+        self.words.part(start..start + len)
+    }
+
+    fn ring(&self, sender: usize, lane: Lane) -> Ring {
+        let index = sender * 2 + lane as usize;
+        let control = self.part(index * LANE_WORDS, CONTROL_WORDS);
+        Ring::new(control, self.part(RINGS_AT + index * RING_WORDS, RING_WORDS))
+    }
+
+    fn sleepers(&self, sender: usize, lane: Lane) -> Sleepers {
+        let index = sender * 2 + lane as usize;
+        Sleepers::new(self.part(index * LANE_WORDS + CONTROL_WORDS, Sleepers::WORDS))
+    }
+}

@@ -1,0 +1,143 @@
+//! A frame as the words of a ring record. `docs/protocol.md` gives the layout.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use smallvec::SmallVec;
+
+use super::courier::{Courier, Descriptor, Grant};
+use crate::frame::{Attachment, Body, Frame, Header, INLINE_LIMIT, Inline, Payload};
+use crate::sync::AtomicU64;
+use crate::{Error, Result};
+
+/// The most descriptors in a record. A longer list goes into a block.
+const INLINE_DESCRIPTORS: usize = 16;
+const HEAD_WORDS: usize = 3;
+
+/// In the last byte of the head: the first descriptor is the body.
+const BODY_IN_BLOCK: u64 = 1 << 56;
+/// In the last byte of the head: the only descriptor is a block that holds the real ones.
+const LIST_IN_BLOCK: u64 = 1 << 57;
+
+#[inline]
+pub fn head(header: &Header, inline_len: usize) -> [u64; HEAD_WORDS] {
+    let shape = u64::from(header.kind)
+        | u64::from(header.flags) << 8
+        | u64::from(header.depth) << 16
+        | (inline_len as u64) << 32;
+    [header.call, header.task, shape]
+}
+
+/// The blocks of one outgoing frame, counted for the peer.
+#[derive(Default)]
+pub struct Manifest {
+    descriptors: SmallVec<[Descriptor; 2]>,
+    pub grants: SmallVec<[Grant; 2]>,
+    shape: u64,
+}
+
+impl Manifest {
+    pub fn new(payload: &Payload, courier: &mut Courier) -> Result<Self> {
+        let mut manifest = Self::default();
+        if let Body::Block(bytes) = &payload.body {
+            manifest.push(courier.grant_bytes(bytes)?);
+            manifest.shape |= BODY_IN_BLOCK;
+        }
+        for attachment in &payload.attachments {
+            manifest.push(courier.grant_attachment(attachment)?);
+        }
+        if manifest.descriptors.len() > INLINE_DESCRIPTORS {
+            let list = courier.heap().copy(bytemuck::cast_slice(&manifest.descriptors))?;
+            manifest.descriptors.clear();
+            manifest.push(courier.grant_bytes(&list.freeze())?);
+            manifest.shape |= LIST_IN_BLOCK;
+        }
+        Ok(manifest)
+    }
+
+    fn push(&mut self, (descriptor, grant): (Descriptor, Grant)) {
+        self.descriptors.push(descriptor);
+        self.grants.push(grant);
+    }
+
+    pub fn describe_in(&self, head: &mut [u64; HEAD_WORDS]) {
+        head[2] |= self.shape | (self.descriptors.len() as u64) << 48;
+    }
+
+    pub fn words(&self) -> &[u64] {
+        self.descriptors.as_flattened()
+    }
+}
+
+/// Copies a frame out of its record. `None` if the record is too short to have a header.
+#[inline]
+pub fn read(record: &[AtomicU64], courier: &mut Courier) -> Option<Frame> {
+    let ([call, task, shape], rest) = record.split_first_chunk()?;
+    let shape = shape.load(Relaxed);
+    let header = Header {
+        kind: shape as u8,
+        flags: (shape >> 8) as u8,
+        depth: (shape >> 16) as u16,
+        call: call.load(Relaxed),
+        task: task.load(Relaxed),
+    };
+    let inline_len = usize::from((shape >> 32) as u16);
+    let descriptor_words = usize::from((shape >> 48) as u8) * 4;
+    if inline_len > INLINE_LIMIT || rest.len() != descriptor_words + inline_len.div_ceil(8) {
+        let payload = Err(Error::malformed("the lengths in a frame's header do not add up"));
+        return Some(Frame { header, payload });
+    }
+    let (descriptors, body) = rest.split_at(descriptor_words);
+    let mut inline = Inline::zeroed(inline_len);
+    for (word, source) in inline.words_mut().iter_mut().zip(body) {
+        *word = source.load(Relaxed);
+    }
+    let payload = match shape >> 48 {
+        0 => Ok(Payload { body: Body::Inline(inline), attachments: Vec::new() }),
+        _ => read_blocks(shape, descriptors, inline, courier),
+    };
+    Some(Frame { header, payload })
+}
+
+fn read_blocks(
+    shape: u64,
+    words: &[AtomicU64],
+    inline: Inline,
+    courier: &mut Courier,
+) -> Result<Payload> {
+    let load = |words: &[AtomicU64; 4]| words.each_ref().map(|word| word.load(Relaxed));
+    let mut attachments = accept_all(words.as_chunks().0.iter().map(load), courier)?;
+    if shape & LIST_IN_BLOCK != 0 {
+        let list = take_first_block(&mut attachments)?;
+        let descriptors = bytemuck::try_cast_slice::<u8, Descriptor>(&list)
+            .map_err(|_| Error::malformed("a list of attachments is cut short"))?;
+        attachments = accept_all(descriptors.iter().copied(), courier)?;
+    }
+    let body = match shape & BODY_IN_BLOCK {
+        0 => Body::Inline(inline),
+        _ => Body::Block(take_first_block(&mut attachments)?),
+    };
+    Ok(Payload { body, attachments })
+}
+
+/// Goes on after a failure, because each hold must be taken over in order to be released.
+fn accept_all(
+    descriptors: impl ExactSizeIterator<Item = Descriptor>,
+    courier: &mut Courier,
+) -> Result<Vec<Attachment>> {
+    let mut attachments = Vec::with_capacity(descriptors.len());
+    let mut failure = None;
+    for descriptor in descriptors {
+        match courier.accept(descriptor) {
+            Ok(attachment) => attachments.push(attachment),
+            Err(error) => failure = failure.or(Some(error)),
+        }
+    }
+    failure.map_or(Ok(attachments), Err)
+}
+
+fn take_first_block(attachments: &mut Vec<Attachment>) -> Result<crate::heap::Bytes> {
+    match (!attachments.is_empty()).then(|| attachments.remove(0)) {
+        Some(Attachment::Shared(bytes)) => Ok(bytes),
+        _ => Err(Error::malformed("a frame lacks the block that its header announces")),
+    }
+}

@@ -1,0 +1,236 @@
+//! A ring of records with one producer and one consumer.
+//!
+//! The ring is an array of 64-byte lines. A record starts on a line with a *stamp*: its position
+//! since the ring began, and its length. The producer writes the stamp last, with one release
+//! store, so a producer killed halfway leaves nothing to read. The consumer polls the place of the
+//! next stamp, so a small record moves between cores as a single cache line.
+//!
+//! A stamp from an earlier lap has the wrong position. Old *contents* could look like a stamp, so
+//! the producer remembers which lines begin with contents, and clears the line after a record
+//! before it publishes that record. One line is always kept free for this.
+//!
+//! Records never wrap: a padding stamp sends the consumer to the first line. The consumer reports
+//! its progress eight times a lap, and tells its caller when a blocked producer should be woken.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+
+use crate::sync::{AtomicU64, Atomics, fence};
+use crate::{Error, Result};
+
+/// The words in a cache line.
+pub const LINE: usize = 8;
+/// The words that a ring needs beside its lines.
+pub const CONTROL_WORDS: usize = 4 * LINE;
+
+/// Lines consumed, as last reported to the producer.
+const FREED: usize = 0;
+/// Set, and cleared, by a producer that waits for room.
+const WANTS_ROOM: usize = 1;
+/// Lines consumed, for the consumer's own [`Probe`]s. Two lines away: CPUs fetch lines in pairs.
+const HEAD: usize = 2 * LINE;
+
+/// The length in a padding stamp.
+const PADDING: u32 = u32::MAX;
+
+/// The memory of one ring.
+#[derive(Clone)]
+pub struct Ring {
+    control: Atomics<AtomicU64>,
+    words: Atomics<AtomicU64>,
+}
+
+impl Ring {
+    /// Lays a ring over zeroed memory. The number of lines must be a power of two, at least four.
+    pub fn new(control: Atomics<AtomicU64>, words: Atomics<AtomicU64>) -> Self {
+        assert!(control.len() >= CONTROL_WORDS);
+        assert!(words.len().is_power_of_two() && words.len() >= 4 * LINE);
+        Self { control, words }
+    }
+
+    /// The most words that one record can hold: a quarter of the ring, less the stamp.
+    #[inline]
+    pub fn max_record(&self) -> usize {
+        (self.lines() / 4).max(2) * LINE - 1
+    }
+
+    #[inline]
+    fn lines(&self) -> usize {
+        self.words.len() / LINE
+    }
+
+    #[inline]
+    fn line_at(&self, position: u64) -> usize {
+        position as usize & (self.lines() - 1)
+    }
+
+    /// The length in the stamp at `position`, if a record has been published there.
+    #[inline]
+    fn published_at(&self, position: u64) -> Option<u32> {
+        // Acquire: [record]
+        let found = self.words[self.line_at(position) * LINE].load(Acquire);
+        (found >> 32 == stamp(position, 0) >> 32).then_some(found as u32)
+    }
+}
+
+/// The top bit tells a stamp from a cleared word.
+#[inline]
+fn stamp(position: u64, len: u32) -> u64 {
+    1 << 63 | position << 32 | u64::from(len)
+}
+
+#[inline]
+fn lines_for(record_words: usize) -> usize {
+    record_words / LINE + 1
+}
+
+/// The writing end.
+pub struct Producer {
+    ring: Ring,
+    tail: u64,
+    freed: u64,
+    begins_with_contents: Vec<bool>,
+}
+
+impl Producer {
+    /// The only producer of a new ring.
+    pub fn new(ring: Ring) -> Self {
+        Self { begins_with_contents: vec![false; ring.lines()], ring, tail: 0, freed: 0 }
+    }
+
+    /// Publishes `parts` as one record, or returns false if there is no room for it.
+    #[inline]
+    pub fn try_push<const N: usize>(&mut self, parts: [&[u64]; N]) -> bool {
+        let len = parts.iter().map(|part| part.len()).sum();
+        assert!(len <= self.ring.max_record());
+        let lines = lines_for(len);
+        let to_end = self.ring.lines() - self.ring.line_at(self.tail);
+        let padding = if lines > to_end { to_end } else { 0 };
+        if !self.has_room(padding + lines) {
+            return false;
+        }
+        if padding > 0 {
+            self.publish(padding, PADDING);
+        }
+        let mut at = self.ring.line_at(self.tail) * LINE + 1;
+        for part in parts {
+            for (slot, &word) in self.ring.words[at..at + part.len()].iter().zip(part) {
+                slot.store(word, Relaxed);
+            }
+            at += part.len();
+        }
+        self.publish(lines, len as u32);
+        true
+    }
+
+    /// Says whether the producer waits for room. After saying so, it must try once more.
+    pub fn want_room(&mut self, wanted: bool) {
+        self.ring.control[WANTS_ROOM].store(wanted.into(), Relaxed);
+        // SeqCst: [room] either our next try sees the progress, or the consumer sees the flag.
+        fence(SeqCst);
+    }
+
+    #[inline]
+    fn has_room(&mut self, lines: usize) -> bool {
+        let end = self.tail + lines as u64;
+        let capacity = self.ring.lines() as u64;
+        if end - self.freed >= capacity {
+            // Acquire: [freed]. A peer cannot have consumed more than was written.
+            self.freed = self.ring.control[FREED].load(Acquire).min(self.tail);
+        }
+        end - self.freed < capacity
+    }
+
+    #[inline]
+    fn publish(&mut self, lines: usize, len: u32) {
+        let first = self.ring.line_at(self.tail);
+        let next = self.ring.line_at(self.tail + lines as u64);
+        self.begins_with_contents[first] = false;
+        if lines > 1 {
+            self.begins_with_contents[first + 1..first + lines].fill(true);
+        }
+        if self.begins_with_contents[next] {
+            self.ring.words[next * LINE].store(0, Relaxed);
+        }
+        // Release: [record]
+        self.ring.words[first * LINE].store(stamp(self.tail, len), Release);
+        self.tail += lines as u64;
+    }
+}
+
+/// The reading end.
+pub struct Consumer {
+    ring: Ring,
+    head: u64,
+    reported: u64,
+    room_made: bool,
+}
+
+impl Consumer {
+    /// The only consumer of a new ring.
+    pub fn new(ring: Ring) -> Self {
+        Self { ring, head: 0, reported: 0, room_made: false }
+    }
+
+    /// Whether [`pop`](Self::pop) has something to look at.
+    #[inline]
+    pub fn is_ready(&self) -> bool {
+        self.ring.published_at(self.head).is_some()
+    }
+
+    /// Lets `read` copy the next record out. After an error the ring is of no further use.
+    #[inline]
+    pub fn pop<R>(&mut self, read: impl FnOnce(&[AtomicU64]) -> R) -> Result<Option<R>> {
+        loop {
+            let Some(len) = self.ring.published_at(self.head) else { return Ok(None) };
+            let first = self.ring.line_at(self.head);
+            if len == PADDING && first > 0 {
+                self.advance(self.ring.lines() - first);
+                continue;
+            }
+            let start = first * LINE + 1;
+            let record = self.ring.words.get(start..start + len as usize);
+            let Some(record) = record.filter(|it| it.len() <= self.ring.max_record()) else {
+                return Err(Error::malformed(format!("a frame of {len} words overruns its ring")));
+            };
+            let value = read(record);
+            self.advance(lines_for(len as usize));
+            return Ok(Some(value));
+        }
+    }
+
+    /// Whether, since the last call, room was made for a producer that waits for it.
+    #[inline]
+    pub fn take_room_made(&mut self) -> bool {
+        std::mem::take(&mut self.room_made)
+    }
+
+    #[inline]
+    fn advance(&mut self, lines: usize) {
+        self.head += lines as u64;
+        self.ring.control[HEAD].store(self.head, Relaxed);
+        if (self.head - self.reported) as usize >= self.ring.lines() / 8 {
+            self.reported = self.head;
+            // Release: [freed]
+            self.ring.control[FREED].store(self.head, Release);
+            // SeqCst: [room]
+            fence(SeqCst);
+            self.room_made |= self.ring.control[WANTS_ROOM].load(Relaxed) != 0;
+        }
+    }
+}
+
+/// Lets any thread of the consuming process look for records without taking the [`Consumer`].
+pub struct Probe(Ring);
+
+impl Probe {
+    /// A probe of `ring`.
+    pub fn new(ring: Ring) -> Self {
+        Self(ring)
+    }
+
+    /// Whether a record seems to be waiting. Another thread may take it first.
+    #[inline]
+    pub fn is_ready(&self) -> bool {
+        self.0.published_at(self.0.control[HEAD].load(Relaxed)).is_some()
+    }
+}

@@ -1,0 +1,107 @@
+//! A shared table of who is alive, so that what the dead held can be taken back.
+//!
+//! The first leader makes it and passes it to every process below. A [`Key`] names a process, or
+//! one link's worth of what a process has received. Each key has a parent and is alive while it and
+//! all its ancestors have their seats. So one store by a supervisor releases all that a dead worker
+//! held, and all that the workers which it started held.
+
+use std::num::NonZeroU32;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+
+use crate::sync::{AtomicU64, Atomics};
+use crate::{Error, Result};
+
+/// The seats in the roster of a tree of processes. A worker takes three.
+pub const SEATS: usize = 1 << 15;
+/// Chains of parents are shorter than this, unless the table is corrupt.
+const MAX_DEPTH: usize = 64;
+
+/// The name of a holder of blocks. It is not used again until 2³² more have been.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Key(pub NonZeroU32);
+
+impl Key {
+    /// The key in the low half of `word`.
+    #[inline]
+    pub(crate) fn from_word(word: u64) -> Option<Self> {
+        NonZeroU32::new(word as u32).map(Self)
+    }
+
+    #[inline]
+    pub(crate) fn word(self) -> u64 {
+        self.0.get().into()
+    }
+}
+
+/// A counter of keys, then the seats. A seat holds a key, and its parent in the high half.
+#[derive(Clone)]
+pub struct Roster(Atomics<AtomicU64>);
+
+impl Roster {
+    /// Lays a roster over `words`: a power of two of seats, and one more.
+    pub fn new(words: Atomics<AtomicU64>) -> Self {
+        assert!((words.len() - 1).is_power_of_two());
+        Self(words)
+    }
+
+    #[inline]
+    fn seat(&self, key: Key) -> &AtomicU64 {
+        &self.0[1 + (key.word() as usize & (self.0.len() - 2))]
+    }
+
+    /// Seats a new key.
+    pub fn admit(&self, parent: Option<Key>) -> Result<Seat> {
+        for _ in 0..self.0.len() {
+            let Some(key) = Key::from_word(self.0[0].fetch_add(1, Relaxed)) else { continue };
+            let entry = parent.map_or(0, Key::word) << 32 | key.word();
+            // Acquire: [vacated]
+            let found = self.seat(key).load(Acquire);
+            let taken = Key::from_word(found).is_some_and(|occupant| self.is_alive(occupant));
+            // AcqRel: [vacated] passes the last occupant's release on to later readers.
+            if !taken && self.seat(key).compare_exchange(found, entry, AcqRel, Relaxed).is_ok() {
+                return Ok(Seat { roster: self.clone(), key, entry });
+            }
+        }
+        Err(Error::Exhausted(format!(
+            "all {} seats for holders of shared memory are taken; a living worker takes three, \
+             and a dead one takes one while its results are kept",
+            self.0.len() - 1
+        )))
+    }
+
+    /// Whether `key` may still be using what it holds.
+    #[inline]
+    pub fn is_alive(&self, mut key: Key) -> bool {
+        for _ in 0..MAX_DEPTH {
+            // Acquire: [vacated]
+            let entry = self.seat(key).load(Acquire);
+            if Key::from_word(entry) != Some(key) {
+                return false;
+            }
+            let Some(parent) = Key::from_word(entry >> 32) else { break };
+            key = parent;
+        }
+        true
+    }
+}
+
+/// Keeps a key alive. A supervisor drops its worker's seat only after the process has ended.
+pub struct Seat {
+    roster: Roster,
+    key: Key,
+    entry: u64,
+}
+
+impl Seat {
+    /// The key that sits here.
+    pub fn key(&self) -> Key {
+        self.key
+    }
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        // Release: [vacated]
+        let _ = self.roster.seat(self.key).compare_exchange(self.entry, 0, Release, Relaxed);
+    }
+}

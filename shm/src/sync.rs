@@ -1,0 +1,106 @@
+//! Atomics and futexes, or loom's models of them, so that loom checks the real protocols.
+
+use std::ops::{Deref, Range};
+use std::ptr::NonNull;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+#[cfg(loom)]
+pub use loom::sync::atomic::{AtomicU32, AtomicU64, fence};
+#[cfg(not(loom))]
+pub use std::sync::atomic::{AtomicU32, AtomicU64, fence};
+
+use crate::sys::Mapping;
+
+/// Locks a mutex. Poisoning is ignored, because none of ours is held while user code runs.
+#[inline]
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// An atomic integer: every bit pattern is valid, and anyone may write it at any time.
+pub trait Word: Default + Send + Sync + 'static {}
+impl Word for AtomicU32 {}
+impl Word for AtomicU64 {}
+
+/// A shared slice of atomics that keeps its memory mapped.
+pub struct Atomics<A> {
+    words: NonNull<[A]>,
+    owner: Arc<dyn Send + Sync>,
+}
+
+// SAFETY: it is a shared reference to atomics, kept valid by an owner that is `Send + Sync`.
+unsafe impl<A: Word> Send for Atomics<A> {}
+// SAFETY: as for `Send`.
+unsafe impl<A: Word> Sync for Atomics<A> {}
+
+impl<A: Word> Atomics<A> {
+    /// The whole of a writable mapping.
+    pub fn over(mapping: Mapping) -> Self {
+        let start = NonNull::new(mapping.start().cast()).expect("no mapping starts at null");
+        let words = NonNull::slice_from_raw_parts(start, mapping.len() / size_of::<A>());
+        Self { words, owner: Arc::new(mapping) }
+    }
+
+    /// Zeros in private memory, for running a protocol between threads.
+    pub fn private(len: usize) -> Self {
+        let owner = Arc::new((0..len).map(|_| A::default()).collect::<Vec<_>>());
+        Self { words: NonNull::from(owner.as_slice()), owner }
+    }
+
+    /// A part of this slice.
+    pub fn part(&self, range: Range<usize>) -> Self {
+        Self { words: NonNull::from(&self[range]), owner: self.owner.clone() }
+    }
+}
+
+impl<A: Word> Clone for Atomics<A> {
+    fn clone(&self) -> Self {
+        self.part(0..self.len())
+    }
+}
+
+impl<A: Word> Deref for Atomics<A> {
+    type Target = [A];
+
+    #[inline]
+    fn deref(&self) -> &[A] {
+        // SAFETY: `owner` keeps the aligned memory alive, and it is only ever used as atomics.
+        unsafe { self.words.as_ref() }
+    }
+}
+
+#[cfg(not(loom))]
+pub mod futex {
+    use rustix::thread::futex::{self, Flags, Timespec};
+
+    /// Sleeps while `word` holds `expected`. It may return early.
+    pub fn wait(word: &super::AtomicU32, expected: u32, timeout: Option<std::time::Duration>) {
+        let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
+        let _ = futex::wait(word, Flags::empty(), expected, timeout.as_ref());
+    }
+
+    pub fn wake(word: &super::AtomicU32) {
+        let _ = futex::wake(word, Flags::empty(), 1);
+    }
+}
+
+#[cfg(loom)]
+pub mod futex {
+    use loom::sync::{Condvar, Mutex};
+
+    loom::lazy_static! {
+        static ref KERNEL: (Mutex<()>, Condvar) = (Mutex::new(()), Condvar::new());
+    }
+
+    pub fn wait(word: &super::AtomicU32, expected: u32, _: Option<std::time::Duration>) {
+        let mut queue = KERNEL.0.lock().unwrap();
+        while word.load(std::sync::atomic::Ordering::Relaxed) == expected {
+            queue = KERNEL.1.wait(queue).unwrap();
+        }
+    }
+
+    pub fn wake(_: &super::AtomicU32) {
+        let _queue = KERNEL.0.lock().unwrap();
+        KERNEL.1.notify_all();
+    }
+}

@@ -1,0 +1,104 @@
+//! Nameless shared memory: sealed memfds and their mappings.
+
+use std::fs::File;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use memmap2::{Advice, MmapOptions, MmapRaw};
+use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
+use rustix::mm::{MprotectFlags, mprotect};
+use rustix::process::{Resource, getrlimit};
+
+use crate::{Error, Result};
+
+/// A memfd whose size can no longer change, so that no mapping of it can fault.
+#[derive(Debug)]
+pub struct MemoryFile {
+    file: File,
+    len: usize,
+}
+
+impl MemoryFile {
+    /// Creates a sparse file of `len` zero bytes. `name` shows only in `/proc`.
+    pub fn create(name: &str, len: usize) -> Result<Self> {
+        // The kernel answers a truncation past this limit with a fatal signal.
+        if let Some(limit) = getrlimit(Resource::Fsize).current.filter(|&limit| len as u64 > limit)
+        {
+            return Err(Error::Exhausted(format!(
+                "{len} bytes of shared memory pass the file size limit of {limit} (`ulimit -f`)"
+            )));
+        }
+        let create = || {
+            let fd = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+            fs::ftruncate(&fd, len as u64)?;
+            // A write seal would forbid punching holes.
+            fs::fcntl_add_seals(&fd, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+            Ok::<_, rustix::io::Errno>(fd)
+        };
+        let fd = create().map_err(|cause| Error::denied("create shared memory", cause))?;
+        Ok(Self { file: fd.into(), len })
+    }
+
+    /// Takes a file from a peer, checking that it is sealed at `len` bytes.
+    pub fn adopt(fd: OwnedFd, len: usize) -> Result<Self> {
+        let sealed = fs::fcntl_get_seals(&fd).is_ok_and(|seals| seals.contains(SealFlags::SHRINK));
+        if sealed && fs::fstat(&fd).is_ok_and(|stat| stat.st_size as u64 == len as u64) {
+            Ok(Self { file: fd.into(), len })
+        } else {
+            Err(Error::malformed(format!("a descriptor is not a sealed memfd of {len} bytes")))
+        }
+    }
+
+    /// Maps the whole file for reading and writing.
+    pub fn map_all(&self) -> Result<Mapping> {
+        self.map(0, self.len, true)
+    }
+
+    /// Maps `len` bytes from the page boundary `offset`.
+    pub(crate) fn map(&self, offset: usize, len: usize, writable: bool) -> Result<Mapping> {
+        assert!(offset + len <= self.len);
+        let mut options = MmapOptions::new();
+        options.offset(offset as u64).len(len);
+        let mapped = match writable {
+            true => options.map_raw(&self.file),
+            false => options.map_raw_read_only(&self.file),
+        };
+        let raw = mapped
+            .map_err(|cause| Error::denied(format!("map {len} bytes of shared memory"), cause))?;
+        // A core dump would fault in every hole, and a crash would take seconds.
+        let _ = raw.advise(Advice::DontDump);
+        Ok(Mapping(raw))
+    }
+
+    /// Zeroes a range and gives its whole pages back to the system. False if the kernel refused.
+    pub(crate) fn punch(&self, offset: usize, len: usize) -> bool {
+        let mode = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        len == 0 || fs::fallocate(&self.file, mode, offset as u64, len as u64).is_ok()
+    }
+}
+
+impl AsFd for MemoryFile {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+}
+
+/// A mapping of a [`MemoryFile`]. It stays valid after the file is closed.
+#[derive(Debug)]
+pub struct Mapping(MmapRaw);
+
+impl Mapping {
+    pub(crate) fn start(&self) -> *mut u8 {
+        self.0.as_mut_ptr()
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    pub(crate) fn allow_writes(&self) -> Result<()> {
+        let access = MprotectFlags::READ | MprotectFlags::WRITE;
+        // SAFETY: the range is this mapping, and widening its access invalidates no reference.
+        unsafe { mprotect(self.start().cast(), self.len(), access) }
+            .map_err(|cause| Error::denied("make shared memory writable", cause))
+    }
+}

@@ -1,0 +1,108 @@
+//! The Unix socket beside each link. It carries greetings and descriptors, never a payload.
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use rustix::io::{Errno, FdFlags, fcntl_setfd, retry_on_intr};
+use rustix::net::{
+    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
+    SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketFlags, SocketType,
+};
+
+const MAX_DESCRIPTORS: usize = 8;
+const MAX_BYTES: usize = 16 << 10;
+
+/// One end of a pair of packet sockets. No method blocks.
+#[derive(Debug)]
+pub struct Socket(OwnedFd);
+
+/// One packet. No bytes means that the other end is closed.
+#[derive(Debug)]
+pub struct Message {
+    /// Its first 16 KiB.
+    pub bytes: Vec<u8>,
+    /// The descriptors that came with it.
+    pub descriptors: Vec<OwnedFd>,
+}
+
+impl Socket {
+    /// Makes two connected sockets.
+    pub fn pair() -> io::Result<(Self, Self)> {
+        let (a, b) =
+            net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
+        Ok((Self(a), Self(b)))
+    }
+
+    /// The number that tells this socket from any other that has the same descriptor.
+    pub fn inode(&self) -> io::Result<u64> {
+        Ok(rustix::fs::fstat(&self.0)?.st_ino)
+    }
+
+    /// Takes the socket that the parent left at `fd`, if it is still the one with this `inode`.
+    /// It succeeds at most once in a process, and never in the programs that the process starts.
+    pub fn inherited(fd: RawFd, inode: u64) -> Option<Self> {
+        static TAKEN: AtomicBool = AtomicBool::new(false);
+        let mut stat = MaybeUninit::<libc::stat>::uninit();
+        // SAFETY: `fstat` accepts any number, and has filled `stat` when it returns zero.
+        let stat = unsafe { (libc::fstat(fd, stat.as_mut_ptr()) == 0).then(|| stat.assume_init()) }?;
+        let is_ours = stat.st_mode & libc::S_IFMT == libc::S_IFSOCK && stat.st_ino == inode;
+        if !is_ours || TAKEN.swap(true, Relaxed) {
+            return None;
+        }
+        // SAFETY: it is open, the parent made it for this call, and `TAKEN` admits one owner.
+        let fd = unsafe { OwnedFd::from_raw_fd(fd) };
+        fcntl_setfd(&fd, FdFlags::CLOEXEC).ok()?;
+        Some(Self(fd))
+    }
+
+    /// Sends one packet with up to eight descriptors.
+    pub fn send(&self, bytes: &[u8], descriptors: &[BorrowedFd<'_>]) -> io::Result<()> {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        if !descriptors.is_empty() && !control.push(SendAncillaryMessage::ScmRights(descriptors)) {
+            return Err(Errno::TOOMANYREFS.into());
+        }
+        let flags = SendFlags::NOSIGNAL | SendFlags::DONTWAIT;
+        retry_on_intr(|| net::sendmsg(&self.0, &[IoSlice::new(bytes)], &mut control, flags))?;
+        Ok(())
+    }
+
+    /// Takes the next packet, if there is one. When this process has no room for its descriptors,
+    /// that is an error and the packet stays queued.
+    pub fn receive(&self) -> io::Result<Option<Message>> {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        let mut bytes = vec![0; MAX_BYTES];
+        let flags = RecvFlags::PEEK | RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
+        let peeked = loop {
+            match net::recvmsg(&self.0, &mut [IoSliceMut::new(&mut bytes)], &mut control, flags) {
+                Ok(peeked) => break peeked,
+                Err(Errno::AGAIN) => return Ok(None),
+                // A peer that died with unread packets resets us once; what it sent is still here.
+                Err(Errno::INTR | Errno::CONNRESET) => {}
+                Err(cause) => return Err(cause.into()),
+            }
+        };
+        let mut descriptors = Vec::new();
+        for message in control.drain() {
+            if let RecvAncillaryMessage::ScmRights(fds) = message {
+                descriptors.extend(fds);
+            }
+        }
+        if peeked.flags.contains(ReturnFlags::CTRUNC) {
+            return Err(Errno::MFILE.into());
+        }
+        let discard = || net::recv(&self.0, &mut [0u8; 1], RecvFlags::DONTWAIT);
+        while let Err(Errno::INTR | Errno::CONNRESET) = discard() {}
+        bytes.truncate(peeked.bytes);
+        Ok(Some(Message { bytes, descriptors }))
+    }
+}
+
+impl AsFd for Socket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}

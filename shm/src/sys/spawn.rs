@@ -1,0 +1,132 @@
+//! Starts a program in a session of its own.
+//!
+//! `std::process::Command` can call `setsid` only after a full `fork`, whose cost grows with the
+//! parent's memory. `posix_spawn` does it without copying page tables.
+
+use std::ffi::{CString, OsStr, OsString, c_char, c_int, c_short};
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::ptr;
+
+use rustix::fs::{OFlags, fcntl_setfl};
+use rustix::pipe::{PipeFlags, pipe_with};
+
+use super::Process;
+
+/// What to start. Its stdin is `/dev/null`.
+#[derive(Debug)]
+pub struct Program<'a> {
+    /// The file to execute; a bare name is looked up in `PATH`.
+    pub path: &'a OsStr,
+    /// All arguments, starting with the program's own name.
+    pub arguments: &'a [OsString],
+    /// The whole environment, as `NAME=value`.
+    pub environment: &'a [OsString],
+    /// The working folder, if not the parent's.
+    pub folder: Option<&'a Path>,
+    /// A descriptor to pass on, and the number that it gets.
+    pub passed: (BorrowedFd<'a>, RawFd),
+}
+
+/// A started program.
+#[derive(Debug)]
+pub struct Spawned {
+    /// The process and its group.
+    pub process: Process,
+    /// Non-blocking pipes from its stdout and stderr, in that order.
+    pub output: [OwnedFd; 2],
+}
+
+impl Program<'_> {
+    /// Starts it.
+    pub fn spawn(&self) -> io::Result<Spawned> {
+        let path = c_string(self.path)?;
+        let arguments = CStrings::new(self.arguments)?;
+        let environment = CStrings::new(self.environment)?;
+        let folder = self.folder.map(|folder| c_string(folder.as_os_str())).transpose()?;
+        let (stdout, child_stdout) = output_pipe()?;
+        let (stderr, child_stderr) = output_pipe()?;
+        let passed = above_stdio(self.passed.0.try_clone_to_owned()?)?;
+
+        let mut actions = MaybeUninit::uninit();
+        let mut attributes = MaybeUninit::uninit();
+        let mut signals = MaybeUninit::uninit();
+        let (actions, attributes, signals) =
+            (actions.as_mut_ptr(), attributes.as_mut_ptr(), signals.as_mut_ptr());
+        let flags = libc::POSIX_SPAWN_SETSID as c_short
+            | (libc::POSIX_SPAWN_SETSIGMASK | libc::POSIX_SPAWN_SETSIGDEF) as c_short;
+        let mut pid = 0;
+        // SAFETY: each C object is initialised before its use and destroyed once after it, and
+        // every string, array and descriptor that they name outlives the call to spawn.
+        unsafe {
+            check(libc::posix_spawn_file_actions_init(actions))?;
+            libc::posix_spawnattr_init(attributes);
+            let mut start = || {
+                let copy = |from: &OwnedFd, to| {
+                    check(libc::posix_spawn_file_actions_adddup2(actions, from.as_raw_fd(), to))
+                };
+                copy(&child_stdout, 1)?;
+                copy(&child_stderr, 2)?;
+                copy(&passed, self.passed.1)?;
+                let null = c"/dev/null".as_ptr();
+                check(libc::posix_spawn_file_actions_addopen(actions, 0, null, libc::O_RDONLY, 0))?;
+                if let Some(folder) = &folder {
+                    check(libc::posix_spawn_file_actions_addchdir_np(actions, folder.as_ptr()))?;
+                }
+                libc::sigemptyset(signals);
+                check(libc::posix_spawnattr_setsigmask(attributes, signals))?;
+                // Rust programs ignore SIGPIPE, which other programs do not expect to inherit.
+                libc::sigaddset(signals, libc::SIGPIPE);
+                check(libc::posix_spawnattr_setsigdefault(attributes, signals))?;
+                check(libc::posix_spawnattr_setflags(attributes, flags))?;
+                let (argv, envp) = (arguments.pointers.as_ptr(), environment.pointers.as_ptr());
+                check(libc::posix_spawnp(&mut pid, path.as_ptr(), actions, attributes, argv, envp))
+            };
+            let started = start();
+            libc::posix_spawnattr_destroy(attributes);
+            libc::posix_spawn_file_actions_destroy(actions);
+            started?;
+        }
+        Ok(Spawned { process: Process::adopt(pid)?, output: [stdout, stderr] })
+    }
+}
+
+/// A pipe whose reading end does not block.
+fn output_pipe() -> io::Result<(OwnedFd, OwnedFd)> {
+    let (reader, writer) = pipe_with(PipeFlags::CLOEXEC)?;
+    fcntl_setfl(&reader, OFlags::NONBLOCK)?;
+    Ok((reader, above_stdio(writer)?))
+}
+
+/// In a parent that has closed its stdio, a new descriptor can get one of those numbers, and
+/// setting up the child's stdio would overwrite it.
+fn above_stdio(fd: OwnedFd) -> io::Result<OwnedFd> {
+    if fd.as_raw_fd() > 2 { Ok(fd) } else { Ok(rustix::io::fcntl_dupfd_cloexec(&fd, 3)?) }
+}
+
+/// A null-terminated array of C strings.
+struct CStrings {
+    _strings: Vec<CString>,
+    pointers: Vec<*mut c_char>,
+}
+
+impl CStrings {
+    fn new(texts: &[OsString]) -> io::Result<Self> {
+        let strings = texts.iter().map(|text| c_string(text)).collect::<io::Result<Vec<_>>>()?;
+        let pointers = strings.iter().map(|s| s.as_ptr().cast_mut()).chain([ptr::null_mut()]);
+        Ok(Self { pointers: pointers.collect(), _strings: strings })
+    }
+}
+
+fn c_string(text: &OsStr) -> io::Result<CString> {
+    CString::new(text.as_bytes()).map_err(|_| {
+        io::Error::new(io::ErrorKind::InvalidInput, format!("{text:?} contains a NUL byte"))
+    })
+}
+
+fn check(code: c_int) -> io::Result<()> {
+    if code == 0 { Ok(()) } else { Err(io::Error::from_raw_os_error(code)) }
+}
