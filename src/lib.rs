@@ -1,1 +1,112 @@
-//! x
+//! Runs functions in other processes as cheaply as in other threads.
+//!
+//! ```
+//! use ringleader::{Cluster, task};
+//!
+//! #[task]
+//! fn add(a: u64, b: u64) -> u64 {
+//!     a + b
+//! }
+//!
+//! #[task]
+//! fn count_lines(path: &str) -> std::io::Result<usize> {
+//!     Ok(std::fs::read_to_string(path)?.lines().count())
+//! }
+//!
+//! fn main() -> ringleader::Result<()> {
+//!     ringleader::init(); // in a worker process this serves, and never returns
+//!     let cluster = Cluster::builder().workers(2).start()?;
+//!
+//!     let worker = cluster.workers()[0].clone();
+//!     assert_eq!(worker.call(add::job(1, 2))?, 3);
+//!
+//!     for lines in cluster.pool().map(["Cargo.toml", "README.md"].map(count_lines::job)) {
+//!         println!("{}", lines?);
+//!     }
+//!     Ok(())
+//! }
+//! ```
+//!
+//! - [`task`](macro@task) makes a function callable, and [`data`] makes a type sendable.
+//! - A [`Cluster`] owns the processes. A [`Worker`] or a [`Pool`] takes [`Job`]s.
+//! - [`Buffer`], [`BufferMut`] and [`View`] share large data without copying it.
+//! - A task that fails, panics, crashes or hangs costs its caller one [`Error`].
+//!
+//! # Cargo features
+//!
+//! | Feature | Default | Effect |
+//! |---|---|---|
+//! | `pointer_width_64` | on | Turns on rkyv's feature of that name, which changes rkyv's format for the whole program. Without it `usize` is cut to 32 bits and a payload is limited to 2 GiB. |
+//! | `serde` | off | `Serde<T>`, for values that have only serde's traits. |
+//! | `indicatif` | off | `Map::progress`, which drives a progress bar. |
+
+// Each module uses only those in the groups before it.
+mod error;
+mod hash;
+mod id;
+mod log;
+
+mod cpu;
+mod heap;
+
+mod codec;
+
+mod buffer;
+mod events;
+
+mod task;
+
+mod protocol;
+
+mod node;
+
+mod executor;
+mod scheduler;
+
+mod handle;
+mod launch;
+
+mod pool;
+
+mod supervision;
+
+mod cluster;
+
+pub use buffer::{ArchivedBuffer, ArchivedBufferMut, Buffer, BufferMut};
+pub use cluster::{Cluster, ClusterBuilder, Removal};
+pub use codec::foreign::{Codec, Coded};
+#[cfg(feature = "serde")]
+pub use codec::foreign::{MessagePack, Serde};
+pub use codec::parameters::Travels;
+pub use codec::path::{ArchivedPath, AsPath};
+pub use cpu::pin_current_thread;
+pub use error::{Error, ErrorKind, Result};
+pub use events::{Event, EventSender, Events};
+pub use executor::Context;
+pub use handle::{Full, Pending, View, Worker};
+pub use heap::{heap_usage, set_heap_limit};
+pub use id::WorkerId;
+pub use launch::OutputStream;
+pub use launch::entry::init;
+pub use pool::{IntoJob, Map, MapStream, MapUnordered, MapUnorderedStream, Pool};
+pub use ringleader_macros::{data, main, task};
+pub use ringleader_shm::heap::HeapUsage;
+pub use ringleader_shm::wait::WaitPolicy;
+pub use rkyv::{self, Archived};
+pub use supervision::{Membership, OutputLine};
+pub use task::Job;
+
+/// What the macros' output refers to. It may change in any release.
+#[doc(hidden)]
+pub mod __private {
+    pub use inventory;
+    pub use ringleader_shm::frame::Payload;
+
+    pub use crate::codec::adapters::{Each, Recursive};
+    pub use crate::codec::encode;
+    pub use crate::codec::parameters::{Borrowed, InPlace, Owned};
+    pub use crate::launch::entry::{WorkerTest, serve_if_worker};
+    pub use crate::task::glue::*;
+    pub use crate::task::registry::{Layout, Registered, Task};
+    pub use crate::task::state::{Loan, keep};
+}

@@ -1,1 +1,75 @@
-//! x
+//! The attributes of `ringleader`. Use them through that crate.
+
+mod data;
+mod entry;
+mod parameter;
+mod spelling;
+mod task;
+
+use proc_macro::TokenStream;
+
+/// Lets workers run a free function.
+///
+/// The function stays as it is, and `name::job(..)` is added, which returns a `Job`.
+///
+/// | Parameter | `job` takes | The task gets |
+/// |---|---|---|
+/// | an owned value | the same | its own copy |
+/// | `&str`, `&Path`, a slice of plain numbers | `impl AsRef<_> + Send` | a borrow of the frame |
+/// | `&Archived<T>` | `impl Borrow<T> + Send` | the archive, in place |
+/// | `Buffer<T>`, `BufferMut<T>`, also inside other types | the same | the same memory |
+/// | `&Context` | nothing | the running job |
+/// | `#[state] &T` or `#[state] &mut T` | nothing | the thread's state of that type |
+///
+/// If the function returns a `Result`, its caller gets the `Ok` value, or an error of the kind
+/// `Failed` with the text and the causes of the `Err`.
+///
+/// | Option | Effect |
+/// |---|---|
+/// | `typed_error` | The caller gets the whole `Result<T, E>`, so `E` must be able to travel. |
+/// | `state` | The value, which need not be `Send`, stays on the worker as state. Give the job to `ClusterBuilder::init`. |
+/// | `jobs = other` | The constructor is `other::job`, for when a module or type has the function's name. |
+/// | `name = "text"` | Names the task, instead of its path, so that different programs can share it. |
+#[proc_macro_attribute]
+pub fn task(options: TokenStream, item: TokenStream) -> TokenStream {
+    expand(task::expand, options, item)
+}
+
+/// Lets a struct or an enum travel to and from tasks.
+///
+/// It derives rkyv's `Archive`, `Serialize` and `Deserialize`, and also handles recursive types and
+/// `PathBuf` fields. `#[rkyv(..)]` attributes work as usual. The archive of `Name` is
+/// `ArchivedName`, also written `Archived<Name>`.
+#[proc_macro_attribute]
+pub fn data(options: TokenStream, item: TokenStream) -> TokenStream {
+    expand(data::expand, options, item)
+}
+
+/// Calls `ringleader::init()` before anything else in `main`. It can stand above or below an
+/// attribute that starts a runtime, such as `#[tokio::main]`.
+#[proc_macro_attribute]
+pub fn main(options: TokenStream, item: TokenStream) -> TokenStream {
+    expand(entry::expand, options, item)
+}
+
+type Tokens = proc_macro2::TokenStream;
+
+/// After an error the item is kept, so that its users raise no further ones.
+fn expand(
+    transform: fn(Tokens, Tokens) -> syn::Result<Tokens>,
+    options: TokenStream,
+    item: TokenStream,
+) -> TokenStream {
+    let item = Tokens::from(item);
+    let keep = |error: syn::Error| [error.into_compile_error(), task::as_written(item.clone())];
+    transform(options.into(), item.clone())
+        .unwrap_or_else(|it| keep(it).into_iter().collect())
+        .into()
+}
+
+fn refuse_options(options: &Tokens) -> syn::Result<()> {
+    match options.is_empty() {
+        true => Ok(()),
+        false => Err(syn::Error::new_spanned(options, "this attribute takes no options")),
+    }
+}

@@ -43,6 +43,17 @@ pub struct Payload {
     pub attachments: Vec<Attachment>,
 }
 
+impl Payload {
+    /// A second payload with the same contents, unless an attachment is exclusive.
+    pub fn try_clone(&self) -> Option<Self> {
+        let attachments = self.attachments.iter().map(|attachment| match attachment {
+            Attachment::Shared(bytes) => Some(Attachment::Shared(bytes.clone())),
+            _ => None,
+        });
+        Some(Self { attachments: attachments.collect::<Option<_>>()?, body: self.body.clone() })
+    }
+}
+
 /// A resource that is listed beside the body, so that it can be relayed or released unread.
 #[derive(Debug)]
 pub enum Attachment {
@@ -55,7 +66,7 @@ pub enum Attachment {
 }
 
 /// The bytes of an encoded value, aligned to 16.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub enum Body {
     /// In private memory.
     Inline(Inline),
@@ -83,7 +94,7 @@ impl std::ops::Deref for Body {
 }
 
 /// A short body. Up to 64 bytes need no allocation.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Inline {
     len: usize,
     chunks: SmallVec<[u128; 4]>,

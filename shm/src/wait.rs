@@ -81,6 +81,15 @@ impl Vigil {
         self.policy == WaitPolicy::Sleep || HABIT.with(|habit| habit.long_waits.get() >= 2)
     }
 
+    /// Like [`Self::stay_awake`], for a waiter that has other work to give the thread to.
+    pub fn is_young(&mut self, crowded: bool) -> bool {
+        if crowded {
+            return self.stay_awake(crowded);
+        }
+        let now = Instant::now();
+        now - *self.since.get_or_insert(now) <= AWAKE && !self.prefers_sleep()
+    }
+
     /// Gives way to other threads where that helps. Returns false when it is time to sleep.
     #[cold]
     pub fn stay_awake(&mut self, crowded: bool) -> bool {

@@ -90,7 +90,8 @@ impl BytesMut {
     /// Takes in `next` if it directly follows these bytes in the same block, else returns it.
     pub fn unsplit(&mut self, next: Self) -> std::result::Result<(), Self> {
         let (ours, theirs) = (&self.0.block, &next.0.block);
-        let same_block = Arc::ptr_eq(&ours.segment, &theirs.segment) && ours.card() == theirs.card();
+        let same_block =
+            Arc::ptr_eq(&ours.segment, &theirs.segment) && ours.card() == theirs.card();
         if !same_block || self.0.offset + self.0.len != next.0.offset {
             return Err(next);
         }

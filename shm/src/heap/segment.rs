@@ -30,7 +30,8 @@ impl SegmentId {
     }
 
     pub fn from_word(word: u64) -> Result<Self> {
-        let maker = Key::from_word(word).ok_or_else(|| Error::malformed("a segment has no maker"))?;
+        let maker =
+            Key::from_word(word).ok_or_else(|| Error::malformed("a segment has no maker"))?;
         Ok(Self { maker, index: (word >> 32) as u32 })
     }
 }

@@ -125,8 +125,10 @@ impl Courier {
         let span = |writable| Span::new(block, offset as usize, len as usize, writable);
         match place & 0xff & !INTRODUCED {
             SHARED => Ok(Attachment::Shared(Bytes(span(false)?))),
-            // SAFETY: it is mapped for writing, and by the protocol its sender has given it up.
-            EXCLUSIVE => Ok(Attachment::Exclusive(unsafe { BytesMut::assume_exclusive(span(true)?) })),
+            EXCLUSIVE => {
+                // SAFETY: it is mapped for writing, and by the protocol its sender has given it up.
+                Ok(Attachment::Exclusive(unsafe { BytesMut::assume_exclusive(span(true)?) }))
+            }
             kind => Err(Error::malformed(format!("an attachment has the unknown type {kind}"))),
         }
     }

@@ -83,11 +83,11 @@ impl Link {
     }
 
     /// Moves waiting frames into the rings. The service bell is rung when this is worth calling.
+    /// Returns whether that emptied a lane's backlog.
     #[inline]
-    pub fn flush(&mut self) {
-        for outlet in &mut self.outlets {
-            outlet.flush(&mut self.due);
-        }
+    pub fn flush(&mut self) -> bool {
+        let [jobs, express] = &mut self.outlets;
+        jobs.flush(&mut self.due) | express.flush(&mut self.due)
     }
 
     /// Whether frames are waiting for room in `lane`. They are lost if this process dies.

@@ -54,15 +54,17 @@ impl Outlet {
         self.backlog.push_back(Parcel { words: parts.concat(), grants, urgency });
         if is_first {
             self.producer.want_room(true);
+            self.publish_backlog(true, due);
         }
-        self.publish_backlog(is_first, due);
     }
 
     #[inline]
-    pub fn flush(&mut self, due: &mut Due) {
-        if self.has_backlog() {
-            self.publish_backlog(false, due);
+    pub fn flush(&mut self, due: &mut Due) -> bool {
+        if !self.has_backlog() {
+            return false;
         }
+        self.publish_backlog(false, due);
+        !self.has_backlog()
     }
 
     fn publish_backlog(&mut self, mut must_tell_if_full: bool, due: &mut Due) {
@@ -84,6 +86,9 @@ impl Outlet {
     /// Drops the queued record that starts with `call`. False if there is none.
     pub fn withdraw(&mut self, call: u64, due: &mut Due) -> bool {
         let found = self.backlog.iter().position(|parcel| parcel.words[0] == call);
-        found.and_then(|at| self.backlog.remove(at)).map(|_| self.publish_backlog(false, due)).is_some()
+        found
+            .and_then(|at| self.backlog.remove(at))
+            .map(|_| self.publish_backlog(false, due))
+            .is_some()
     }
 }

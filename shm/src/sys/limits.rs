@@ -24,7 +24,8 @@ fn cgroup_limit(mount: &Path, membership: &str) -> Option<usize> {
             }
             _ => return None,
         };
-        let read = |group| read_to_string(root.join::<&Path>(group).join(file)).ok()?.trim().parse().ok();
+        let read =
+            |group| read_to_string(root.join::<&Path>(group).join(file)).ok()?.trim().parse().ok();
         Path::new(group.trim_start_matches('/')).ancestors().filter_map(read).min()
     });
     limits.min()

@@ -30,8 +30,12 @@ pub struct Message {
 impl Socket {
     /// Makes two connected sockets.
     pub fn pair() -> io::Result<(Self, Self)> {
-        let (a, b) =
-            net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
+        let (a, b) = net::socketpair(
+            AddressFamily::UNIX,
+            SocketType::SEQPACKET,
+            SocketFlags::CLOEXEC,
+            None,
+        )?;
         Ok((Self(a), Self(b)))
     }
 
@@ -46,7 +50,8 @@ impl Socket {
         static TAKEN: AtomicBool = AtomicBool::new(false);
         let mut stat = MaybeUninit::<libc::stat>::uninit();
         // SAFETY: `fstat` accepts any number, and has filled `stat` when it returns zero.
-        let stat = unsafe { (libc::fstat(fd, stat.as_mut_ptr()) == 0).then(|| stat.assume_init()) }?;
+        let stat =
+            unsafe { (libc::fstat(fd, stat.as_mut_ptr()) == 0).then(|| stat.assume_init()) }?;
         let is_ours = stat.st_mode & libc::S_IFMT == libc::S_IFSOCK && stat.st_ino == inode;
         if !is_ours || TAKEN.swap(true, Relaxed) {
             return None;

@@ -1,0 +1,153 @@
+//! The mutable buffer.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut};
+use std::sync::OnceLock;
+
+use bytemuck::Pod;
+use ringleader_shm::heap::BytesMut;
+use ringleader_shm::lock;
+
+use super::Buffer;
+use crate::codec::attachments::DropBox;
+use crate::{Error, ErrorKind, Result, heap};
+
+/// A mutable array in shared memory, with one owner among all processes.
+///
+/// Passing it to a task moves it, so the task can change it in place and return it. A job that
+/// fails loses it. `T` is a number, or any other [`bytemuck::Pod`] type.
+///
+/// ```
+/// let mut samples = ringleader::BufferMut::<f32>::zeroed(1024)?;
+/// samples[0] = 1.0;
+/// let halves = samples.into_chunks(512);
+/// assert_eq!(ringleader::BufferMut::join(halves)?.len(), 1024);
+/// # Ok::<(), ringleader::Error>(())
+/// ```
+pub struct BufferMut<T> {
+    /// `None` only while it is being consumed.
+    bytes: Option<BytesMut>,
+    pub(super) drop_box: OnceLock<DropBox>,
+    element: PhantomData<T>,
+}
+
+impl<T: Pod> BufferMut<T> {
+    /// `bytes` must be aligned for `T`, and a whole number of them.
+    pub(super) fn new(bytes: BytesMut) -> Self {
+        Self { bytes: Some(bytes), drop_box: OnceLock::new(), element: PhantomData }
+    }
+
+    fn size_of(len: usize) -> Result<usize> {
+        const {
+            assert!(size_of::<T>() > 0, "the elements of a buffer cannot be zero-sized");
+            assert!(align_of::<T>() <= 256, "the elements of a buffer align to at most 256");
+        }
+        len.checked_mul(size_of::<T>()).ok_or_else(|| {
+            Error::new(ErrorKind::TooLarge, format!("{len} elements overflow the address space"))
+        })
+    }
+
+    /// A buffer of `len` zeros.
+    pub fn zeroed(len: usize) -> Result<Self> {
+        Ok(Self::new(heap::get()?.allocate_zeroed(Self::size_of(len)?)?))
+    }
+
+    /// A buffer of `len` elements that are zero or left over from earlier data of this process.
+    pub fn for_overwrite(len: usize) -> Result<Self> {
+        Ok(Self::new(heap::get()?.allocate(Self::size_of(len)?)?))
+    }
+
+    /// Copies `items` into shared memory.
+    pub fn from_slice(items: &[T]) -> Result<Self> {
+        let mut buffer = Self::for_overwrite(items.len())?;
+        buffer.copy_from_slice(items);
+        Ok(buffer)
+    }
+
+    fn into_bytes(mut self) -> BytesMut {
+        self.bytes.take().expect("a buffer is consumed once")
+    }
+
+    /// Makes it immutable, and so shareable. Nothing is copied.
+    pub fn freeze(self) -> Buffer<T> {
+        Buffer::new(self.into_bytes().freeze())
+    }
+
+    /// Splits it into parts of `len` elements, of which the last may be shorter. An empty buffer
+    /// is one empty part. Nothing is copied.
+    ///
+    /// # Panics
+    ///
+    /// If `len` is zero.
+    #[track_caller]
+    pub fn into_chunks(self, len: usize) -> Vec<Self> {
+        assert!(len > 0, "a chunk must have at least one element");
+        let chunk_size = len.saturating_mul(size_of::<T>());
+        let mut rest = self.into_bytes();
+        let mut chunks = Vec::with_capacity(rest.len().div_ceil(chunk_size));
+        while rest.len() > chunk_size {
+            chunks.push(Self::new(rest.split_to(chunk_size)));
+        }
+        chunks.push(Self::new(rest));
+        chunks
+    }
+
+    /// Puts neighbouring parts of one buffer back together. Nothing is copied.
+    ///
+    /// It fails with [`ErrorKind::Invalid`], and drops the parts, if there are none or if one does
+    /// not directly follow the one before it.
+    pub fn join(parts: impl IntoIterator<Item = Self>) -> Result<Self> {
+        let mut parts = parts.into_iter().map(Self::into_bytes);
+        let mut whole = parts.next().ok_or_else(|| Error::invalid("there are no parts to join"))?;
+        for (before, part) in parts.enumerate() {
+            whole.unsplit(part).map_err(|_| {
+                let at = before + 1;
+                Error::invalid(format!("part {at} does not follow part {before} in one buffer"))
+            })?;
+        }
+        Ok(Self::new(whole))
+    }
+}
+
+impl<T> Drop for BufferMut<T> {
+    fn drop(&mut self) {
+        if let Some(drop_box) = self.drop_box.get() {
+            *lock(drop_box) = self.bytes.take();
+        }
+    }
+}
+
+impl<T: Pod> Deref for BufferMut<T> {
+    type Target = [T];
+
+    #[inline]
+    fn deref(&self) -> &[T] {
+        self.bytes.as_deref().map_or(&[], bytemuck::cast_slice)
+    }
+}
+
+impl<T: Pod> DerefMut for BufferMut<T> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [T] {
+        self.bytes.as_deref_mut().map_or(&mut [], bytemuck::cast_slice_mut)
+    }
+}
+
+impl<T: Pod> AsRef<[T]> for BufferMut<T> {
+    fn as_ref(&self) -> &[T] {
+        self
+    }
+}
+
+impl<T: Pod> AsMut<[T]> for BufferMut<T> {
+    fn as_mut(&mut self) -> &mut [T] {
+        self
+    }
+}
+
+impl<T: Pod> fmt::Debug for BufferMut<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "BufferMut<{}>(len {})", std::any::type_name::<T>(), self.len())
+    }
+}

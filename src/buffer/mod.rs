@@ -1,0 +1,9 @@
+//! Arrays in shared memory, of which only a handle travels.
+
+mod archived;
+mod exclusive;
+mod shared;
+
+pub use archived::{ArchivedBuffer, ArchivedBufferMut};
+pub use exclusive::BufferMut;
+pub use shared::Buffer;

@@ -1,0 +1,266 @@
+//! A cluster's settings.
+
+use std::ffi::OsString;
+use std::fmt;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use ringleader_shm::link::MAX_EXECUTORS;
+
+use super::Cluster;
+use crate::launch::{Command, WorkerSettings};
+use crate::pool::Broadcast;
+use crate::protocol::identity::Agreement;
+use crate::supervision::{Destination, Plan, Supervisor};
+use crate::task::Request;
+use crate::{Error, Job, OutputLine, Result, WaitPolicy};
+
+const TIMEOUT_VARIABLE: &str = "RINGLEADER_STARTUP_TIMEOUT";
+const STARTUP_TIMEOUT: Duration = Duration::from_secs(60);
+const SHUTDOWN_GRACE: Duration = Duration::from_secs(5);
+const MAX_QUEUE_LIMIT: usize = 1 << 24;
+
+const THREAD_COUNT_VARIABLES: [&str; 7] = [
+    "OMP_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "BLIS_NUM_THREADS",
+    "NUMEXPR_NUM_THREADS",
+    "POLARS_MAX_THREADS",
+    "RAYON_NUM_THREADS",
+];
+
+/// The settings of a [`Cluster`]. They hold for all its workers, also those that come later.
+#[derive(Default)]
+#[must_use = "no worker is started until `start` is called"]
+pub struct ClusterBuilder {
+    workers: Option<usize>,
+    settings: WorkerSettings,
+    program: Option<PathBuf>,
+    allows_other_builds: bool,
+    arguments: Vec<OsString>,
+    environment: Vec<(OsString, Option<OsString>)>,
+    folder: Option<PathBuf>,
+    cpus: Vec<usize>,
+    init_jobs: Vec<Result<Request>>,
+    startup_timeout: Option<Duration>,
+    shutdown_grace: Option<Duration>,
+    leaves_the_dead: bool,
+    output: Option<Destination>,
+}
+
+impl ClusterBuilder {
+    /// How many workers to start. The default is the number of CPUs that this process may use,
+    /// by its affinity and its cgroup.
+    ///
+    /// With none, the pool runs its jobs on a thread of the leader, for debugging. Timeouts cannot
+    /// be enforced there, and a crash ends the program.
+    pub fn workers(mut self, count: usize) -> Self {
+        self.workers = Some(count);
+        self
+    }
+
+    /// How many jobs each worker runs at once, from 1 (the default) to 64. A death, also one for a
+    /// timeout, then costs all the jobs that the worker is running.
+    pub fn threads_per_worker(mut self, threads: usize) -> Self {
+        self.settings.rules.threads = threads;
+        self
+    }
+
+    /// Adds a job that each worker runs before any other, once on each of its threads. That of a
+    /// `#[task(state)]` function gives the thread its state. If it fails, so does the launch.
+    pub fn init(mut self, job: Job<'_, ()>) -> Self {
+        self.init_jobs.push(Broadcast::new(job).map(|job| job.request));
+        self
+    }
+
+    /// Starts this program instead of the leader's own executable. It may be a wrapper that
+    /// executes the real one. A bare name is looked up in `PATH`.
+    pub fn program(mut self, program: impl Into<PathBuf>) -> Self {
+        self.program = Some(program.into());
+        self
+    }
+
+    /// Accepts workers of another build, if the tasks that both have agree in their signatures
+    /// and in the fields of their [`data`](macro@crate::data) types.
+    pub fn allow_other_builds(mut self) -> Self {
+        self.allows_other_builds = true;
+        self
+    }
+
+    /// Adds command-line arguments for the workers, which have none by default.
+    pub fn args(mut self, arguments: impl IntoIterator<Item: Into<OsString>>) -> Self {
+        self.arguments.extend(arguments.into_iter().map(Into::into));
+        self
+    }
+
+    /// Sets a variable in the workers' environment, which is otherwise the leader's at the start.
+    pub fn env(mut self, name: impl Into<OsString>, value: impl Into<OsString>) -> Self {
+        self.environment.push((name.into(), Some(value.into())));
+        self
+    }
+
+    /// Removes a variable from the workers' environment.
+    pub fn env_remove(mut self, name: impl Into<OsString>) -> Self {
+        self.environment.push((name.into(), None));
+        self
+    }
+
+    /// Keeps OpenMP, the BLAS libraries, NumExpr, Polars and rayon to one thread in each worker,
+    /// so that N workers do not start N² threads.
+    pub fn single_threaded_libraries(self) -> Self {
+        THREAD_COUNT_VARIABLES.into_iter().fold(self, |builder, name| builder.env(name, "1"))
+    }
+
+    /// The workers' working folder. The default is the leader's.
+    pub fn current_dir(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.folder = Some(folder.into());
+        self
+    }
+
+    /// Drops what the workers print. Errors still carry the tail of a dead worker's stderr.
+    pub fn silence_output(self) -> Self {
+        self.on_output(|_| {})
+    }
+
+    /// Gives each line that a worker prints to `callback`, instead of printing it after the
+    /// worker's id. It runs on one thread; while it blocks, so may workers that print.
+    pub fn on_output(mut self, callback: impl FnMut(OutputLine<'_>) + Send + 'static) -> Self {
+        self.output = Some(Destination::Callback(Box::new(callback)));
+        self
+    }
+
+    /// How callers and workers wait for each other.
+    pub fn wait_policy(mut self, policy: WaitPolicy) -> Self {
+        self.settings.rules.wait_policy = policy;
+        self
+    }
+
+    /// Pins each worker's tasks to one of `cpus`, in turn. A replacement gets its predecessor's.
+    pub fn pin_workers(mut self, cpus: impl IntoIterator<Item = usize>) -> Self {
+        self.cpus = cpus.into_iter().collect();
+        self
+    }
+
+    /// How many unfinished jobs this process may have on a worker before `spawn` waits; a pool
+    /// takes that many for each of its workers. From 1 to 2²⁴; the default is 1,024. Threads that
+    /// submit at the same instant can each pass it by one.
+    pub fn queue_limit(mut self, jobs: usize) -> Self {
+        self.settings.rules.queue_limit = jobs;
+        self
+    }
+
+    /// Limits the shared memory that each worker allocates, as
+    /// [`set_heap_limit`](crate::set_heap_limit) does for this process.
+    pub fn heap_limit(mut self, bytes: usize) -> Self {
+        self.settings.heap_limit = Some(bytes);
+        self
+    }
+
+    /// A hard cap on each worker's private memory (`RLIMIT_DATA`, which counts what is mapped and
+    /// not what is touched). An allocation past it fails, which normally aborts the worker.
+    pub fn memory_cap(mut self, bytes: u64) -> Self {
+        self.settings.memory_cap = Some(bytes);
+        self
+    }
+
+    /// Replaces a worker when it has run this many jobs. Pool jobs queued on it move on;
+    /// those given to its `Worker` still run, and later ones are `Closed`.
+    pub fn recycle_after(mut self, jobs: u64) -> Self {
+        self.settings.recycle_after = Some(jobs);
+        self
+    }
+
+    /// Like [`recycle_after`](Self::recycle_after), when a job leaves the worker with more private
+    /// resident memory than this. The check costs a system call for each job.
+    pub fn recycle_above(mut self, bytes: u64) -> Self {
+        self.settings.recycle_above = Some(bytes);
+        self
+    }
+
+    /// Whether a worker that dies, or is killed for a timeout, is replaced. By default it is.
+    pub fn replace_dead_workers(mut self, replace: bool) -> Self {
+        self.leaves_the_dead = !replace;
+        self
+    }
+
+    /// How long workers may take to come up, init jobs included. The default is the number of
+    /// seconds in `RINGLEADER_STARTUP_TIMEOUT`, or else 60.
+    pub fn startup_timeout(mut self, timeout: Duration) -> Self {
+        self.startup_timeout = Some(timeout);
+        self
+    }
+
+    /// How long a task that is cancelled or out of time has to return, before its worker is
+    /// killed. The default is 100 ms.
+    pub fn cancel_grace(mut self, grace: Duration) -> Self {
+        self.settings.rules.cancel_grace = grace;
+        self
+    }
+
+    /// How long a shutdown or a removal lets jobs finish, before it kills. The default is 5 s.
+    pub fn shutdown_grace(mut self, grace: Duration) -> Self {
+        self.shutdown_grace = Some(grace);
+        self
+    }
+
+    /// Starts the workers, in parallel, and returns when all are ready.
+    pub fn start(self) -> Result<Cluster> {
+        let rules = self.settings.rules;
+        check_range("threads_per_worker", rules.threads as u64, MAX_EXECUTORS as u64)?;
+        check_range("queue_limit", rules.queue_limit as u64, MAX_QUEUE_LIMIT as u64)?;
+        check_range("recycle_after", self.settings.recycle_after.unwrap_or(1), u64::MAX)?;
+        let plan = Plan {
+            agreement: match (self.allows_other_builds, &self.program) {
+                (_, None) => Agreement::Executable,
+                (false, Some(_)) => Agreement::Build,
+                (true, Some(_)) => Agreement::Tasks,
+            },
+            command: Command::new(self.program, self.arguments, self.environment, self.folder)?,
+            settings: self.settings,
+            cpus: self.cpus,
+            init_jobs: self.init_jobs.into_iter().collect::<Result<_>>()?,
+            startup_timeout: self.startup_timeout.map_or_else(timeout_from_environment, Ok)?,
+            shutdown_grace: self.shutdown_grace.unwrap_or(SHUTDOWN_GRACE),
+            replaces_the_dead: !self.leaves_the_dead,
+        };
+        let supervisor = Supervisor::start(plan, self.output.unwrap_or(Destination::Prefixed))?;
+        let cluster = Cluster { pool: supervisor.pool(None)?, supervisor };
+        match self.workers.unwrap_or_else(usable_cpus) {
+            0 => cluster.supervisor.start_local_executor()?,
+            count => drop(cluster.add_workers(count)?),
+        }
+        Ok(cluster)
+    }
+}
+
+fn usable_cpus() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
+}
+
+fn check_range(name: &str, value: u64, most: u64) -> Result<()> {
+    match (1..=most).contains(&value) {
+        true => Ok(()),
+        false => Err(Error::invalid(format!("`{name}` must be from 1 to {most}, not {value}"))),
+    }
+}
+
+fn timeout_from_environment() -> Result<Duration> {
+    let text = std::env::var_os(TIMEOUT_VARIABLE).unwrap_or_default();
+    let text = text.to_string_lossy();
+    if text.trim().is_empty() {
+        return Ok(STARTUP_TIMEOUT);
+    }
+    let seconds = text.trim().parse::<f64>().ok().filter(|&seconds| seconds > 0.0);
+    seconds.map(|it| Duration::try_from_secs_f64(it).unwrap_or(Duration::MAX)).ok_or_else(|| {
+        Error::invalid(format!(
+            "{TIMEOUT_VARIABLE} must be a positive number of seconds, not {text:?}"
+        ))
+    })
+}
+
+impl fmt::Debug for ClusterBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ClusterBuilder").field("workers", &self.workers).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,140 @@
+//! A group of worker processes, owned by the process that started them.
+
+mod builder;
+
+use std::fmt;
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+
+pub use builder::ClusterBuilder;
+
+use crate::supervision::{Membership, Supervisor};
+use crate::{Job, Pool, Result, Worker, WorkerId, log};
+
+/// The workers of this process, its *leader*. No worker outlives it, however it ends.
+///
+/// Dropping the cluster [shuts it down](Self::shutdown); [`Worker`] and [`Pool`] handles do not
+/// keep it alive. A process may hold several clusters.
+pub struct Cluster {
+    supervisor: Arc<Supervisor>,
+    pool: Pool,
+}
+
+impl Cluster {
+    /// The default settings, to change and [start](ClusterBuilder::start).
+    pub fn builder() -> ClusterBuilder {
+        ClusterBuilder::default()
+    }
+
+    /// The living workers, by id.
+    pub fn workers(&self) -> Vec<Worker> {
+        self.supervisor.workers()
+    }
+
+    /// The worker with this id. An id that the cluster never had is `Invalid`; that of a worker
+    /// that has ended is `WorkerDied`.
+    pub fn worker(&self, id: impl Into<WorkerId>) -> Result<Worker> {
+        self.supervisor.worker(id.into())
+    }
+
+    /// The pool of all workers, which new ones join.
+    pub fn pool(&self) -> Pool {
+        self.pool.clone()
+    }
+
+    /// A pool of the given workers (or ids) and their replacements.
+    /// It fails as [`worker`](Self::worker) does.
+    pub fn pool_of(&self, workers: impl IntoIterator<Item: Into<WorkerId>>) -> Result<Pool> {
+        self.supervisor.pool(Some(&workers.into_iter().map(Into::into).collect::<Vec<_>>()))
+    }
+
+    /// Starts more workers, in parallel: all of them, or none. A cluster has at most 4,096.
+    pub fn add_workers(&self, count: usize) -> Result<Vec<Worker>> {
+        self.supervisor.add_workers(count)
+    }
+
+    /// Removes the given workers (or ids) and waits until they have ended.
+    ///
+    /// They take no new jobs and finish those they have; after the
+    /// [grace](ClusterBuilder::shutdown_grace) they are killed. If one of them is unknown or dead,
+    /// it fails as [`worker`](Self::worker) does, and none is removed.
+    pub fn remove_workers(&self, workers: impl IntoIterator<Item: Into<WorkerId>>) -> Result<()> {
+        self.start_removing(workers).map(Removal::wait)
+    }
+
+    /// Like [`remove_workers`](Self::remove_workers), but returns at once.
+    pub fn start_removing(
+        &self,
+        workers: impl IntoIterator<Item: Into<WorkerId>>,
+    ) -> Result<Removal> {
+        let workers: Vec<_> = workers.into_iter().map(Into::into).collect();
+        self.supervisor.dismiss(&workers)?;
+        Ok(Removal { supervisor: self.supervisor.clone(), workers })
+    }
+
+    /// [Broadcasts](Pool::broadcast) a job, and runs it on every later worker before that one
+    /// takes other jobs. A later worker on which it fails does not join. If it fails on any
+    /// worker now, it is not replayed.
+    pub fn broadcast_and_replay<T>(&self, job: Job<'_, T>) -> Vec<Result<T>> {
+        self.supervisor.broadcast_and_replay(job)
+    }
+
+    /// [Interrupts](Worker::interrupt) every worker, and returns how many jobs that is.
+    pub fn interrupt(&self) -> usize {
+        self.supervisor.node.peers().iter().map(|peer| peer.interrupt()).sum()
+    }
+
+    /// Every join, departure and death from now on. The channel closes with the cluster.
+    pub fn subscribe(&self) -> mpsc::Receiver<Membership> {
+        self.supervisor.subscribe()
+    }
+
+    /// Waits until every whole line that the workers have printed so far has been passed on.
+    /// An [output callback](ClusterBuilder::on_output) must not call this.
+    pub fn flush_output(&self) {
+        self.supervisor.flush_output();
+    }
+
+    /// Refuses new jobs, lets the accepted ones finish within the
+    /// [grace](ClusterBuilder::shutdown_grace), and then kills what is left, whose jobs fail with
+    /// `Closed`. It fails only if a killed worker does not disappear. A second call does nothing.
+    pub fn shutdown(&self) -> Result<()> {
+        self.supervisor.shut_down()
+    }
+}
+
+impl Drop for Cluster {
+    fn drop(&mut self) {
+        self.shutdown().unwrap_or_else(log::warn);
+    }
+}
+
+impl fmt::Debug for Cluster {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Cluster").field(&self.workers()).finish()
+    }
+}
+
+/// Workers that are being removed. The removal goes on if this is dropped.
+pub struct Removal {
+    supervisor: Arc<Supervisor>,
+    workers: Vec<WorkerId>,
+}
+
+impl Removal {
+    /// Waits until all have ended.
+    pub fn wait(self) {
+        let _ = self.wait_timeout(Duration::MAX);
+    }
+
+    /// Waits for at most `timeout`. The `TimedOut` error names those that are still running.
+    pub fn wait_timeout(&self, timeout: Duration) -> Result<()> {
+        self.supervisor.wait_until_gone(&self.workers, timeout)
+    }
+}
+
+impl fmt::Debug for Removal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Removal").field(&self.workers).finish()
+    }
+}

@@ -1,0 +1,217 @@
+//! Turns values into payloads and back, with rkyv.
+
+pub mod adapters;
+pub(crate) mod attachments;
+pub mod foreign;
+pub mod parameters;
+pub mod path;
+
+use std::marker::PhantomData;
+use std::num::NonZeroUsize;
+
+use ringleader_shm::frame::{Body, BodyWriter, Payload};
+use rkyv::bytecheck::CheckBytes;
+use rkyv::rancor::{BoxedError, Source, Strategy};
+use rkyv::ser::allocator::ArenaHandle;
+use rkyv::ser::sharing::Share;
+use rkyv::ser::{Positional, Writer};
+use rkyv::validation::archive::ArchiveValidator;
+use rkyv::validation::shared::SharedValidator;
+use rkyv::{Archive, Place, Portable, Serialize};
+
+use self::attachments::Outgoing;
+use self::parameters::Parameter;
+use crate::{Error, ErrorKind, Result};
+
+/// How many pointers deep a value may be nested. Checking and decoding recurse once for each.
+pub(crate) const MAX_DEPTH: usize = 512;
+
+pub type Serializer<'a> =
+    Strategy<rkyv::ser::Serializer<Sink<'a>, ArenaHandle<'a>, Share>, BoxedError>;
+pub type Deserializer = Strategy<rkyv::de::Pool, BoxedError>;
+pub type Validator<'a> =
+    Strategy<rkyv::validation::Validator<ArchiveValidator<'a>, SharedValidator>, BoxedError>;
+
+/// An archived type that can be validated.
+pub trait Checked: Portable + for<'a> CheckBytes<Validator<'a>> + 'static {}
+impl<A: Portable + for<'a> CheckBytes<Validator<'a>> + 'static> Checked for A {}
+
+/// Lets rkyv write a body.
+pub struct Sink<'a>(&'a mut BodyWriter);
+
+impl Positional for Sink<'_> {
+    #[inline]
+    fn pos(&self) -> usize {
+        self.0.position()
+    }
+}
+
+impl Writer<BoxedError> for Sink<'_> {
+    #[inline]
+    fn write(&mut self, bytes: &[u8]) -> Result<(), BoxedError> {
+        self.0.write(bytes);
+        // Rkyv would panic on an offset that its pointers cannot hold.
+        if self.0.position() > rkyv::primitive::FixedIsize::MAX as usize {
+            return Err(refuse_size("it passes 2 GiB, which needs the `pointer_width_64` feature"));
+        }
+        Ok(())
+    }
+}
+
+/// The cause of an encoding error that is reported as [`ErrorKind::TooLarge`].
+#[derive(Debug)]
+struct OverLimit(String);
+
+impl std::fmt::Display for OverLimit {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for OverLimit {}
+
+#[cold]
+fn refuse_size<E: Source>(why: impl Into<String>) -> E {
+    E::new(OverLimit(why.into()))
+}
+
+/// An error that rkyv can carry.
+#[cold]
+pub(crate) fn refuse<E: Source>(why: impl Into<String>) -> E {
+    E::new(std::io::Error::other(why.into()))
+}
+
+#[cold]
+fn explain(error: BoxedError) -> Error {
+    let is_over_limit = BoxedError::inner(&error).is::<OverLimit>();
+    let kind = if is_over_limit { ErrorKind::TooLarge } else { ErrorKind::Invalid };
+    Error::new(kind, error.to_string())
+}
+
+/// A value that has been written, but whose `BufferMut`s have not moved yet.
+pub struct Encoded {
+    body: Body,
+    outgoing: Vec<Outgoing>,
+}
+
+impl Encoded {
+    /// Moves the `BufferMut`s in. Call it after dropping the value that was encoded.
+    #[inline]
+    pub(crate) fn commit(self) -> Result<Payload> {
+        let attachments = match self.outgoing.is_empty() {
+            true => Vec::new(),
+            false => self.outgoing.into_iter().map(Outgoing::commit).collect::<Result<_>>()?,
+        };
+        Ok(Payload { body: self.body, attachments })
+    }
+}
+
+struct Root<'a, P: Parameter>(P::Source<'a>);
+
+impl<P: Parameter> Archive for Root<'_, P> {
+    type Archived = P::Archived;
+    type Resolver = P::Resolver;
+
+    #[inline]
+    fn resolve(&self, resolver: P::Resolver, out: Place<P::Archived>) {
+        P::resolve(self.0, resolver, out);
+    }
+}
+
+impl<P: Parameter> Serialize<Serializer<'_>> for Root<'_, P> {
+    #[inline]
+    fn serialize(&self, serializer: &mut Serializer<'_>) -> Result<P::Resolver, BoxedError> {
+        P::serialize(self.0, serializer)
+    }
+}
+
+/// Writes a value. One that is too long for a ring is measured first, and then written once,
+/// straight into the shared heap.
+#[inline]
+pub fn encode<P: Parameter>(source: P::Source<'_>) -> Result<Encoded> {
+    let root = Root::<P>(source);
+    let mut writer = BodyWriter::default();
+    // A third pass is for a value that grew, through a lock or an atomic, after it was measured.
+    for _ in 0..3 {
+        if writer.overflowed() {
+            writer.restart_in(crate::heap::get()?)?;
+        }
+        let (written, outgoing) = attachments::collect(|| {
+            rkyv::util::with_arena(|arena| {
+                let sink = Sink(&mut writer);
+                let mut serializer =
+                    rkyv::ser::Serializer::new(sink, arena.acquire(), Share::new());
+                rkyv::api::serialize_using(&root, &mut serializer)
+            })
+        });
+        written.map_err(explain)?;
+        if !writer.overflowed() {
+            return Ok(Encoded { body: writer.finish(), outgoing });
+        }
+    }
+    Err(Error::invalid("it kept growing while it was being written"))
+}
+
+/// Writes a value and gives it up.
+#[inline]
+pub(crate) fn encode_owned<T: parameters::Travels<W>, W: 'static>(value: T) -> Result<Payload> {
+    let encoded = encode::<parameters::Owned<T, W>>(&value)?;
+    drop(value);
+    encoded.commit()
+}
+
+/// Validates a body. Its attachments must be [lent](attachments::lend).
+#[inline]
+fn access<A: Checked>(body: &[u8]) -> Result<&A, BoxedError> {
+    let bounds = ArchiveValidator::with_max_depth(body, NonZeroUsize::new(MAX_DEPTH + 2));
+    let mut validator = rkyv::validation::Validator::new(bounds, SharedValidator::new());
+    rkyv::api::access_with_context::<A, _, BoxedError>(body, &mut validator)
+}
+
+/// Validates a payload and reads its value, which may borrow from it.
+#[inline]
+pub(crate) fn decode<'a, P: Parameter>(
+    body: &'a [u8],
+    attachments: &mut Vec<ringleader_shm::frame::Attachment>,
+) -> Result<P::Value<'a>> {
+    let read = || P::read(access(body)?, body, Strategy::wrap(&mut rkyv::de::Pool::new()));
+    attachments::lend(attachments, read).map_err(explain)
+}
+
+/// Reads a value that owns all its parts.
+#[inline]
+pub fn decode_owned<T: parameters::Travels<W>, W: 'static>(payload: &mut Payload) -> Result<T> {
+    decode::<parameters::Owned<T, W>>(&payload.body, &mut payload.attachments)
+}
+
+/// A payload that has been validated as an `A`, to be read in place.
+pub(crate) struct Opened<A> {
+    // Declared first, so that it is withdrawn before the body's address can be reused.
+    _exposure: attachments::Exposure,
+    /// Boxed, because buffers in the archive are found by their address.
+    payload: Box<Payload>,
+    archived: PhantomData<fn() -> A>,
+}
+
+impl<A: Checked> Opened<A> {
+    pub(crate) fn new(payload: Payload) -> Result<Self> {
+        let mut payload = Box::new(payload);
+        let Payload { body, attachments } = &mut *payload;
+        attachments::lend(attachments, || access::<A>(body).map(drop)).map_err(explain)?;
+        let exposure = attachments::expose(&payload);
+        Ok(Self { _exposure: exposure, payload, archived: PhantomData })
+    }
+}
+
+impl<A: Portable> Opened<A> {
+    #[inline]
+    pub(crate) fn get(&self) -> &A {
+        // SAFETY: `new` validated these bytes as an `A`, and nothing changes them.
+        unsafe { rkyv::access_unchecked(&self.payload.body) }
+    }
+
+    pub(crate) fn into_payload(self) -> Payload {
+        drop(self._exposure);
+        *self.payload
+    }
+}

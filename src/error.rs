@@ -1,0 +1,251 @@
+//! The one error type.
+
+use std::fmt;
+use std::process::ExitStatus;
+
+use crate::WorkerId;
+
+/// The longest chain of causes that is kept.
+pub(crate) const MAX_CAUSES: usize = 64;
+
+/// A result whose error is ringleader's.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong, in a form to match on.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The task returned an error. [`std::error::Error::source`] gives it and its causes.
+    Failed,
+    /// The task panicked. The worker lives on.
+    Panicked,
+    /// The worker's process ended. See [`Error::exit_status`] and [`Error::stderr`].
+    WorkerDied,
+    /// A timeout or a deadline passed.
+    TimedOut,
+    /// The job was cancelled.
+    Cancelled,
+    /// The cluster is shut down, the worker was retired, or a pool has no workers and none coming.
+    Closed,
+    /// A worker did not come up.
+    Launch,
+    /// A peer's greeting does not match ours.
+    Refused,
+    /// A frame, a job or a setting is malformed.
+    Invalid,
+    /// One value passes a stated limit.
+    TooLarge,
+    /// The shared heap, the address space or the descriptors are used up.
+    OutOfMemory,
+    /// A queue is at its limit.
+    Full,
+}
+
+/// A failure of a call or of a cluster. Its text names the task, the worker and the cause.
+#[derive(Clone)]
+pub struct Error(Box<Details>);
+
+#[derive(Clone)]
+struct Details {
+    kind: ErrorKind,
+    message: String,
+    task: Option<&'static str>,
+    worker: Option<WorkerId>,
+    cause: Option<Box<Cause>>,
+    backtrace: Option<String>,
+    exit_status: Option<ExitStatus>,
+    stderr: Option<String>,
+}
+
+/// The text of an error from another process, and of those beneath it.
+#[derive(Debug, Clone)]
+struct Cause {
+    message: String,
+    source: Option<Box<Cause>>,
+}
+
+impl Error {
+    /// What went wrong.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// The worker that it concerns.
+    pub fn worker(&self) -> Option<WorkerId> {
+        self.0.worker
+    }
+
+    /// The path of the task that it concerns.
+    pub fn task(&self) -> Option<&'static str> {
+        self.0.task
+    }
+
+    /// How the worker's process ended, if it did. It is unknown in a program that ignores SIGCHLD
+    /// or reaps all children itself.
+    pub fn exit_status(&self) -> Option<ExitStatus> {
+        self.0.exit_status
+    }
+
+    /// The last 8 KiB that a dead worker wrote to stderr, with control characters escaped.
+    pub fn stderr(&self) -> Option<&str> {
+        self.0.stderr.as_deref()
+    }
+
+    /// The worker's backtrace: that of a panic, or the one that the task's error carried.
+    pub fn backtrace(&self) -> Option<&str> {
+        self.0.backtrace.as_deref()
+    }
+
+    /// Wraps an error of your own as [`ErrorKind::Failed`], to put it in the place of a job in
+    /// [`Pool::map`](crate::Pool::map). Its text, its causes and its backtrace are kept.
+    pub fn failed(error: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
+        Self::from_dyn(&*error.into())
+    }
+
+    #[cold]
+    pub(crate) fn from_dyn(error: &(dyn std::error::Error + 'static)) -> Self {
+        let chain = std::iter::successors(Some(error), |error| error.source());
+        let causes = chain.take(MAX_CAUSES).map(ToString::to_string).collect();
+        // Stable Rust cannot ask an error for its backtrace, but anyhow and eyre print theirs.
+        let debug = format!("{error:?}");
+        let backtrace = debug.split_once("Stack backtrace:\n").map(|(_, trace)| trace.to_owned());
+        Self::new(ErrorKind::Failed, "failed").with_causes(causes).with_backtrace(backtrace)
+    }
+
+    #[cold]
+    pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self(Box::new(Details {
+            kind,
+            message: message.into(),
+            task: None,
+            worker: None,
+            cause: None,
+            backtrace: None,
+            exit_status: None,
+            stderr: None,
+        }))
+    }
+
+    #[cold]
+    pub(crate) fn invalid(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Invalid, message)
+    }
+
+    pub(crate) fn message(&self) -> &str {
+        &self.0.message
+    }
+
+    pub(crate) fn causes(&self) -> impl Iterator<Item = &str> {
+        std::iter::successors(self.0.cause.as_deref(), |cause| cause.source.as_deref())
+            .map(|cause| cause.message.as_str())
+    }
+
+    /// Says what was being done when this happened.
+    pub(crate) fn during(mut self, action: &str) -> Self {
+        self.0.message = format!("{action}: {}", self.0.message);
+        self
+    }
+
+    pub(crate) fn with_kind(mut self, kind: ErrorKind) -> Self {
+        self.0.kind = kind;
+        self
+    }
+
+    pub(crate) fn in_task(mut self, task: &'static str) -> Self {
+        self.0.task = Some(task);
+        self
+    }
+
+    pub(crate) fn on_worker(mut self, worker: WorkerId) -> Self {
+        self.0.worker = Some(worker);
+        self
+    }
+
+    /// `messages` go from the outermost cause to the root.
+    pub(crate) fn with_causes(mut self, messages: Vec<String>) -> Self {
+        let wrap = |source, message| Some(Box::new(Cause { message, source }));
+        self.0.cause = messages.into_iter().rev().fold(None, wrap);
+        self
+    }
+
+    pub(crate) fn with_backtrace(mut self, backtrace: Option<String>) -> Self {
+        self.0.backtrace = backtrace;
+        self
+    }
+
+    pub(crate) fn with_exit(mut self, status: Option<ExitStatus>, stderr: String) -> Self {
+        self.0.exit_status = status;
+        self.0.stderr = Some(stderr);
+        self
+    }
+
+    /// Whether the worker's process ended with it.
+    pub(crate) fn ended_worker(&self) -> bool {
+        self.0.stderr.is_some()
+    }
+
+    /// Takes over what `death` knows about the end of the process.
+    pub(crate) fn with_exit_of(self, death: &Self) -> Self {
+        self.with_exit(death.exit_status(), death.stderr().unwrap_or_default().to_owned())
+    }
+}
+
+impl From<ringleader_shm::Error> for Error {
+    #[cold]
+    fn from(error: ringleader_shm::Error) -> Self {
+        match error {
+            ringleader_shm::Error::Exhausted(text) => Self::new(ErrorKind::OutOfMemory, text),
+            ringleader_shm::Error::TooLarge(text) => Self::new(ErrorKind::TooLarge, text),
+            ringleader_shm::Error::Malformed(text) => Self::invalid(text),
+        }
+    }
+}
+
+impl From<std::io::Error> for Error {
+    fn from(error: std::io::Error) -> Self {
+        Self::failed(error)
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (self.0.task, self.0.worker) {
+            (Some(task), Some(worker)) => write!(f, "task `{task}` on worker {worker}: ")?,
+            (Some(task), None) => write!(f, "task `{task}`: ")?,
+            (None, Some(worker)) => write!(f, "worker {worker}: ")?,
+            (None, None) => {}
+        }
+        f.write_str(&self.0.message)?;
+        self.causes().try_for_each(|cause| write!(f, ": {cause}"))?;
+        match self.stderr().map(str::trim_end) {
+            Some(tail) if !tail.is_empty() => write!(f, "\nits stderr ended with:\n{tail}"),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// Readable, because `main` and `unwrap` print this form.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {self}", self.0.kind)?;
+        self.backtrace().map_or(Ok(()), |trace| write!(f, "\nbacktrace of the worker:\n{trace}"))
+    }
+}
+
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.0.cause.as_deref().map(|cause| cause as _)
+    }
+}
+
+impl fmt::Display for Cause {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Cause {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.source.as_deref().map(|cause| cause as _)
+    }
+}

@@ -1,0 +1,63 @@
+//! Turns a task's panic into an error that says where it happened.
+
+use std::any::Any;
+use std::backtrace::Backtrace;
+use std::cell::Cell;
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::Once;
+
+use super::context;
+use crate::{Error, ErrorKind, Result, log};
+
+struct Report {
+    text: String,
+    backtrace: Backtrace,
+}
+
+thread_local! {
+    static LATEST: Cell<Option<Report>> = const { Cell::new(None) };
+}
+
+/// Panics in jobs are recorded for their callers. All others go to the hook that was there.
+pub(super) fn install_hook() {
+    static INSTALL: Once = Once::new();
+    INSTALL.call_once(|| {
+        let previous = panic::take_hook();
+        panic::set_hook(Box::new(move |info| {
+            if cfg!(panic = "abort") || !context::is_in_job() {
+                return previous(info);
+            }
+            let place = info.location().map(|place| format!(" at {place}")).unwrap_or_default();
+            let text = format!("panicked{place}: {}", message(info.payload()));
+            let report = Report { text, backtrace: Backtrace::force_capture() };
+            // A second panic may abort, and then stderr is all that the caller gets.
+            if let Ok(Some(first)) = LATEST.try_with(|latest| latest.replace(Some(report))) {
+                log::write_all(rustix::stdio::stderr(), format!("{}\n", first.text).as_bytes());
+                previous(info);
+            }
+        }));
+    });
+}
+
+fn message(payload: &(dyn Any + Send)) -> &str {
+    let text = payload.downcast_ref::<String>().map(String::as_str);
+    text.or(payload.downcast_ref::<&str>().copied()).unwrap_or("a value that is not text")
+}
+
+#[inline]
+pub(super) fn catch<T>(run: impl FnOnce() -> Result<T>) -> Result<T> {
+    let result = panic::catch_unwind(AssertUnwindSafe(run));
+    let report = LATEST.take();
+    result.unwrap_or_else(|payload| Err(describe(report, &*payload)))
+}
+
+#[cold]
+fn describe(report: Option<Report>, payload: &(dyn Any + Send)) -> Error {
+    match report {
+        Some(Report { text, backtrace }) => {
+            Error::new(ErrorKind::Panicked, text).with_backtrace(Some(backtrace.to_string()))
+        }
+        // It was resumed from another thread, or the program has replaced our hook.
+        None => Error::new(ErrorKind::Panicked, format!("panicked: {}", message(payload))),
+    }
+}

@@ -1,0 +1,183 @@
+//! A job that has been submitted.
+
+use std::fmt;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
+
+use ringleader_shm::frame::Payload;
+use rkyv::Archive;
+
+use super::View;
+use crate::codec::Checked;
+use crate::node::{AsyncWait, CallId, Outcome, Peer, Reply};
+use crate::scheduler::{Delivery, Dispatcher, JobKey, MailboxId, Tracked};
+use crate::task::{Decode, Task};
+use crate::{Error, Result, WorkerId};
+
+/// The right to a job's outcome.
+pub(crate) enum Claim {
+    Direct(Arc<Peer>, CallId),
+    Pooled(Arc<Dispatcher>, JobKey, MailboxId),
+    /// The job was not accepted.
+    Refused(Error),
+    /// The outcome has been taken, or was never wanted.
+    Spent,
+}
+
+/// A job's outcome, with what an error about it must name.
+pub(crate) struct Finished {
+    pub task: &'static Task,
+    pub worker: Option<WorkerId>,
+    pub outcome: Outcome,
+}
+
+impl Finished {
+    #[inline]
+    pub fn read<R>(self, decode: impl FnOnce(Payload) -> Result<R>) -> Result<R> {
+        decode(self.outcome?).map_err(|error| {
+            let error = error.during("cannot decode its result").in_task(self.task.name());
+            self.worker.into_iter().fold(error, Error::on_worker)
+        })
+    }
+
+    #[inline]
+    pub fn decode<T>(self, decode: Decode<T>) -> Result<T> {
+        self.read(|mut payload| decode(&mut payload))
+    }
+}
+
+/// The future result of a job: wait for it, or `.await` it on any runtime.
+///
+/// Dropping it discards the result. The job still runs, unless it was [cancelled](Self::cancel).
+pub struct Pending<T> {
+    task: &'static Task,
+    decode: Decode<T>,
+    claim: Claim,
+    polling: AsyncWait,
+}
+
+impl<T> Pending<T> {
+    #[inline]
+    pub(crate) fn new(task: &'static Task, decode: Decode<T>, claim: Claim) -> Self {
+        Self { task, decode, claim, polling: AsyncWait::default() }
+    }
+
+    /// Blocks until the job has ended.
+    #[inline]
+    pub fn wait(mut self) -> Result<T> {
+        self.finish().decode(self.decode)
+    }
+
+    /// Blocks for at most `timeout`. `None` means that the job has not ended; it goes on.
+    /// A result is given once: asking again is an `Invalid` error.
+    pub fn wait_timeout(&mut self, timeout: Duration) -> Option<Result<T>> {
+        Some(self.finish_by(Instant::now().checked_add(timeout))?.decode(self.decode))
+    }
+
+    /// Whether [`wait`](Self::wait) would return at once.
+    pub fn is_ready(&self) -> bool {
+        match &self.claim {
+            Claim::Direct(peer, call) => peer.is_answered(*call),
+            Claim::Pooled(pool, key, mailbox) => Tracked::new(pool, *key, *mailbox).is_ready(),
+            Claim::Refused(_) | Claim::Spent => true,
+        }
+    }
+
+    /// Stops the job, which then fails with `Cancelled`. It does not block.
+    ///
+    /// A queued job is dropped. A running one [can see it](crate::Context::is_cancelled), and its
+    /// worker is killed unless it returns within the
+    /// [grace](crate::ClusterBuilder::cancel_grace). A job that has ended keeps its result.
+    pub fn cancel(&self) {
+        match &self.claim {
+            Claim::Direct(peer, call) => peer.cancel(*call),
+            Claim::Pooled(pool, key, _) => pool.cancel(*key),
+            Claim::Refused(_) | Claim::Spent => {}
+        }
+    }
+
+    /// Blocks until the job has ended, and gives its result in place.
+    pub fn into_view(mut self) -> Result<View<T>>
+    where
+        T: Archive<Archived: Checked>,
+    {
+        View::new(self.finish())
+    }
+
+    #[inline]
+    fn finish(&mut self) -> Finished {
+        self.finish_by(None).expect("only a deadline ends a wait unmet")
+    }
+
+    #[inline]
+    fn finish_by(&mut self, deadline: Option<Instant>) -> Option<Finished> {
+        let delivery = match &self.claim {
+            Claim::Direct(peer, call) => {
+                from(peer, peer.node.wait(Reply::new(peer, *call), deadline)?)
+            }
+            Claim::Pooled(pool, key, mailbox) => {
+                pool.node.wait(Tracked::new(pool, *key, *mailbox), deadline)?
+            }
+            Claim::Refused(_) | Claim::Spent => self.refusal(),
+        };
+        Some(self.spend(delivery))
+    }
+
+    #[cold]
+    fn refusal(&self) -> Delivery {
+        let error = match &self.claim {
+            Claim::Refused(error) => error.clone(),
+            _ => Error::invalid("its result has already been taken"),
+        };
+        Delivery { number: 0, worker: None, outcome: Err(error.in_task(self.task.name())) }
+    }
+
+    #[inline]
+    fn spend(&mut self, Delivery { worker, outcome, .. }: Delivery) -> Finished {
+        self.claim = Claim::Spent;
+        Finished { task: self.task, worker, outcome }
+    }
+}
+
+#[inline]
+fn from(peer: &Peer, outcome: Outcome) -> Delivery {
+    Delivery { number: 0, worker: Some(peer.id), outcome }
+}
+
+impl<T> Future for Pending<T> {
+    type Output = Result<T>;
+
+    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T>> {
+        let this = self.get_mut();
+        let delivery = match &this.claim {
+            Claim::Direct(peer, call) => this
+                .polling
+                .poll(&peer.node, Reply::new(peer, *call), context)
+                .map(|it| from(peer, it)),
+            Claim::Pooled(pool, key, mailbox) => {
+                this.polling.poll(&pool.node, Tracked::new(pool, *key, *mailbox), context)
+            }
+            Claim::Refused(_) | Claim::Spent => Poll::Ready(this.refusal()),
+        };
+        delivery.map(|delivery| this.spend(delivery).decode(this.decode))
+    }
+}
+
+impl<T> Drop for Pending<T> {
+    #[inline]
+    fn drop(&mut self) {
+        match &self.claim {
+            Claim::Direct(peer, call) => peer.abandon(*call),
+            Claim::Pooled(pool, _, mailbox) => pool.close_mailbox(*mailbox, std::iter::empty()),
+            Claim::Refused(_) | Claim::Spent => {}
+        }
+    }
+}
+
+impl<T> fmt::Debug for Pending<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Pending").field("task", &self.task.name()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,111 @@
+//! A handle on one worker process.
+
+use std::fmt;
+use std::hash::{Hash, Hasher};
+use std::sync::Arc;
+
+use super::Claim;
+use super::verbs::{Target, define_verbs, submit_to_pool};
+use crate::node::{Condition, Node, Peer, Receiver, Room};
+use crate::scheduler::Dispatcher;
+use crate::task::Request;
+use crate::{Result, WorkerId};
+
+/// One worker process. It runs this process's jobs in the order in which they were submitted.
+///
+/// Clones are cheap, and any number of threads may use them at once. Once the process has ended,
+/// every job fails at once; a replacement is another `Worker`.
+#[derive(Clone)]
+pub struct Worker(pub(crate) Arc<Peer>);
+
+impl Worker {
+    /// Its number in the cluster.
+    pub fn id(&self) -> WorkerId {
+        self.0.id
+    }
+
+    /// Its process id.
+    pub fn pid(&self) -> u32 {
+        self.0.pid
+    }
+
+    /// Whether its process exists. One that is stopped in a debugger is alive.
+    pub fn is_alive(&self) -> bool {
+        self.0.is_alive()
+    }
+
+    /// [Cancels](crate::Pending::cancel) what it is running, and returns how many jobs that is.
+    /// Queued jobs go on, and an idle worker is left alone.
+    pub fn interrupt(&self) -> usize {
+        self.0.interrupt()
+    }
+
+    define_verbs!();
+
+    /// Sends a request that other workers may get too.
+    pub(crate) fn send(&self, request: &Request, flags: u8) -> Result<Claim> {
+        let call = self.0.submit(request, flags, Receiver::Caller(None))?;
+        Ok(Claim::Direct(self.0.clone(), call))
+    }
+}
+
+impl Target for Worker {
+    #[inline]
+    fn node(&self) -> &Node {
+        &self.0.node
+    }
+
+    fn room(&self) -> impl Condition<Output = ()> + Send {
+        Room::in_queue(&self.0)
+    }
+
+    #[inline]
+    fn seems_to_have_room(&self) -> bool {
+        self.0.load() < self.0.node.rules.queue_limit
+    }
+
+    #[inline]
+    fn submit(&self, request: Request, is_awaited: bool) -> Result<Claim> {
+        // Retrying is the scheduler's work. A dead worker refuses the job below, with the cause.
+        if request.has_retries() && self.is_alive() {
+            Ok(submit_to_pool(&Dispatcher::of_one(&self.0), request, is_awaited))
+        } else if is_awaited {
+            self.send(&request, 0)
+        } else {
+            self.0.submit(&request, 0, Receiver::Log)?;
+            Ok(Claim::Spent)
+        }
+    }
+}
+
+impl PartialEq for Worker {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Worker {}
+
+impl Hash for Worker {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.id().hash(state);
+    }
+}
+
+impl From<&Worker> for WorkerId {
+    fn from(worker: &Worker) -> Self {
+        worker.id()
+    }
+}
+
+impl From<Worker> for WorkerId {
+    fn from(worker: Worker) -> Self {
+        worker.id()
+    }
+}
+
+impl fmt::Debug for Worker {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Worker").field("id", &self.id().get()).field("pid", &self.pid()).finish()
+    }
+}

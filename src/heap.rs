@@ -1,0 +1,36 @@
+//! This process's shared heap, which all its clusters and buffers use.
+
+use std::sync::{Arc, OnceLock};
+
+use ringleader_shm::heap::{Heap, HeapUsage};
+
+use crate::{Error, Result};
+
+static HEAP: OnceLock<Arc<Heap>> = OnceLock::new();
+
+pub(crate) fn get() -> Result<&'static Arc<Heap>> {
+    match HEAP.get() {
+        Some(heap) => Ok(heap),
+        None => Ok(Heap::found().map(|new| HEAP.get_or_init(|| new))?),
+    }
+}
+
+/// Gives a worker the heap that its leader admitted.
+pub(crate) fn install(heap: Arc<Heap>) -> Result<()> {
+    HEAP.set(heap).map_err(|_| {
+        Error::invalid("a buffer was made before `ringleader::init()`, which must come first")
+    })
+}
+
+/// Limits the shared memory that this process allocates for buffers, arguments and results.
+///
+/// The default is three quarters of the cgroup's memory limit, or of the machine's memory.
+/// [`ClusterBuilder::heap_limit`](crate::ClusterBuilder::heap_limit) sets the workers' limit.
+pub fn set_heap_limit(bytes: usize) -> Result<()> {
+    get().map(|heap| heap.set_limit(bytes))
+}
+
+/// How much shared memory this process has allocated.
+pub fn heap_usage() -> Result<HeapUsage> {
+    Ok(get()?.usage())
+}

@@ -1,0 +1,110 @@
+//! The worker's side of starting: it answers the greeting, serves, and exits.
+
+use std::ffi::CString;
+use std::os::fd::AsFd;
+
+use ringleader_shm::heap::Heap;
+use ringleader_shm::link::Introduction;
+use ringleader_shm::roster::Key;
+use ringleader_shm::sys::{Message, Socket};
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use super::WorkerSettings;
+use crate::executor::{Executor, Retirement};
+use crate::node::{Node, Overseer, Peer, cannot};
+use crate::protocol::greeting::Greeting;
+use crate::protocol::identity::{self, Agreement};
+use crate::{Error, ErrorKind, Result, WorkerId, heap, log};
+
+pub(super) fn serve(socket: Socket) -> ! {
+    match run(socket) {
+        Ok(()) => std::process::exit(0),
+        Err(error) => give_up(&error),
+    }
+}
+
+/// The leader reports the end of stderr as the cause.
+fn give_up(error: &Error) -> ! {
+    log::write_all(rustix::stdio::stderr(), format!("ringleader: {error}\n").as_bytes());
+    std::process::exit(1)
+}
+
+/// A worker cannot kill its leader, so it leaves.
+struct Leader;
+
+impl Overseer for Leader {
+    fn can_kill(&self) -> bool {
+        false
+    }
+
+    fn kill(&self, why: &Error) {
+        give_up(why);
+    }
+}
+
+fn run(socket: Socket) -> Result<()> {
+    let Message { bytes, descriptors } = receive(&socket)?;
+    if bytes.is_empty() {
+        // The leader is gone.
+        return Ok(());
+    }
+    let greeting = Greeting::parse(&bytes).inspect_err(|_| {
+        // Its first line tells the leader which version we speak.
+        let _ = socket.send(&Greeting::default().to_bytes(), &[]);
+    })?;
+    let settings = WorkerSettings::read(&greeting)?;
+    let Ok([rings, bells, roster]) = <[_; 3]>::try_from(descriptors) else {
+        return Err(Error::new(ErrorKind::Refused, "the greeting lacks its descriptors"));
+    };
+    let heap = Heap::join(roster, Key(greeting.require("your_key")?))?;
+    settings.heap_limit.into_iter().for_each(|limit| heap.set_limit(limit));
+    heap::install(heap)?;
+
+    let node = Node::new(settings.id, settings.rules)?;
+    node.start_service()?;
+    let retirement = Retirement::new(settings.recycle_after, settings.recycle_above)?;
+    confine(&settings)?;
+
+    let half = node.endpoint.accept(rings)?;
+    let agreement = Agreement::of(&greeting);
+    let table = (agreement == Agreement::Tasks).then(identity::task_table).transpose();
+    let table = table.map_err(|cause| cannot("list its tasks", cause))?;
+    let mut descriptors = vec![node.endpoint.bell_file()];
+    descriptors.extend(table.as_ref().map(AsFd::as_fd));
+    let answer = agreement.greeting().with("inbox", half.inbox().0);
+    socket.send(&answer.to_bytes(), &descriptors).map_err(|cause| cannot("greet", cause))?;
+    drop(table);
+
+    let (process, inbox) = (Key(greeting.require("key")?), Key(greeting.require("inbox")?));
+    let link = half.join(socket, Introduction { process, inbox, bells })?;
+    let leader =
+        Peer::new(&node, (WorkerId::LEADER, greeting.require("pid")?), link, Box::new(Leader));
+    Executor::new(leader, retirement).serve(settings.init_jobs);
+    Ok(())
+}
+
+fn receive(socket: &Socket) -> Result<Message> {
+    loop {
+        match socket.receive().map_err(|cause| cannot("read the greeting", cause))? {
+            Some(message) => return Ok(message),
+            None => drop(poll(&mut [PollFd::new(socket, PollFlags::IN)], None)),
+        }
+    }
+}
+
+/// The service thread is running already, and stays unpinned: control must not wait behind a task.
+fn confine(settings: &WorkerSettings) -> Result<()> {
+    if let Ok(name) = CString::new(settings.name.as_str()) {
+        let _ = rustix::thread::set_name(&name);
+    }
+    if let Some(cpu) = settings.cpu {
+        crate::pin_current_thread(cpu)?;
+    }
+    if let Some(cap) = settings.memory_cap {
+        let cap = Some(cap.min(getrlimit(Resource::Data).maximum.unwrap_or(u64::MAX)));
+        setrlimit(Resource::Data, Rlimit { current: cap, maximum: cap })
+            .map_err(|cause| cannot("cap its memory", cause))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,212 @@
+//! The leader's side of starting: it spawns workers and waits for their greetings, all at once.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::process::ExitStatus;
+use std::time::{Duration, Instant};
+
+use ringleader_shm::link::{HalfLink, Introduction, Link, Port};
+use ringleader_shm::roster::{Key, Seat};
+use ringleader_shm::sys::{Process, Socket, raise_descriptor_limit};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use super::{Command, OutputStream, Pipes, WorkerSettings};
+use crate::node::{Node, cannot, shut_down};
+use crate::protocol::greeting::Greeting;
+use crate::protocol::identity::Agreement;
+use crate::{Error, ErrorKind, Result, WorkerId};
+
+/// A program that prints more than this before it greets is taken not to be a worker.
+const MAX_EARLY_OUTPUT: usize = 1 << 20;
+/// A socket, a pidfd, a kill switch, two pipes, and a few segments.
+const DESCRIPTORS_PER_WORKER: u64 = 12;
+/// How long a process that has closed its socket gets to show its exit status.
+const LAST_WORDS: Duration = Duration::from_secs(1);
+
+/// A worker that has greeted.
+pub(crate) struct Launched {
+    pub id: WorkerId,
+    pub process: Process,
+    pub pipes: Pipes,
+    pub seat: Seat,
+    pub link: (Link, Port),
+}
+
+/// Starts all of `workers`, or none. It gives up when `abort` becomes readable.
+pub(crate) fn launch(
+    node: &Node,
+    (command, agreement): (&Command, Agreement),
+    workers: &[WorkerSettings],
+    timeout: Duration,
+    abort: BorrowedFd<'_>,
+) -> Result<Vec<Launched>> {
+    let total = (node.peers().len() + workers.len()) as u64;
+    // Half of the usual limit is left to the program itself.
+    if total * DESCRIPTORS_PER_WORKER > 512 {
+        raise_descriptor_limit(1024 + total * DESCRIPTORS_PER_WORKER);
+    }
+    let deadline = Instant::now().checked_add(timeout);
+    let mut starters = Starters(Vec::new());
+    for settings in workers {
+        let starter = Starter::spawn(node, command, agreement, settings);
+        starters
+            .0
+            .push(starter.map_err(|it| it.with_kind(ErrorKind::Launch).on_worker(settings.id))?);
+    }
+    while let Some(silent) = starters.0.iter().position(|starter| starter.answer.is_none()) {
+        let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+        if left == Some(Duration::ZERO) {
+            let why = format!(
+                "it did not greet within {timeout:?}; does its `main` begin with `ringleader::init()`?"
+            );
+            return Err(starters.0[silent].fail(Error::new(ErrorKind::Launch, why)));
+        }
+        for at in wait_for_news(&starters.0, abort, left)? {
+            let starter = &mut starters.0[at];
+            starter.listen(command, agreement).map_err(|error| starter.fail(error))?;
+        }
+    }
+    std::mem::take(&mut starters.0).into_iter().map(Starter::finish).collect()
+}
+
+/// Kills and reaps the workers of a launch that has failed.
+struct Starters(Vec<Starter>);
+
+impl Drop for Starters {
+    fn drop(&mut self) {
+        self.0.iter().for_each(|starter| starter.process.kill());
+        for starter in &self.0 {
+            starter.process.reap();
+        }
+    }
+}
+
+/// Returns the places of the starters that have something to look at.
+fn wait_for_news(
+    starters: &[Starter],
+    abort: BorrowedFd<'_>,
+    left: Option<Duration>,
+) -> Result<Vec<usize>> {
+    let silent = starters.iter().enumerate().filter(|(_, starter)| starter.answer.is_none());
+    let sources = silent.flat_map(|(at, starter)| {
+        let open = OutputStream::BOTH.into_iter().filter(|&stream| !starter.pipes.is_over(stream));
+        let pipes = open.map(|stream| starter.pipes.fd(stream));
+        pipes.chain([starter.socket.as_fd(), starter.process.as_fd()]).map(move |fd| (at, fd))
+    });
+    let (owners, fds): (Vec<_>, Vec<_>) = sources.unzip();
+    let mut fds: Vec<_> = fds
+        .into_iter()
+        .chain([abort])
+        .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN))
+        .collect();
+    match poll(&mut fds, left.and_then(|left| Timespec::try_from(left).ok()).as_ref()) {
+        Ok(_) | Err(rustix::io::Errno::INTR) => {}
+        Err(cause) => return Err(cannot("wait for workers", cause)),
+    }
+    if fds.last().is_some_and(|abort| !abort.revents().is_empty()) {
+        return Err(shut_down());
+    }
+    let ready = owners.into_iter().zip(&fds).filter(|(_, fd)| !fd.revents().is_empty());
+    let mut ready: Vec<_> = ready.map(|(at, _)| at).collect();
+    ready.dedup();
+    Ok(ready)
+}
+
+struct Starter {
+    id: WorkerId,
+    process: Process,
+    pipes: Pipes,
+    seat: Seat,
+    socket: Socket,
+    half: HalfLink,
+    answer: Option<Introduction>,
+}
+
+impl Starter {
+    fn spawn(
+        node: &Node,
+        command: &Command,
+        agreement: Agreement,
+        settings: &WorkerSettings,
+    ) -> Result<Self> {
+        let heap = node.endpoint.heap();
+        let seat = heap.admit()?;
+        let (half, rings) = node.endpoint.offer()?;
+        let (socket, theirs) = Socket::pair().map_err(|cause| cannot("make a socket", cause))?;
+        let greeting = settings
+            .write(agreement.greeting())
+            .with("pid", std::process::id())
+            .with("key", heap.key().0)
+            .with("inbox", half.inbox().0)
+            .with("your_key", seat.key().0);
+        let descriptors = [rings.as_fd(), node.endpoint.bell_file(), heap.roster_file()];
+        socket.send(&greeting.to_bytes(), &descriptors).map_err(|cause| cannot("greet", cause))?;
+        let spawned = command.spawn(&theirs)?;
+        let (process, pipes) = (spawned.process, Pipes::new(spawned.output));
+        Ok(Self { id: settings.id, process, pipes, seat, socket, half, answer: None })
+    }
+
+    fn listen(&mut self, command: &Command, agreement: Agreement) -> Result<()> {
+        let launch_error = |why: &str| Error::new(ErrorKind::Launch, why);
+        let has_ended = self.has_ended_within(Duration::ZERO);
+        let message = self.socket.receive().map_err(|cause| cannot("read its greeting", cause))?;
+        let Some(message) =
+            message.filter(|message| !message.bytes.is_empty() || !self.has_hung_up())
+        else {
+            let printed: usize = OutputStream::BOTH.map(|it| self.pipes.read(it)).iter().sum();
+            return if printed > MAX_EARLY_OUTPUT {
+                Err(launch_error("it printed more than 1 MiB instead of greeting"))
+            } else if has_ended || self.has_hung_up() && self.has_ended_within(LAST_WORDS) {
+                Err(launch_error("it exited before it greeted"))
+            } else if self.has_hung_up() {
+                Err(launch_error("it closed its socket instead of greeting"))
+            } else {
+                Ok(())
+            };
+        };
+        let greeting = Greeting::parse(&message.bytes)?;
+        let mut descriptors = message.descriptors.into_iter();
+        let bells = descriptors.next();
+        agreement.check(&greeting, descriptors.next())?;
+        let bells = bells.ok_or_else(|| launch_error("its greeting lacks its descriptors"))?;
+        let inbox = Key(greeting.require("inbox")?);
+        self.answer = Some(Introduction { process: self.seat.key(), inbox, bells });
+        if command.is_test {
+            self.pipes.discard(OutputStream::Stdout);
+        }
+        Ok(())
+    }
+
+    fn has_hung_up(&self) -> bool {
+        let mut fds = [PollFd::new(&self.socket, PollFlags::empty())];
+        poll(&mut fds, Some(&Timespec::default())).is_ok_and(|ready| ready > 0)
+    }
+
+    fn has_ended_within(&self, time: Duration) -> bool {
+        let mut fds = [PollFd::new(&self.process, PollFlags::IN)];
+        poll(&mut fds, Timespec::try_from(time).ok().as_ref()).is_ok_and(|ready| ready > 0)
+    }
+
+    /// Ends the process, and adds what is known about it to `error`.
+    fn fail(&self, error: Error) -> Error {
+        let had_ended = self.has_ended_within(Duration::ZERO);
+        self.process.kill();
+        let status: Option<ExitStatus> = self.process.reap().filter(|_| had_ended);
+        let error = match status {
+            Some(status) => Error::new(error.kind(), format!("{} ({status})", error.message())),
+            None => error,
+        };
+        error.on_worker(self.id).with_exit(status, self.pipes.finish())
+    }
+
+    fn finish(self) -> Result<Launched> {
+        let Self { id, process, pipes, seat, socket, half, answer } = self;
+        match half.join(socket, answer.expect("every starter has answered")) {
+            Ok(link) => Ok(Launched { id, process, pipes, seat, link }),
+            Err(error) => {
+                process.kill();
+                process.reap();
+                Err(Error::from(error).with_kind(ErrorKind::Launch).on_worker(id))
+            }
+        }
+    }
+}

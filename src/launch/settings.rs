@@ -1,0 +1,73 @@
+//! What a leader tells a worker in its greeting.
+
+use ringleader_shm::wait::WaitPolicy;
+
+use crate::node::Rules;
+use crate::protocol::greeting::Greeting;
+use crate::{Result, WorkerId};
+
+#[derive(Debug, Clone)]
+pub(crate) struct WorkerSettings {
+    pub id: WorkerId,
+    pub rules: Rules,
+    /// Its name in `ps`.
+    pub name: String,
+    pub cpu: Option<usize>,
+    /// How many of the first jobs go to each executor thread.
+    pub init_jobs: usize,
+    pub heap_limit: Option<usize>,
+    pub memory_cap: Option<u64>,
+    pub recycle_after: Option<u64>,
+    pub recycle_above: Option<u64>,
+}
+
+impl Default for WorkerSettings {
+    fn default() -> Self {
+        Self {
+            id: WorkerId::LEADER,
+            rules: Rules::default(),
+            name: String::new(),
+            cpu: None,
+            init_jobs: 0,
+            heap_limit: None,
+            memory_cap: None,
+            recycle_after: None,
+            recycle_above: None,
+        }
+    }
+}
+
+impl WorkerSettings {
+    pub fn write(&self, greeting: Greeting) -> Greeting {
+        greeting
+            .with("id", self.id)
+            .with("name", &self.name)
+            .with("wait", format_args!("{:?}", self.rules.wait_policy))
+            .with("threads", self.rules.threads)
+            .with("init_jobs", self.init_jobs)
+            .with_some("cpu", self.cpu)
+            .with_some("heap_limit", self.heap_limit)
+            .with_some("memory_cap", self.memory_cap)
+            .with_some("recycle_after", self.recycle_after)
+            .with_some("recycle_above", self.recycle_above)
+    }
+
+    pub fn read(greeting: &Greeting) -> Result<Self> {
+        let wait_policy = match greeting.require::<String>("wait")?.as_str() {
+            "Spin" => WaitPolicy::Spin,
+            "Sleep" => WaitPolicy::Sleep,
+            _ => WaitPolicy::Adaptive,
+        };
+        Ok(Self {
+            id: WorkerId(greeting.require("id")?),
+            rules: Rules { wait_policy, threads: greeting.require("threads")?, ..Rules::default() },
+            name: greeting.require("name")?,
+            cpu: greeting.get("cpu"),
+            init_jobs: greeting.require("init_jobs")?,
+            heap_limit: greeting.get("heap_limit"),
+            memory_cap: greeting.get("memory_cap"),
+            recycle_after: greeting.get("recycle_after"),
+            recycle_above: greeting.get("recycle_above"),
+        })
+    }
+}

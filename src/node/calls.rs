@@ -1,0 +1,153 @@
+//! The calls that this process has made to one peer.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::task::Waker;
+use std::time::Instant;
+
+use ringleader_shm::frame::Payload;
+use slab::Slab;
+
+use super::{Peer, Stop};
+use crate::task::{Options, Task};
+use crate::{Error, Result};
+
+/// A serial number in the high half, so that a late frame cannot name a newer call, and a place in
+/// the table in the low half.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct CallId(pub u64);
+
+impl CallId {
+    #[inline]
+    fn index(self) -> usize {
+        self.0 as u32 as usize
+    }
+}
+
+/// A call's encoded result, or its error.
+pub(crate) type Outcome = Result<Payload>;
+
+/// Who gets the outcome of a call.
+pub(crate) enum Receiver {
+    /// It is kept until the caller takes it.
+    Caller(Option<Waker>),
+    /// Nobody; a failure is logged.
+    Log,
+    /// Nobody any more. The service thread watches for it, to free what it holds.
+    Abandoned,
+    Sink(Arc<dyn Sink>, u64),
+}
+
+/// Takes outcomes as they come, and may move a job that never started to another peer.
+pub(crate) trait Sink: Send + Sync {
+    /// No peer's lock is held during this call.
+    fn complete(self: Arc<Self>, peer: &Peer, completions: Vec<Completion>);
+}
+
+pub(crate) struct Completion {
+    /// The number in the call's [`Receiver::Sink`].
+    pub token: u64,
+    pub ending: Ending,
+}
+
+pub(crate) enum Ending {
+    Finished(Outcome),
+    /// The job never started, for this reason.
+    Returned(Error),
+}
+
+/// A call that has not been answered.
+pub(super) struct Open {
+    pub task: &'static Task,
+    pub receiver: Receiver,
+    pub options: Option<Box<Options>>,
+    /// Why it was told to stop, and when its grace ends.
+    pub stop: Option<Box<(Stop, Option<Instant>)>>,
+}
+
+enum Stage {
+    Open(Open),
+    Done(Outcome),
+}
+
+#[derive(Default)]
+pub(super) struct Calls {
+    table: Slab<(CallId, Stage)>,
+    serial: u32,
+    open: usize,
+    /// The open calls that have a time limit or a grace.
+    pub timed: BTreeSet<CallId>,
+}
+
+impl Calls {
+    #[inline]
+    pub fn open_count(&self) -> usize {
+        self.open
+    }
+
+    /// The id that the next [`Self::insert`] will use.
+    #[inline]
+    pub fn next_id(&self) -> CallId {
+        CallId(u64::from(self.serial + 1) << 32 | self.table.vacant_key() as u64)
+    }
+
+    #[inline]
+    pub fn insert(&mut self, call: Open) {
+        self.table.insert((self.next_id(), Stage::Open(call)));
+        // An id stays below 2⁶³, as notes require.
+        self.serial = (self.serial + 1) % (1 << 30);
+        self.open += 1;
+    }
+
+    #[inline]
+    fn stage(&mut self, id: CallId) -> Option<&mut Stage> {
+        self.table.get_mut(id.index()).filter(|entry| entry.0 == id).map(|entry| &mut entry.1)
+    }
+
+    #[inline]
+    pub fn get_open(&mut self, id: CallId) -> Option<&mut Open> {
+        match self.stage(id)? {
+            Stage::Open(call) => Some(call),
+            Stage::Done(_) => None,
+        }
+    }
+
+    /// The open calls, oldest first.
+    pub fn open_ids(&self) -> Vec<CallId> {
+        let open = self.table.iter().filter(|(_, entry)| matches!(entry.1, Stage::Open(_)));
+        let mut ids: Vec<_> = open.map(|(_, entry)| entry.0).collect();
+        ids.sort_unstable();
+        ids
+    }
+
+    /// Marks a call as answered. [`Self::keep`] or [`Self::take`] must follow.
+    #[inline]
+    pub fn close(&mut self, id: CallId) -> Option<Open> {
+        let stage = self.stage(id).filter(|stage| matches!(stage, Stage::Open(_)))?;
+        let Stage::Open(call) = std::mem::replace(stage, Stage::Done(Ok(Payload::default())))
+        else {
+            return None;
+        };
+        self.open -= 1;
+        if call.options.is_some() || call.stop.is_some() {
+            self.timed.remove(&id);
+        }
+        Some(call)
+    }
+
+    #[inline]
+    pub fn keep(&mut self, id: CallId, outcome: Outcome) {
+        self.table[id.index()].1 = Stage::Done(outcome);
+    }
+
+    /// Removes a call if it has been answered.
+    #[inline]
+    pub fn take(&mut self, id: CallId) -> Option<Outcome> {
+        self.stage(id).filter(|stage| matches!(stage, Stage::Done(_)))?;
+        let (_, Stage::Done(outcome)) = self.table.remove(id.index()) else { return None };
+        if self.table.is_empty() && self.table.capacity() > 1 << 14 {
+            self.table = Slab::new();
+        }
+        Some(outcome)
+    }
+}

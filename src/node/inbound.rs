@@ -1,0 +1,228 @@
+//! Hands a peer's jobs to the executor threads, and sends their replies.
+//!
+//! A job is noted in shared memory from before it starts until its reply is in the ring. After a
+//! death, the supervisor therefore knows that every other unanswered job never started.
+
+use std::collections::VecDeque;
+use std::slice;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::Waker;
+
+use ringleader_shm::doorbell::Urgency;
+use ringleader_shm::frame::{Frame, Header, Payload};
+use ringleader_shm::link::{Lane, Note};
+
+use super::calls::Outcome;
+use super::conditions::{Lookout, Room};
+use super::peer::Session;
+use super::stopping::monotonic_nanos;
+use super::{Condition, Peer};
+use crate::protocol::{failure, flag, kind};
+use crate::{Error, Result};
+
+/// What an executor thread does next.
+pub(crate) enum Work {
+    Job(Frame),
+    Stop,
+}
+
+#[derive(Default)]
+pub(super) struct Inbound {
+    /// Frames taken out of the jobs lane early, so that one of them could be revoked.
+    queued: VecDeque<Frame>,
+    is_retiring: bool,
+    is_stopped: bool,
+}
+
+impl Peer {
+    /// Waits for work for thread number `executor`. Only one thread may wait at a time.
+    #[inline]
+    pub fn next_work(self: &Arc<Self>, executor: usize) -> Work {
+        self.node.wait_for(NextWork(Lookout::new(self), executor))
+    }
+
+    /// Answers the job of `header`, and takes more work if there is some.
+    #[inline]
+    pub fn answer(
+        self: &Arc<Self>,
+        executor: usize,
+        header: &Header,
+        outcome: Outcome,
+    ) -> Option<Work> {
+        let mut session = self.answer_and_lock(executor, header, outcome);
+        session.has_work().then(|| session.take_work(executor))?
+    }
+
+    /// Answers the job of `header`.
+    pub fn answer_only(self: &Arc<Self>, executor: usize, header: &Header, outcome: Outcome) {
+        self.answer_and_lock(executor, header, outcome);
+    }
+
+    #[inline]
+    fn answer_and_lock(
+        self: &Arc<Self>,
+        executor: usize,
+        header: &Header,
+        outcome: Outcome,
+    ) -> Session<'_> {
+        let mut session = self.lock();
+        let urgency = if session.has_work() { Urgency::Batchable } else { Urgency::Prompt };
+        let reply = Header { kind: kind::VALUE, call: header.call, ..Header::default() };
+        let sent = outcome.and_then(|payload| {
+            session
+                .send(&reply, &payload, urgency)
+                .map_err(|it| it.during("cannot send its result"))
+        });
+        if let Err(error) = sent {
+            drop(session);
+            self.send_failure(header.call, &error);
+            session = self.lock();
+        }
+        if session.state.link.as_ref().is_some_and(|link| link.has_backlog(Lane::Express)) {
+            drop(session);
+            self.wait_until_sent();
+            session = self.lock();
+        }
+        if !self.port.clear_note(executor) {
+            drop(session);
+            // Our supervisor is killing us.
+            loop {
+                std::thread::park();
+            }
+        }
+        session
+    }
+
+    #[cold]
+    fn send_failure(&self, call: u64, error: &Error) {
+        let reply = Header { kind: kind::FAILURE, call, ..Header::default() };
+        let send = |payload| self.lock().send(&reply, &payload, Urgency::Urgent);
+        let _ = send(failure::encode(error)).or_else(|_| send(failure::encode_short(error)));
+    }
+
+    /// Sends a frame about a running job.
+    pub fn notify(self: &Arc<Self>, header: &Header, payload: &Payload) -> Result<()> {
+        self.lock().send(header, payload, Urgency::Urgent)?;
+        self.wait_until_sent();
+        Ok(())
+    }
+
+    /// Waits until nothing that was sent could be lost with this process.
+    pub fn wait_until_sent(self: &Arc<Self>) {
+        self.node.wait_for(Room::in_ring(self));
+    }
+
+    /// Whether the caller has told `call`, on thread number `executor`, to stop.
+    #[inline]
+    pub fn is_cancelled(&self, executor: usize, call: u64) -> bool {
+        self.cancelled[executor].load(Relaxed) == call
+    }
+
+    /// Asks to be replaced, and returns movable jobs from now on.
+    pub fn announce_retirement(&self) {
+        let mut session = self.lock();
+        if !std::mem::replace(&mut session.state.inbound.is_retiring, true) {
+            let header = Header { kind: kind::RETIRING, ..Header::default() };
+            session.signal(Lane::Express, header, Urgency::Urgent);
+        }
+    }
+}
+
+impl Session<'_> {
+    #[inline]
+    fn send(&mut self, header: &Header, payload: &Payload, urgency: Urgency) -> Result<()> {
+        let Some(link) = &mut self.state.link else { return Ok(()) };
+        Ok(link.send(Lane::Express, header, payload, urgency)?)
+    }
+
+    #[inline]
+    fn has_work(&self) -> bool {
+        !self.state.inbound.queued.is_empty()
+            || self.state.link.as_ref().is_some_and(|link| link.is_ready(Lane::Jobs))
+    }
+
+    #[inline]
+    fn take_work(&mut self, executor: usize) -> Option<Work> {
+        loop {
+            let frame = match self.state.inbound.queued.pop_front() {
+                Some(frame) => Some(frame),
+                None => self.receive(Lane::Jobs),
+            };
+            let Some(frame) = frame else {
+                self.pump();
+                let is_over = self.state.inbound.is_stopped || self.state.link.is_none();
+                match self.state.inbound.queued.is_empty() {
+                    true => return is_over.then_some(Work::Stop),
+                    false => continue,
+                }
+            };
+            if frame.header.kind != kind::JOB {
+                self.state.inbound.is_stopped = true;
+                self.stir();
+                continue;
+            }
+            let Header { call, flags, .. } = frame.header;
+            let started = if flags & flag::TIMED == 0 { 0 } else { monotonic_nanos() };
+            self.peer.port.post_note(executor, Note { call, started });
+            // A job that was cancelled before this point never runs.
+            self.pump();
+            let must_move = self.state.inbound.is_retiring && flags & flag::MOVABLE != 0;
+            if !(must_move || self.peer.is_cancelled(executor, call)) {
+                return Some(Work::Job(frame));
+            }
+            let _ = self.peer.port.clear_note(executor);
+            self.return_job(frame);
+        }
+    }
+
+    fn return_job(&mut self, job: Frame) {
+        let header = Header { kind: kind::RETURNED, call: job.header.call, ..Header::default() };
+        // Its buffers must be released before its caller can send them elsewhere.
+        drop(job);
+        self.signal(Lane::Express, header, Urgency::Urgent);
+    }
+
+    pub(super) fn revoke_inbound(&mut self, header: &Header) {
+        while let Some(frame) = self.receive(Lane::Jobs) {
+            self.state.inbound.queued.push_back(frame);
+        }
+        self.stir();
+        let queued = &mut self.state.inbound.queued;
+        let found = queued.iter().rposition(|frame| frame.header.call == header.call);
+        if let Some(job) = found.and_then(|at| queued.remove(at)) {
+            self.return_job(job);
+        } else if header.flags & flag::CANCEL != 0
+            && let Some(executor) = self.peer.port.executor_of(header.call)
+            && let Some(cancelled) = self.peer.cancelled.get(executor)
+        {
+            cancelled.store(header.call, Relaxed);
+        }
+    }
+}
+
+struct NextWork<'a>(Lookout<'a>, usize);
+
+impl Condition for NextWork<'_> {
+    type Output = Work;
+    const LANE: Lane = Lane::Jobs;
+
+    #[inline]
+    fn peers(&self) -> &[Arc<Peer>] {
+        slice::from_ref(self.0.peer)
+    }
+
+    /// It needs no waker: whichever thread moves a job, the job's arrival has rung this one.
+    #[inline]
+    fn poll(&mut self, _: Option<&Waker>) -> Option<Work> {
+        let mut session = self.0.peer.lock();
+        let work = session.take_work(self.1);
+        self.0.catch_up(&session);
+        work
+    }
+
+    #[inline]
+    fn is_stirred(&self) -> bool {
+        self.0.peer.port.is_ready(Lane::Jobs) || self.0.is_stirred()
+    }
+}

@@ -1,0 +1,115 @@
+//! The thread that reads the rings when nobody else does, and runs timers.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+use std::thread::JoinHandle;
+use std::time::Instant;
+
+use ringleader_shm::doorbell::Bell;
+use ringleader_shm::lock;
+
+use super::{Node, cannot};
+use crate::Result;
+
+type Action = Box<dyn FnOnce() + Send>;
+
+#[derive(Default)]
+pub(super) struct Service(Mutex<State>);
+
+#[derive(Default)]
+struct State {
+    /// By their time, then a serial number.
+    timers: BTreeMap<(Instant, u64), Action>,
+    serial: u64,
+    is_stopped: bool,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Node {
+    pub fn start_service(self: &Arc<Self>) -> Result<()> {
+        let node = self.clone();
+        let thread = ringleader_shm::sys::spawn_thread("rl-service", move || node.serve());
+        lock(&self.service.0).thread = Some(thread.map_err(|it| cannot("start a thread", it))?);
+        Ok(())
+    }
+
+    /// Ends the thread, and drops the timers unrun.
+    pub fn stop_service(&self) {
+        let stopped = State { is_stopped: true, ..State::default() };
+        let state = std::mem::replace(&mut *lock(&self.service.0), stopped);
+        self.endpoint.bells().ring(Bell::SERVICE);
+        if let Some(thread) =
+            state.thread.filter(|it| it.thread().id() != std::thread::current().id())
+        {
+            let _ = thread.join();
+        }
+    }
+
+    /// Runs `action` on the service thread at `time`. It must not block.
+    pub fn schedule(&self, time: Instant, action: impl FnOnce() + Send + 'static) {
+        let mut state = lock(&self.service.0);
+        if state.is_stopped {
+            return;
+        }
+        let is_first = state.timers.first_key_value().is_none_or(|(first, _)| time < first.0);
+        state.serial += 1;
+        let key = (time, state.serial);
+        state.timers.insert(key, Box::new(action));
+        drop(state);
+        if is_first && SERVED_NODE.get() != std::ptr::from_ref(self).addr() {
+            self.endpoint.bells().ring(Bell::SERVICE);
+        }
+    }
+
+    fn serve(&self) {
+        SERVED_NODE.set(std::ptr::from_ref(self).addr());
+        let bells = self.endpoint.bells();
+        loop {
+            let ticket = bells.ticket(Bell::SERVICE);
+            self.peers().iter().for_each(|peer| peer.serve());
+            let now = Instant::now();
+            while let Some(action) = self.take_timer(now) {
+                action();
+            }
+            let state = lock(&self.service.0);
+            if state.is_stopped {
+                return;
+            }
+            let next = state.timers.first_key_value().map(|(first, _)| first.0);
+            drop(state);
+            let timeout = next.map(|time| time.saturating_duration_since(Instant::now()));
+            bells.sleep(Bell::SERVICE, ticket, timeout);
+        }
+    }
+
+    fn take_timer(&self, now: Instant) -> Option<Action> {
+        let mut state = lock(&self.service.0);
+        state.timers.first_entry().filter(|first| first.key().0 <= now).map(|first| first.remove())
+    }
+}
+
+thread_local! {
+    /// The address of the node that this thread serves. It need not ring its own bell.
+    static SERVED_NODE: std::cell::Cell<usize> = const { std::cell::Cell::new(0) };
+}
+
+/// One timer that is wanted again and again, at ever-changing times.
+#[derive(Default)]
+pub(crate) struct Reminder(Option<Instant>);
+
+impl Reminder {
+    /// Whether a new timer must be scheduled for `time`, because none is due by then.
+    #[inline]
+    pub fn needs(&mut self, time: Instant) -> bool {
+        let is_earlier = self.0.is_none_or(|set| time < set);
+        if is_earlier {
+            self.0 = Some(time);
+        }
+        is_earlier
+    }
+
+    /// Whether the timer for `time`, which has fired, is the one in force.
+    pub fn fired(&mut self, time: Instant) -> bool {
+        self.0.take_if(|set| *set == time).is_some()
+    }
+}

@@ -1,0 +1,177 @@
+//! Takes jobs back, and stops those that are cancelled or out of time.
+//!
+//! A stopped call is revoked. If its job is still queued, the worker returns it. If it is running,
+//! the task is told, and when the grace ends with the call still noted as running, the worker is
+//! killed. A worker that answers nothing and runs nothing is paused, and is left alone.
+
+use std::time::{Duration, Instant};
+
+use ringleader_shm::doorbell::Urgency;
+use ringleader_shm::frame::Header;
+use ringleader_shm::link::{Lane, Note};
+use rustix::time::{ClockId, clock_gettime};
+
+use super::Peer;
+use super::calls::{CallId, Ending};
+use super::peer::Session;
+use crate::protocol::{flag, kind};
+use crate::{Error, ErrorKind};
+
+/// How often a queued job with a short timeout is looked at, to see whether it has started.
+const SHORTEST_CHECK: Duration = Duration::from_millis(1);
+
+/// Why a job is stopped.
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum Stop {
+    Cancel,
+    Timeout(Duration),
+    Deadline,
+}
+
+impl Stop {
+    #[cold]
+    pub fn error(self) -> Error {
+        match self {
+            Self::Cancel => Error::new(ErrorKind::Cancelled, "was cancelled"),
+            Self::Timeout(it) => Error::new(ErrorKind::TimedOut, format!("timed out after {it:?}")),
+            Self::Deadline => Error::new(ErrorKind::TimedOut, "passed its deadline"),
+        }
+    }
+
+    fn error_and(self, sequel: &str) -> Error {
+        let error = self.error();
+        Error::new(error.kind(), format!("{}, {sequel}", error.message()))
+    }
+
+    pub(super) fn error_after_kill(self, death: &Error) -> Error {
+        self.error_and("and the worker was killed").with_exit_of(death)
+    }
+}
+
+/// Nanoseconds on the clock that all processes of a host share.
+pub(super) fn monotonic_nanos() -> u64 {
+    let time = clock_gettime(ClockId::Monotonic);
+    time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
+}
+
+impl Peer {
+    pub fn cancel(&self, call: CallId) {
+        let mut session = self.lock();
+        session.pump();
+        session.stop(call, Stop::Cancel);
+    }
+
+    /// Cancels what the peer is running for this process, and returns how many jobs that is.
+    pub fn interrupt(&self) -> usize {
+        let mut session = self.lock();
+        let running: Vec<_> = self.port.peer_notes().collect();
+        session.pump();
+        running.iter().filter(|note| session.stop(CallId(note.call), Stop::Cancel)).count()
+    }
+
+    /// Asks for jobs back. Each is returned unless it has started.
+    pub fn revoke(&self, calls: impl IntoIterator<Item = CallId>) {
+        let mut session = self.lock();
+        calls.into_iter().for_each(|call| session.revoke(call, 0));
+    }
+}
+
+impl Session<'_> {
+    fn revoke(&mut self, call: CallId, flags: u8) {
+        if self.state.link.as_mut().is_some_and(|link| link.withdraw(call.0)) {
+            self.finish(call, Ending::Returned(Stop::Cancel.error()));
+        } else {
+            let header = Header { kind: kind::REVOKE, flags, call: call.0, ..Header::default() };
+            self.signal(Lane::Express, header, Urgency::Urgent);
+        }
+    }
+
+    /// Returns whether the call was open and not stopped yet.
+    fn stop(&mut self, id: CallId, why: Stop) -> bool {
+        let Some(call) = self.state.calls.get_open(id).filter(|call| call.stop.is_none()) else {
+            return false;
+        };
+        let grace_end = Instant::now().checked_add(self.peer.node.rules.cancel_grace);
+        call.stop = Some(Box::new((why, grace_end)));
+        if let Some(time) = grace_end {
+            self.check_time_of(id, time);
+        }
+        self.revoke(id, flag::CANCEL);
+        true
+    }
+
+    /// Makes sure that `call` is looked at no later than `time`.
+    pub(super) fn check_time_of(&mut self, call: CallId, time: Instant) {
+        self.state.calls.timed.insert(call);
+        if self.state.time_check.needs(time) {
+            let peer = self.peer.me.clone();
+            self.peer.node.schedule(time, move || {
+                let Some(peer) = peer.upgrade() else { return };
+                let mut session = peer.lock();
+                if session.state.time_check.fired(time) {
+                    session.check_times();
+                }
+            });
+        }
+    }
+
+    fn check_times(&mut self) {
+        let now = Instant::now();
+        let notes: Vec<_> = self.peer.port.peer_notes().collect();
+        self.pump();
+        let mut next = None;
+        for id in self.state.calls.timed.clone() {
+            let note = notes.iter().find(|note| note.call == id.0);
+            next = next.into_iter().chain(self.check(id, note, now).map(|time| (time, id))).min();
+        }
+        if let Some((time, id)) = next {
+            self.check_time_of(id, time);
+        }
+    }
+
+    /// Acts if the call's time is up; else returns when to look again.
+    fn check(&mut self, id: CallId, note: Option<&Note>, now: Instant) -> Option<Instant> {
+        let call = self.state.calls.get_open(id)?;
+        if let Some(&(why, grace_end)) = call.stop.as_deref() {
+            if grace_end? > now {
+                return grace_end;
+            }
+            let task = call.task.name();
+            self.end_grace(id, why, task);
+            return None;
+        }
+        let options = call.options.as_deref()?;
+        let timeout = options.timeout.and_then(|timeout| {
+            let left = note.map_or(timeout.max(SHORTEST_CHECK), |note| {
+                let ran = Duration::from_nanos(monotonic_nanos().saturating_sub(note.started));
+                timeout.saturating_sub(ran)
+            });
+            Some((now.checked_add(left)?, Stop::Timeout(timeout)))
+        });
+        let deadline = options.deadline.map(|deadline| (deadline, Stop::Deadline));
+        let (time, why) = deadline.into_iter().chain(timeout).min_by_key(|limit| limit.0)?;
+        if time > now {
+            return Some(time);
+        }
+        self.stop(id, why);
+        None
+    }
+
+    fn end_grace(&mut self, id: CallId, why: Stop, task: &str) {
+        self.state.calls.timed.remove(&id);
+        if self.peer.overseer.can_kill() && self.peer.port.condemn(id.0) {
+            let reason =
+                format!("the worker was killed because `{task}` {}", why.error().message());
+            return self.kill(Error::new(ErrorKind::WorkerDied, reason));
+        }
+        self.pump();
+        let is_running = self.peer.port.peer_notes().any(|note| note.call == id.0);
+        let Some(call) = self.state.calls.get_open(id) else { return };
+        call.stop = None;
+        let error = match is_running {
+            true => why.error_and("but goes on running: that cannot be enforced in the leader"),
+            false => why.error(),
+        };
+        self.finish(id, Ending::Finished(Err(error)));
+    }
+}

@@ -1,0 +1,261 @@
+//! The one function through which threads wait for frames, and its async twin.
+
+use std::collections::VecDeque;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
+use std::task::{Context, Poll, Wake, Waker};
+use std::thread::Thread;
+use std::time::{Duration, Instant};
+
+use ringleader_shm::doorbell::{Bell, Bells};
+use ringleader_shm::link::Lane;
+use ringleader_shm::lock;
+use ringleader_shm::wait::{Vigil, WaitPolicy};
+
+use super::{Node, Peer, Watch};
+
+/// The longest that a finished job can go unnoticed by a thread that waits for a batch.
+const BATCH_TIMEOUT: Duration = Duration::from_millis(1);
+
+/// Something to wait for, which frames from some peers bring about.
+pub(crate) trait Condition {
+    type Output;
+    const LANE: Lane = Lane::Express;
+
+    /// The peers whose frames matter. If they change, the registered waker must be woken.
+    fn peers(&self) -> &[Arc<Peer>];
+
+    /// Reads the peers' frames and checks. Until it is met, another thread that brings it about
+    /// must wake `waker`.
+    fn poll(&mut self, waker: Option<&Waker>) -> Option<Self::Output>;
+
+    /// Whether anything has happened since the last poll. It takes no lock.
+    fn is_stirred(&self) -> bool;
+
+    /// How many replies each peer may send before a sleeping waiter is woken.
+    fn patience(&self) -> u32 {
+        0
+    }
+
+    /// Whether the very next frame is likely to meet it.
+    fn is_next(&self) -> bool {
+        true
+    }
+}
+
+#[inline]
+fn is_crowded(condition: &impl Condition) -> bool {
+    condition.peers().iter().any(|peer| peer.port.shares_cpu())
+}
+
+impl Node {
+    /// Waits for `condition`, until `deadline` if there is one.
+    #[inline]
+    pub fn wait<C: Condition>(
+        &self,
+        mut condition: C,
+        deadline: Option<Instant>,
+    ) -> Option<C::Output> {
+        if let Some(output) = condition.poll(None) {
+            return Some(output);
+        }
+        let mut vigil = Vigil::new(self.rules.wait_policy);
+        let may_sleep = self.rules.wait_policy != WaitPolicy::Spin;
+        // While a batch is made, the workers have more use for this CPU than we do.
+        if may_sleep && condition.patience() > 0 {
+            let end = Instant::now() + BATCH_TIMEOUT;
+            let (patience, end) = (condition.patience(), deadline.map_or(end, |it| it.min(end)));
+            if let Some(output) = self.sleep(&mut condition, patience, Some(end)) {
+                return Some(output);
+            }
+        }
+        let output = loop {
+            let crowded = is_crowded(&condition);
+            if vigil.watch(crowded, || condition.is_stirred())
+                && let Some(output) = condition.poll(None)
+            {
+                break Some(output);
+            }
+            if deadline.is_some_and(|deadline| Instant::now() >= deadline) {
+                break condition.poll(None);
+            }
+            if !vigil.stay_awake(crowded)
+                && let Some(output) = self.sleep(&mut condition, 0, deadline)
+            {
+                break Some(output);
+            }
+        };
+        vigil.finish();
+        output
+    }
+
+    /// Waits with no deadline.
+    #[inline]
+    pub fn wait_for<C: Condition>(&self, condition: C) -> C::Output {
+        self.wait(condition, None).expect("only a deadline ends a wait unmet")
+    }
+
+    #[cold]
+    fn sleep<C: Condition>(
+        &self,
+        condition: &mut C,
+        patience: u32,
+        end: Option<Instant>,
+    ) -> Option<C::Output> {
+        let timeout = end.map(|end| end.saturating_duration_since(Instant::now()));
+        let Some(alarm) = lock(&self.alarms.0).pop() else { return park(condition, timeout) };
+        let peers: smallvec::SmallVec<[_; 4]> = condition.peers().iter().cloned().collect();
+        let ticket = alarm.bells.ticket(alarm.bell);
+        alarm.is_set.store(true, SeqCst);
+        peers.iter().for_each(|peer| peer.port.sleepers(C::LANE).mark(alarm.bell, patience));
+
+        let early = condition.poll(Some(&Waker::from(alarm.clone())));
+        if early.is_none() && same_peers(&peers, condition.peers()) {
+            alarm.bells.sleep(alarm.bell, ticket, timeout);
+        }
+
+        alarm.is_set.store(false, SeqCst);
+        for peer in &peers {
+            peer.port.sleepers(C::LANE).unmark(alarm.bell);
+            // We may have absorbed the ring for a frame that another sleeper waits for.
+            peer.pump_if_ready();
+        }
+        lock(&self.alarms.0).push(alarm);
+        early.or_else(|| condition.poll(None))
+    }
+}
+
+fn same_peers(before: &[Arc<Peer>], after: &[Arc<Peer>]) -> bool {
+    before.iter().map(Arc::as_ptr).eq(after.iter().map(Arc::as_ptr))
+}
+
+/// With every bell taken, a thread leaves the rings to the service thread, as async tasks do.
+fn park<C: Condition>(condition: &mut C, timeout: Option<Duration>) -> Option<C::Output> {
+    struct Unpark(Thread);
+    impl Wake for Unpark {
+        fn wake(self: Arc<Self>) {
+            self.0.unpark();
+        }
+    }
+    let waker = Waker::from(Arc::new(Unpark(std::thread::current())));
+    let mut watches = Vec::new();
+    poll_watched(condition, &mut watches, &waker).or_else(|| {
+        std::thread::park_timeout(timeout.unwrap_or(Duration::MAX));
+        condition.poll(None)
+    })
+}
+
+/// Polls with the service thread watching the condition's peers.
+fn poll_watched<C: Condition>(
+    condition: &mut C,
+    watches: &mut Vec<Watch>,
+    waker: &Waker,
+) -> Option<C::Output> {
+    loop {
+        if let Some(output) = condition.poll(Some(waker)) {
+            return Some(output);
+        }
+        if Watch::covers(watches, condition.peers()) {
+            return None;
+        }
+        *watches = condition.peers().iter().map(Watch::new).collect();
+    }
+}
+
+/// The bells that no thread has borrowed.
+pub(super) struct Alarms(Mutex<Vec<Arc<Alarm>>>);
+
+impl Alarms {
+    pub(super) fn new(bells: &Bells) -> Self {
+        let alarm = |bell| Arc::new(Alarm { bells: bells.clone(), bell, is_set: false.into() });
+        Self(Mutex::new(Bell::lendable().rev().map(alarm).collect()))
+    }
+}
+
+/// Lets other threads of this process wake one that sleeps on a bell.
+struct Alarm {
+    bells: Bells,
+    bell: Bell,
+    /// Saves a system call when a thread reads its own reply.
+    is_set: AtomicBool,
+}
+
+impl Wake for Alarm {
+    fn wake(self: Arc<Self>) {
+        if self.is_set.swap(false, SeqCst) {
+            self.bells.ring(self.bell);
+        }
+    }
+}
+
+/// One wait of an async task. While staying awake pays, the task asks its runtime to poll it again;
+/// after that the service thread wakes it.
+#[derive(Default)]
+pub(crate) struct AsyncWait {
+    vigil: Option<Vigil>,
+    watches: Vec<Watch>,
+}
+
+impl AsyncWait {
+    pub fn poll<C: Condition>(
+        &mut self,
+        node: &Node,
+        mut condition: C,
+        context: &Context<'_>,
+    ) -> Poll<C::Output> {
+        let vigil = self.vigil.get_or_insert_with(|| match node.rules.wait_policy {
+            WaitPolicy::Spin => Vigil::new(WaitPolicy::Adaptive),
+            policy => Vigil::new(policy),
+        });
+        let mut output = condition.poll(None);
+        if output.is_none() && self.watches.is_empty() {
+            let crowded = is_crowded(&condition);
+            // Other tasks have more use for this thread than a call far back in the queue does.
+            let is_next = condition.is_next();
+            if is_next && vigil.watch(crowded, || condition.is_stirred()) {
+                output = condition.poll(None);
+            }
+            let may_go_on = if is_next { Vigil::stay_awake } else { Vigil::is_young };
+            if output.is_none() && may_go_on(vigil, crowded) {
+                context.waker().wake_by_ref();
+                return Poll::Pending;
+            }
+        }
+        match output.or_else(|| poll_watched(&mut condition, &mut self.watches, context.waker())) {
+            None => Poll::Pending,
+            Some(output) => {
+                vigil.finish();
+                *self = Self::default();
+                Poll::Ready(output)
+            }
+        }
+    }
+}
+
+/// The wakers of any number of waiters for one thing.
+#[derive(Default)]
+pub(crate) struct Wakers(VecDeque<Waker>);
+
+impl Wakers {
+    pub fn register(&mut self, waker: Option<&Waker>) {
+        // Only the latest few are compared, so that a million waiters take linear time.
+        let is_new = |waker: &&Waker| !self.0.iter().rev().take(8).any(|it| it.will_wake(waker));
+        self.0.extend(waker.filter(is_new).cloned());
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn drain(&mut self) -> impl Iterator<Item = Waker> {
+        self.0.drain(..)
+    }
+
+    /// Takes the oldest waiters that a queue with `load` of `limit` has room for. Some of them may
+    /// have left, so all are taken when the queue is empty.
+    pub fn admit(&mut self, load: usize, limit: usize) -> impl Iterator<Item = Waker> {
+        let room = if load == 0 { usize::MAX } else { limit.saturating_sub(load) };
+        self.0.drain(..room.min(self.0.len()))
+    }
+}

@@ -1,0 +1,186 @@
+//! A pool's shared state, behind one lock.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, Weak};
+
+use ringleader_shm::lock;
+
+use super::logic::{JobKey, Outlook, Scheduler, Terms};
+use super::switchboard::{Address, Mailbox, MailboxId, Switchboard, Ticket};
+use crate::node::{Completion, Node, Peer, Reminder, Sink, Watch};
+use crate::task::Request;
+
+pub(crate) struct Dispatcher {
+    pub node: Arc<Node>,
+    me: Weak<Self>,
+    state: Mutex<State>,
+    /// Changes whenever a waiter's condition may have.
+    pub(super) progress: AtomicU64,
+}
+
+pub(super) struct State {
+    pub scheduler: Scheduler<Ticket>,
+    pub board: Switchboard,
+    /// Set while replies must be read even if no caller waits for them.
+    watches: Vec<Watch>,
+    timer: Reminder,
+    /// Set while it has jobs, which must finish even if every handle is dropped.
+    keep_alive: Option<Arc<Dispatcher>>,
+}
+
+impl Dispatcher {
+    pub fn new(node: &Arc<Node>) -> Arc<Self> {
+        Arc::new_cyclic(|me: &Weak<Self>| Self {
+            node: node.clone(),
+            me: me.clone(),
+            state: Mutex::new(State {
+                scheduler: Scheduler::new(node.rules.threads),
+                board: Switchboard::new(me.clone()),
+                watches: Vec::new(),
+                timer: Reminder::default(),
+                keep_alive: None,
+            }),
+            progress: AtomicU64::new(0),
+        })
+    }
+
+    /// A pool of one worker, which is not replaced.
+    pub fn of_one(peer: &Arc<Peer>) -> Arc<Self> {
+        let dispatcher = Self::new(&peer.node);
+        dispatcher.set_workers(std::slice::from_ref(peer), Outlook::Fixed);
+        dispatcher
+    }
+
+    /// Reads the state without changing the scheduler.
+    #[inline]
+    pub(super) fn inspect<R>(&self, look: impl FnOnce(&mut State) -> R) -> R {
+        look(&mut lock(&self.state))
+    }
+
+    /// Changes the state, then does what follows from the change.
+    #[inline]
+    fn update<R>(&self, change: impl FnOnce(&mut Scheduler<Ticket>, &mut Switchboard) -> R) -> R {
+        let mut guard = lock(&self.state);
+        let State { scheduler, board, watches, timer, keep_alive } = &mut *guard;
+        let result = change(scheduler, board);
+
+        if !board.room_waiters.is_empty() {
+            let limit = self.queue_limit(board);
+            board.errands.wakers.extend(board.room_waiters.admit(scheduler.live_jobs(), limit));
+        }
+        if std::mem::take(&mut board.is_stirred) {
+            self.progress.store(self.progress.load(Relaxed) + 1, Relaxed);
+        }
+        if !scheduler.has_queue() && board.abandoned_mailboxes == 0 {
+            watches.clear();
+        } else if !Watch::covers(watches, &board.peers) {
+            *watches = board.peers.iter().map(Watch::new).collect();
+        }
+        if let Some(time) = scheduler.next_time().filter(|&time| timer.needs(time)) {
+            let me = self.me.clone();
+            self.node.schedule(time, move || me.upgrade().into_iter().for_each(|it| it.wake(time)));
+        }
+        let mut _last_reference = None;
+        if keep_alive.is_none() && scheduler.live_jobs() > 0 {
+            *keep_alive = self.me.upgrade();
+            self.node.busy_pools.fetch_add(1, Relaxed);
+        } else if keep_alive.is_some() && scheduler.live_jobs() == 0 {
+            _last_reference = keep_alive.take();
+            self.node.busy_pools.fetch_sub(1, Relaxed);
+        }
+        if !board.errands.is_empty() {
+            let errands = std::mem::take(&mut board.errands);
+            drop(guard);
+            errands.run();
+        }
+        result
+    }
+
+    fn wake(&self, time: std::time::Instant) {
+        if self.inspect(|state| state.timer.fired(time)) {
+            self.pump();
+            self.update(|scheduler, board| scheduler.advance(board));
+        }
+    }
+
+    pub(super) fn queue_limit(&self, board: &Switchboard) -> usize {
+        self.node.rules.queue_limit.saturating_mul(board.peers.len().max(1))
+    }
+
+    /// Reads what the workers have sent.
+    pub fn pump(&self) {
+        self.inspect(|state| state.board.peers.clone())
+            .iter()
+            .for_each(|peer| peer.pump_if_ready());
+    }
+
+    pub fn set_workers(&self, workers: &[Arc<Peer>], outlook: Outlook) {
+        let ids: Vec<_> = workers.iter().map(|peer| peer.id).collect();
+        self.update(|scheduler, board| {
+            board.set_peers(board.peers.iter().chain(workers).cloned().collect());
+            scheduler.set_workers(&ids, outlook, board);
+        });
+    }
+
+    /// The workers that get new jobs.
+    pub fn workers(&self) -> Vec<Arc<Peer>> {
+        self.inspect(|state| {
+            let peers = state.scheduler.workers().map(|id| state.board.peer(id));
+            peers.filter(|peer| peer.is_alive()).cloned().collect()
+        })
+    }
+
+    /// Fails if it has no workers and cannot expect any.
+    pub fn check_hope(&self) -> crate::Result<()> {
+        self.inspect(|State { scheduler, board, .. }| {
+            let has_worker = scheduler.workers().any(|id| board.peer(id).is_alive());
+            if has_worker { Ok(()) } else { scheduler.outlook.check() }
+        })
+    }
+
+    /// Takes a job, however many it has. Returns its key, and how many more would be sent at once.
+    #[inline]
+    pub fn submit(&self, request: Request, address: Address) -> (JobKey, usize) {
+        let options = request.options.as_ref();
+        let terms =
+            options.map(|it| Box::new(Terms { retry: it.retry.clone(), deadline: it.deadline }));
+        self.update(|scheduler, board| {
+            if let Address::Mailbox(mailbox, _) = address {
+                board.mailboxes[mailbox.0].expected += 1;
+            }
+            (scheduler.submit(Ticket { request, address }, terms, board), scheduler.room())
+        })
+    }
+
+    pub fn cancel(&self, key: JobKey) {
+        self.update(|scheduler, board| scheduler.cancel(key, true, board));
+    }
+
+    pub fn open_mailbox(&self) -> MailboxId {
+        MailboxId(self.inspect(|state| state.board.mailboxes.insert(Mailbox::default())))
+    }
+
+    /// Discards what is in a mailbox and what will come, and cancels those of `unwanted` that have
+    /// not started.
+    pub fn close_mailbox(&self, MailboxId(at): MailboxId, unwanted: impl Iterator<Item = JobKey>) {
+        let _contents = self.update(|scheduler, board| {
+            let mailbox = &mut board.mailboxes[at];
+            let contents = (std::mem::take(&mut mailbox.deliveries), mailbox.waker.take());
+            if mailbox.expected == 0 {
+                board.mailboxes.remove(at);
+            } else {
+                mailbox.is_abandoned = true;
+                board.abandoned_mailboxes += 1;
+                unwanted.for_each(|key| scheduler.cancel(key, false, board));
+            }
+            contents
+        });
+    }
+}
+
+impl Sink for Dispatcher {
+    fn complete(self: Arc<Self>, peer: &Peer, completions: Vec<Completion>) {
+        let endings = completions.into_iter().map(|it| (JobKey(it.token), it.ending));
+        self.update(|scheduler, board| scheduler.completed(peer.id, endings, board));
+    }
+}

@@ -1,0 +1,16 @@
+//! Spreads jobs over workers. [`logic`] decides, with no processes and no clock of its own;
+//! [`Dispatcher`] carries its decisions out.
+
+mod conditions;
+mod dispatcher;
+mod logic;
+mod member;
+mod switchboard;
+#[cfg(test)]
+mod tests;
+
+pub(crate) use conditions::{Appetite, Mail, PoolRoom, Tracked};
+pub(crate) use dispatcher::Dispatcher;
+pub(crate) use logic::{JobKey, Outlook};
+pub(crate) use member::MAX_WINDOW;
+pub(crate) use switchboard::{Address, Delivery, MailboxId};

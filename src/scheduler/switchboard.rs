@@ -1,0 +1,186 @@
+//! The scheduler's real surroundings: peers that jobs go to, and mailboxes that outcomes go to.
+
+use std::sync::{Arc, Weak};
+use std::task::Waker;
+use std::time::Instant;
+
+use slab::Slab;
+use smallvec::SmallVec;
+
+use super::logic::{JobKey, World};
+use crate::node::{CallId, Outcome, Peer, Receiver, Refusal, Sink, Wakers};
+use crate::protocol::flag;
+use crate::task::{Options, Request};
+use crate::{Error, WorkerId, log};
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct MailboxId(pub(super) usize);
+
+/// Where a job's outcome goes.
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum Address {
+    /// Nowhere; a failure is logged.
+    Log,
+    /// Into a mailbox, marked with a number of the owner's choice.
+    Mailbox(MailboxId, usize),
+}
+
+pub(crate) struct Delivery {
+    pub number: usize,
+    pub worker: Option<WorkerId>,
+    pub outcome: Outcome,
+}
+
+#[derive(Default)]
+pub(super) struct Mailbox {
+    pub deliveries: SmallVec<[Delivery; 1]>,
+    /// Jobs that will still deliver here.
+    pub expected: usize,
+    /// Its owner is gone, and it is removed when nothing more is expected.
+    pub is_abandoned: bool,
+    /// The waiter for a single job, who must also hear of each move of that job.
+    pub waker: Option<Waker>,
+}
+
+pub(super) struct Ticket {
+    pub request: Request,
+    pub address: Address,
+}
+
+/// What has been decided under the pool's lock, and must be done outside it.
+#[derive(Default)]
+pub(super) struct Errands {
+    pub wakers: Vec<Waker>,
+    revocations: Vec<(Arc<Peer>, Vec<CallId>)>,
+    cancellations: Vec<(Arc<Peer>, CallId)>,
+    warnings: Vec<Error>,
+    /// Dropping options can wake the reader of a job's events.
+    spent: Vec<Options>,
+}
+
+impl Errands {
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.wakers.is_empty()
+            && self.revocations.is_empty()
+            && self.cancellations.is_empty()
+            && self.warnings.is_empty()
+            && self.spent.is_empty()
+    }
+
+    pub fn run(self) {
+        drop(self.spent);
+        self.wakers.into_iter().for_each(Waker::wake);
+        self.revocations.into_iter().for_each(|(peer, calls)| peer.revoke(calls));
+        self.cancellations.into_iter().for_each(|(peer, call)| peer.cancel(call));
+        self.warnings.into_iter().for_each(log::warn);
+    }
+}
+
+pub(super) struct Switchboard {
+    sink: Weak<dyn Sink>,
+    /// Every worker that the scheduler knows, by id.
+    pub peers: Arc<[Arc<Peer>]>,
+    pub mailboxes: Slab<Mailbox>,
+    pub abandoned_mailboxes: usize,
+    /// Waiters for any delivery or change of peers.
+    pub listeners: Wakers,
+    pub room_waiters: Wakers,
+    pub errands: Errands,
+    /// Something has happened that a spinning waiter should look at.
+    pub is_stirred: bool,
+}
+
+impl Switchboard {
+    pub fn new(sink: Weak<dyn Sink>) -> Self {
+        Self {
+            sink,
+            peers: Arc::default(),
+            mailboxes: Slab::new(),
+            abandoned_mailboxes: 0,
+            listeners: Wakers::default(),
+            room_waiters: Wakers::default(),
+            errands: Errands::default(),
+            is_stirred: false,
+        }
+    }
+
+    #[inline]
+    pub fn position(&self, worker: WorkerId) -> Option<usize> {
+        self.peers.binary_search_by_key(&worker, |peer| peer.id).ok()
+    }
+
+    #[inline]
+    pub fn peer(&self, worker: WorkerId) -> &Arc<Peer> {
+        &self.peers[self.position(worker).expect("the scheduler names only known workers")]
+    }
+
+    pub fn set_peers(&mut self, mut peers: Vec<Arc<Peer>>) {
+        peers.sort_by_key(|peer| peer.id);
+        peers.dedup_by_key(|peer| peer.id);
+        self.peers = peers.into();
+        self.is_stirred = true;
+        self.errands.wakers.extend(self.listeners.drain().chain(self.room_waiters.drain()));
+    }
+}
+
+impl World<Ticket> for Switchboard {
+    fn now(&self) -> Instant {
+        Instant::now()
+    }
+
+    #[inline]
+    fn load(&self, worker: WorkerId) -> usize {
+        self.peer(worker).load()
+    }
+
+    #[inline]
+    fn send(&mut self, worker: WorkerId, key: JobKey, job: &Ticket) -> Result<CallId, Refusal> {
+        let sink = self.sink.upgrade().expect("a pool is alive while it is used");
+        let call =
+            self.peer(worker).submit(&job.request, flag::MOVABLE, Receiver::Sink(sink, key.0))?;
+        if let Address::Mailbox(mailbox, _) = job.address {
+            self.errands.wakers.extend(self.mailboxes[mailbox.0].waker.take());
+        }
+        self.is_stirred = true;
+        Ok(call)
+    }
+
+    fn revoke(&mut self, worker: WorkerId, call: CallId) {
+        let peer = self.peer(worker).clone();
+        match self.errands.revocations.iter_mut().find(|(it, _)| it.id == worker) {
+            Some((_, calls)) => calls.push(call),
+            None => self.errands.revocations.push((peer, vec![call])),
+        }
+    }
+
+    fn cancel(&mut self, worker: WorkerId, call: CallId) {
+        self.errands.cancellations.push((self.peer(worker).clone(), call));
+    }
+
+    #[inline]
+    fn end(&mut self, job: Ticket, worker: Option<WorkerId>, outcome: Outcome) {
+        let outcome = outcome.map_err(|error| error.in_task(job.request.task.name()));
+        self.errands.spent.extend(job.request.options.map(|options| *options));
+        self.is_stirred = true;
+        let Address::Mailbox(MailboxId(at), number) = job.address else {
+            return self.errands.warnings.extend(outcome.err());
+        };
+        let mailbox = &mut self.mailboxes[at];
+        mailbox.expected -= 1;
+        if !mailbox.is_abandoned {
+            mailbox.deliveries.push(Delivery { number, worker, outcome });
+            self.errands.wakers.extend(mailbox.waker.take());
+            if !self.listeners.is_empty() {
+                self.errands.wakers.extend(self.listeners.drain());
+            }
+        } else if mailbox.expected == 0 {
+            self.mailboxes.remove(at);
+            self.abandoned_mailboxes -= 1;
+        }
+    }
+
+    fn forget(&mut self, worker: WorkerId) {
+        self.set_peers(self.peers.iter().filter(|peer| peer.id != worker).cloned().collect());
+    }
+}

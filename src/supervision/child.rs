@@ -1,0 +1,122 @@
+//! A running worker process, and the thread that notices its end.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, Weak};
+use std::thread::JoinHandle;
+
+use ringleader_shm::lock;
+use ringleader_shm::roster::Seat;
+use ringleader_shm::sys::Process;
+
+use super::poller::Poller;
+use crate::launch::{Launched, Pipes};
+use crate::node::{LastDays, Node, Overseer, Peer};
+use crate::{Error, ErrorKind};
+
+pub(super) struct Child {
+    pub peer: Arc<Peer>,
+    pub pipes: Arc<Pipes>,
+    /// Whether users have been told of it.
+    pub has_joined: AtomicBool,
+    process: Process,
+    seat: Mutex<Option<Seat>>,
+}
+
+struct ChildOverseer<F> {
+    child: Weak<Child>,
+    on_retirement: F,
+}
+
+impl<F: Fn() + Send + Sync> Overseer for ChildOverseer<F> {
+    fn can_kill(&self) -> bool {
+        true
+    }
+
+    fn kill(&self, _: &Error) {
+        self.child.upgrade().into_iter().for_each(|child| child.process.kill());
+    }
+
+    fn retire(&self) {
+        (self.on_retirement)();
+    }
+}
+
+impl Child {
+    pub fn new(
+        node: &Arc<Node>,
+        launched: Launched,
+        on_retirement: impl Fn() + Send + Sync + 'static,
+    ) -> Arc<Self> {
+        let Launched { id, process, pipes, seat, link } = launched;
+        Arc::new_cyclic(|child| {
+            let overseer = Box::new(ChildOverseer { child: child.clone(), on_retirement });
+            Self {
+                peer: Peer::new(node, (id, process.pid()), link, overseer),
+                pipes: Arc::new(pipes),
+                has_joined: AtomicBool::new(false),
+                process,
+                seat: Mutex::new(Some(seat)),
+            }
+        })
+    }
+
+    pub fn has_joined(&self) -> bool {
+        self.has_joined.load(Relaxed)
+    }
+
+    /// Ends the process's group, reaps it, and fails the calls that it leaves.
+    pub fn bury(&self) -> LastDays {
+        self.process.kill();
+        let status = self.process.reap();
+        // Only now can it no longer write to what it held.
+        lock(&self.seat).take();
+        let how = status.map_or("status unknown".to_owned(), |status| status.to_string());
+        let death = Error::new(ErrorKind::WorkerDied, format!("the worker died ({how})"));
+        let last_days = self.peer.close(death.with_exit(status, self.pipes.finish()));
+        self.peer.node.endpoint.heap().tidy();
+        last_days
+    }
+}
+
+/// Waits on the pidfds of a cluster's workers.
+pub(super) struct Monitor {
+    poller: Arc<Poller<Arc<Child>>>,
+    thread: Mutex<Option<JoinHandle<()>>>,
+}
+
+impl Monitor {
+    pub fn new() -> io::Result<Self> {
+        Ok(Self { poller: Arc::new(Poller::new()?), thread: Mutex::new(None) })
+    }
+
+    /// `on_end` is called once for each watched child, when its process has ended.
+    pub fn start(&self, on_end: impl Fn(&Child) + Send + 'static) -> io::Result<()> {
+        let poller = self.poller.clone();
+        let run = move || loop {
+            let (ended, is_stopped) = poller.wait();
+            for child in ended {
+                on_end(&child);
+                poller.remove(child.peer.id.get(), child.process.as_fd());
+            }
+            if is_stopped {
+                return;
+            }
+        };
+        *lock(&self.thread) = Some(ringleader_shm::sys::spawn_thread("rl-monitor", run)?);
+        Ok(())
+    }
+
+    pub fn watch(&self, child: &Arc<Child>) -> io::Result<()> {
+        self.poller.add(child.peer.id.get(), child.process.as_fd(), child.clone())
+    }
+
+    pub fn stop(&self) {
+        self.poller.nudge();
+        let thread = lock(&self.thread).take();
+        if let Some(thread) = thread.filter(|it| it.thread().id() != std::thread::current().id()) {
+            let _ = thread.join();
+        }
+    }
+}

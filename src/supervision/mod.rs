@@ -1,0 +1,16 @@
+//! Watches over worker processes. [`keeper`] decides about replacement, with no processes and no
+//! clock of its own; [`Supervisor`] carries its decisions out.
+
+mod child;
+mod keeper;
+mod leaving;
+mod local;
+mod output;
+mod poller;
+mod recruiting;
+mod supervisor;
+
+pub(crate) use output::Destination;
+pub use output::OutputLine;
+pub use supervisor::Membership;
+pub(crate) use supervisor::{Plan, Supervisor};

@@ -1,0 +1,154 @@
+//! Relays what workers print. It has a thread to itself, because a terminal or a callback may
+//! block, and deaths must be noticed meanwhile.
+
+use std::borrow::Cow;
+use std::io::{self, Write};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, Condvar, Mutex};
+use std::time::Duration;
+
+use ringleader_shm::lock;
+
+use super::poller::Poller;
+use crate::launch::{OutputStream, Pipes};
+use crate::{WorkerId, log};
+
+/// A line that a worker printed.
+#[derive(Debug, Clone, Copy)]
+#[non_exhaustive]
+pub struct OutputLine<'a> {
+    /// Who printed it.
+    pub worker: WorkerId,
+    /// Where.
+    pub stream: OutputStream,
+    /// The line without its newline. One longer than 64 KiB comes in pieces.
+    pub bytes: &'a [u8],
+}
+
+impl<'a> OutputLine<'a> {
+    /// The line as text, with invalid UTF-8 replaced.
+    pub fn text(&self) -> Cow<'a, str> {
+        String::from_utf8_lossy(self.bytes)
+    }
+}
+
+pub(crate) enum Destination {
+    /// This process's own stdout and stderr, with the worker's id before each line.
+    Prefixed,
+    Callback(Box<dyn FnMut(OutputLine<'_>) + Send>),
+}
+
+#[derive(Clone)]
+struct Source(WorkerId, OutputStream, Arc<Pipes>);
+
+impl Source {
+    fn token(&self) -> u64 {
+        self.0.get() * 2 + self.1 as u64
+    }
+}
+
+pub(super) struct Relay {
+    poller: Poller<Source>,
+    rounds: Mutex<Rounds>,
+    round_done: Condvar,
+}
+
+/// A round reads every pipe.
+#[derive(Default)]
+struct Rounds {
+    asked: u64,
+    done: u64,
+    is_last: bool,
+}
+
+impl Relay {
+    pub fn start(destination: Destination) -> io::Result<Arc<Self>> {
+        let poller = Poller::new()?;
+        let relay = Arc::new(Self { poller, rounds: Mutex::default(), round_done: Condvar::new() });
+        let thread = relay.clone();
+        ringleader_shm::sys::spawn_thread("rl-output", move || thread.run(destination))?;
+        Ok(relay)
+    }
+
+    pub fn add(&self, worker: WorkerId, pipes: &Arc<Pipes>) -> io::Result<()> {
+        for stream in OutputStream::BOTH {
+            let source = Source(worker, stream, pipes.clone());
+            self.poller.add(source.token(), pipes.fd(stream), source)?;
+        }
+        // What it printed while it started has been read already.
+        if OutputStream::BOTH.into_iter().any(|stream| pipes.read(stream) > 0) {
+            self.ask_for_round();
+        }
+        Ok(())
+    }
+
+    pub fn ask_for_round(&self) -> u64 {
+        let mut rounds = lock(&self.rounds);
+        rounds.asked += 1;
+        self.poller.nudge();
+        rounds.asked
+    }
+
+    /// Waits until every whole line written so far has been passed on.
+    pub fn flush(&self, timeout: Duration) {
+        let round = self.ask_for_round();
+        let rounds = lock(&self.rounds);
+        drop(self.round_done.wait_timeout_while(rounds, timeout, |rounds| rounds.done < round));
+    }
+
+    /// Ends the thread after one more round.
+    pub fn stop(&self, timeout: Duration) {
+        lock(&self.rounds).is_last = true;
+        self.flush(timeout);
+    }
+
+    fn run(&self, mut destination: Destination) {
+        loop {
+            let (ready, is_nudged) = self.poller.wait();
+            if !is_nudged {
+                ready.iter().for_each(|source| self.relay(source, &mut destination));
+                continue;
+            }
+            let rounds = lock(&self.rounds);
+            let (round, is_last) = (rounds.asked, rounds.is_last);
+            drop(rounds);
+            self.poller.all().iter().for_each(|source| self.relay(source, &mut destination));
+            if is_last {
+                break;
+            }
+            self.finish_round(round);
+        }
+        drop(destination);
+        self.finish_round(u64::MAX);
+    }
+
+    fn finish_round(&self, round: u64) {
+        lock(&self.rounds).done = round;
+        self.round_done.notify_all();
+    }
+
+    fn relay(&self, source: &Source, destination: &mut Destination) {
+        let &Source(worker, stream, ref pipes) = source;
+        pipes.read(stream);
+        let mut text = Vec::new();
+        let goes_on = pipes.take_lines(stream, |bytes| match destination {
+            Destination::Callback(callback) => {
+                let _ = catch_unwind(AssertUnwindSafe(|| {
+                    callback(OutputLine { worker, stream, bytes })
+                }));
+            }
+            Destination::Prefixed => {
+                let _ = write!(text, "[worker {worker}] ");
+                text.extend_from_slice(bytes);
+                text.push(b'\n');
+            }
+        });
+        match stream {
+            OutputStream::Stdout => log::write_all(rustix::stdio::stdout(), &text),
+            OutputStream::Stderr => log::write_all(rustix::stdio::stderr(), &text),
+        }
+        if !goes_on {
+            self.poller.remove(source.token(), pipes.fd(stream));
+        }
+    }
+}

@@ -1,0 +1,227 @@
+//! A cluster's membership, and what happens when it changes.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, Weak, mpsc};
+use std::time::{Duration, Instant};
+
+use ringleader_shm::lock;
+
+use super::child::{Child, Monitor};
+use super::keeper::{Keeper, Post};
+use super::output::{Destination, Relay};
+use super::poller::Flag;
+use crate::launch::{Command, WorkerSettings};
+use crate::node::{Node, Peer, cannot, shut_down};
+use crate::protocol::identity::Agreement;
+use crate::scheduler::{Dispatcher, Outlook};
+use crate::task::Request;
+use crate::{Error, ErrorKind, Pool, Result, Worker, WorkerId};
+
+/// A change in a cluster's workers.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub enum Membership {
+    /// A worker is ready for jobs.
+    Joined(Worker),
+    /// A worker exited because it was removed or recycled, or the cluster shut down.
+    Left(WorkerId),
+    /// A worker ended in any other way.
+    Died(WorkerId, Error),
+}
+
+/// How a cluster's workers are started and ended.
+pub(crate) struct Plan {
+    pub command: Command,
+    pub agreement: Agreement,
+    pub settings: WorkerSettings,
+    pub cpus: Vec<usize>,
+    pub init_jobs: Vec<Request>,
+    pub startup_timeout: Duration,
+    pub shutdown_grace: Duration,
+    pub replaces_the_dead: bool,
+}
+
+pub(crate) struct Supervisor {
+    pub node: Arc<Node>,
+    pub(super) plan: Plan,
+    pub(super) me: Weak<Self>,
+    pub(super) monitor: Monitor,
+    pub(super) output: Arc<Relay>,
+    /// Raised by a shutdown, to end the launches that are under way.
+    pub(super) abort: Flag,
+    state: Mutex<State>,
+    /// Notified when a child has been buried, or a launch has ended.
+    pub(super) changed: Condvar,
+    /// Held for the whole of a shutdown, and true after it.
+    pub(super) is_shut_down: Mutex<bool>,
+}
+
+pub(super) struct State {
+    pub keeper: Keeper,
+    /// Every process that has greeted and has not been buried.
+    pub children: BTreeMap<WorkerId, Arc<Child>>,
+    pub next_id: u64,
+    pub launches: usize,
+    pub is_closing: bool,
+    /// The executor in the leader, of a cluster that was started with no workers.
+    pub local: Option<Arc<Peer>>,
+    /// Jobs that every new worker runs, by a serial number.
+    pub replays: BTreeMap<u64, Arc<Request>>,
+    pub next_replay: u64,
+    /// Each with its posts, or `None` for all.
+    pools: Vec<(Weak<Dispatcher>, Option<Vec<Post>>)>,
+    pub subscribers: Vec<mpsc::Sender<Membership>>,
+}
+
+impl State {
+    pub fn announce(&mut self, change: &Membership) {
+        self.subscribers.retain(|subscriber| subscriber.send(change.clone()).is_ok());
+    }
+
+    pub fn staff(&self, posts: Option<&[Post]>) -> (Vec<Arc<Peer>>, Outlook) {
+        if self.is_closing {
+            return (Vec::new(), Outlook::Hopeless(shut_down()));
+        }
+        let (mut holders, outlook) = self.keeper.staff(posts);
+        holders.sort_unstable();
+        let peers = holders.iter().filter_map(|id| Some(self.children.get(id)?.peer.clone()));
+        match (&self.local, &outlook) {
+            (Some(local), Outlook::Fixed) if posts.is_none() => (vec![local.clone()], outlook),
+            _ => (peers.collect(), outlook),
+        }
+    }
+
+    /// Tells every pool who its workers are now.
+    pub fn update_pools(&mut self) {
+        self.pools.retain(|(pool, _)| pool.strong_count() > 0);
+        for (pool, posts) in &self.pools {
+            let (peers, outlook) = self.staff(posts.as_deref());
+            pool.upgrade().into_iter().for_each(|it| it.set_workers(&peers, outlook.clone()));
+        }
+    }
+
+    /// The post of a worker that a user has named.
+    pub fn find(&self, id: WorkerId) -> Result<Post> {
+        let is_alive = self.children.get(&id).is_some_and(|child| child.peer.is_alive());
+        let (kind, why) = match self.keeper.post_of(id) {
+            _ if self.is_closing => return Err(shut_down()),
+            Some(post) if is_alive => return Ok(post),
+            _ if id == WorkerId::LEADER => (ErrorKind::Invalid, "that is the leader"),
+            _ if !(2..self.next_id).contains(&id.get()) => {
+                (ErrorKind::Invalid, "this cluster never had such a worker")
+            }
+            _ if is_alive => (ErrorKind::Closed, "it is starting or leaving"),
+            _ => (ErrorKind::WorkerDied, "its process has ended"),
+        };
+        Err(Error::new(kind, why).on_worker(id))
+    }
+}
+
+impl Supervisor {
+    /// Starts the threads, but no worker. It must be [shut down](Self::shut_down).
+    pub fn start(plan: Plan, output: Destination) -> Result<Arc<Self>> {
+        let node = Node::new(WorkerId::LEADER, plan.settings.rules)?;
+        let failed = |cause| cannot("set up the cluster", cause);
+        let (monitor, abort) = (Monitor::new().map_err(failed)?, Flag::new().map_err(failed)?);
+        let output = Relay::start(output).map_err(failed)?;
+        let state = State {
+            keeper: Keeper::new(plan.replaces_the_dead),
+            children: BTreeMap::new(),
+            next_id: WorkerId::LEADER.get() + 1,
+            launches: 0,
+            is_closing: false,
+            local: None,
+            replays: BTreeMap::new(),
+            next_replay: 0,
+            pools: Vec::new(),
+            subscribers: Vec::new(),
+        };
+        let supervisor = Arc::new_cyclic(|me| Self {
+            node,
+            plan,
+            me: me.clone(),
+            monitor,
+            output,
+            abort,
+            state: Mutex::new(state),
+            changed: Condvar::new(),
+            is_shut_down: Mutex::new(false),
+        });
+        let watcher = supervisor.clone();
+        let started = supervisor.monitor.start(move |child| watcher.ended(child)).map_err(failed);
+        if let Err(error) = started.and_then(|()| supervisor.node.start_service()) {
+            return supervisor.shut_down().and(Err(error));
+        }
+        Ok(supervisor)
+    }
+
+    pub(super) fn state(&self) -> MutexGuard<'_, State> {
+        lock(&self.state)
+    }
+
+    /// The living worker processes, by id.
+    pub fn workers(&self) -> Vec<Worker> {
+        let (peers, _) = self.state().staff(None);
+        let is_worker = |peer: &Arc<Peer>| peer.is_alive() && peer.id != WorkerId::LEADER;
+        peers.into_iter().filter(is_worker).map(Worker).collect()
+    }
+
+    pub fn worker(&self, id: WorkerId) -> Result<Worker> {
+        let state = self.state();
+        state.find(id).map(|_| Worker(state.children[&id].peer.clone()))
+    }
+
+    /// A pool of some workers and their replacements, or of all.
+    pub fn pool(&self, only: Option<&[WorkerId]>) -> Result<Pool> {
+        let mut state = self.state();
+        let posts =
+            only.map(|ids| ids.iter().map(|&id| state.find(id)).collect::<Result<Vec<_>>>());
+        let (posts, pool) = (posts.transpose()?, Dispatcher::new(&self.node));
+        let (peers, outlook) = state.staff(posts.as_deref());
+        pool.set_workers(&peers, outlook);
+        state.pools.retain(|(pool, _)| pool.strong_count() > 0);
+        state.pools.push((Arc::downgrade(&pool), posts));
+        Ok(Pool(pool))
+    }
+
+    pub fn subscribe(&self) -> mpsc::Receiver<Membership> {
+        let (sender, receiver) = mpsc::channel();
+        let mut state = self.state();
+        if !state.is_closing {
+            state.subscribers.push(sender);
+        }
+        receiver
+    }
+
+    pub fn flush_output(&self) {
+        self.output.flush(Duration::MAX);
+    }
+
+    pub(super) fn retired(&self, worker: WorkerId) {
+        let mut state = self.state();
+        let order = state.keeper.retired(worker);
+        state.update_pools();
+        self.fill(order, &mut state);
+    }
+
+    pub(super) fn ended(&self, child: &Child) {
+        let (id, last_days) = (child.peer.id, child.bury());
+        let mut state = self.state();
+        let exited_well = last_days.error.exit_status().is_none_or(|status| status.success());
+        let has_left = state.keeper.post_of(id).is_none()
+            && (exited_well || last_days.error.kind() == ErrorKind::Closed);
+        let order = state.keeper.died(id, &last_days, Instant::now());
+        state.children.remove(&id);
+        state.update_pools();
+        if child.has_joined() {
+            state.announce(&match has_left {
+                true => Membership::Left(id),
+                false => Membership::Died(id, last_days.error),
+            });
+        }
+        self.fill(order, &mut state);
+        drop(state);
+        self.changed.notify_all();
+        self.output.ask_for_round();
+    }
+}

@@ -1,0 +1,135 @@
+//! What the code that `#[task]` writes calls.
+
+use std::convert::Infallible;
+use std::error::Error as StdError;
+use std::marker::PhantomData;
+
+use ringleader_shm::frame::Payload;
+
+use super::{Job, Task};
+use crate::codec::parameters::{Parameter, Travels};
+use crate::codec::{self, Encoded, attachments};
+use crate::{Error, Result};
+
+/// A job whose result is read with the rkyv wrapper `W`.
+#[inline]
+pub fn job<'a, T: Travels<W>, W: 'static>(
+    task: &'static Task,
+    arguments: impl Fn() -> Result<Encoded> + Send + 'a,
+) -> Job<'a, T> {
+    Job::new(task, codec::decode_owned::<T, W>, arguments)
+}
+
+/// Decodes the arguments and gives them to `call`.
+#[inline]
+pub fn with_arguments<P: Parameter, R>(
+    payload: &mut Payload,
+    call: impl for<'a> FnOnce(P::Value<'a>) -> Result<R>,
+) -> Result<R> {
+    let _exposure = P::IN_PLACE.then(|| attachments::expose(payload));
+    let arguments = codec::decode::<P>(&payload.body, &mut payload.attachments);
+    call(arguments.map_err(|error| error.during("cannot decode its arguments"))?)
+}
+
+/// Encodes a task's result.
+#[inline]
+pub fn reply<T: Travels<W>, W: 'static>(value: T) -> Result<Payload> {
+    codec::encode_owned::<T, W>(value).map_err(|error| error.during("cannot encode its result"))
+}
+
+/// Finds a `Result` by its type: the inherent constant hides the trait's.
+pub struct Probe<R: ?Sized>(PhantomData<R>);
+
+impl<T, E> Probe<Result<T, E>> {
+    /// Found first.
+    pub const IS_RESULT: bool = true;
+}
+
+/// The answer of a [`Probe`] for every other type.
+pub trait NotResult {
+    /// Found only if there is no inherent one.
+    const IS_RESULT: bool = false;
+}
+
+impl<R: ?Sized> NotResult for Probe<R> {}
+
+/// Splits what a task returns into what its caller gets and what makes it fail.
+pub trait Returned<const IS_RESULT: bool> {
+    /// What the caller gets.
+    type Value;
+    /// What makes the job fail.
+    type Error;
+    /// One or the other.
+    fn split(self) -> Result<Self::Value, Self::Error>;
+}
+
+impl<T> Returned<false> for T {
+    type Value = T;
+    type Error = Infallible;
+
+    #[inline]
+    fn split(self) -> Result<T, Infallible> {
+        Ok(self)
+    }
+}
+
+impl<T, E> Returned<true> for Result<T, E> {
+    type Value = T;
+    type Error = E;
+
+    #[inline]
+    fn split(self) -> Self {
+        self
+    }
+}
+
+/// A task's error. Method lookup tries [`ViaSendBox`] on it first, then [`ViaBox`] on a reference;
+/// no one bound covers both `Box<dyn Error>` and `Box<dyn Error + Send + Sync>`.
+pub struct Failure<E>(pub Option<E>);
+
+/// Converts errors that are `Send + Sync`.
+pub trait ViaSendBox {
+    /// Makes it `Failed`.
+    fn into_failure(self) -> Error;
+}
+
+impl<E: Into<Box<dyn StdError + Send + Sync>>> ViaSendBox for Failure<E> {
+    fn into_failure(self) -> Error {
+        Error::failed(self.0.expect("a failure is converted once"))
+    }
+}
+
+/// Gives the compile error for a type that neither way converts.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` cannot be the error of a task",
+    label = "it does not convert to a boxed error",
+    note = "implement `std::error::Error` for it, or send it whole with `#[task(typed_error)]`"
+)]
+pub trait TaskError {
+    /// Boxes it.
+    fn into_box(self) -> Box<dyn StdError>;
+}
+
+#[diagnostic::do_not_recommend]
+impl<E: Into<Box<dyn StdError>>> TaskError for E {
+    fn into_box(self) -> Box<dyn StdError> {
+        self.into()
+    }
+}
+
+/// Converts all other errors.
+pub trait ViaBox<E> {
+    /// Makes it `Failed`.
+    fn into_failure(self) -> Error
+    where
+        E: TaskError;
+}
+
+impl<E> ViaBox<E> for &mut Failure<E> {
+    fn into_failure(self) -> Error
+    where
+        E: TaskError,
+    {
+        Error::from_dyn(&*self.0.take().expect("a failure is converted once").into_box())
+    }
+}

@@ -1,0 +1,90 @@
+//! The tasks and data types that were linked into this program.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use ringleader_shm::frame::Payload;
+
+use crate::{Result, hash};
+
+/// Decodes a job's arguments, runs the function and encodes its result.
+pub type Run = fn(&mut Payload) -> Result<Payload>;
+
+/// What `#[task]` records about a function.
+pub struct Task {
+    name: fn() -> &'static str,
+    /// File, line and column. They tell apart tasks of one name, such as two in sibling blocks.
+    place: (&'static str, u32, u32),
+    /// The types that travel, as spelled but without their module paths.
+    signature: &'static str,
+    pub(crate) run: Run,
+    /// Zero until the registry is built.
+    id: AtomicU64,
+}
+
+/// A task's entry in the list that the linker collects.
+pub struct Registered(pub &'static Task);
+
+/// What `#[data]` records about a type: its name, and its fields as spelled.
+pub struct Layout(pub &'static str, pub &'static str);
+
+inventory::collect!(Registered);
+inventory::collect!(Layout);
+
+impl Task {
+    /// A task that has no id yet.
+    pub const fn new(
+        name: fn() -> &'static str,
+        place: (&'static str, u32, u32),
+        signature: &'static str,
+        run: Run,
+    ) -> Self {
+        Self { name, place, signature, run, id: AtomicU64::new(0) }
+    }
+
+    pub(crate) fn name(&self) -> &'static str {
+        (self.name)()
+    }
+
+    #[inline]
+    pub(crate) fn id(&self) -> u64 {
+        if self.id.load(Relaxed) == 0 {
+            all();
+        }
+        self.id.load(Relaxed)
+    }
+
+    /// The signature, followed by the fields of every data type that it reaches.
+    pub(crate) fn full_signature(&self) -> String {
+        let mut reached = BTreeSet::new();
+        let mut unread = vec![self.signature];
+        while let Some(text) = unread.pop() {
+            for word in text.split(|c: char| !c.is_alphanumeric() && c != '_') {
+                let layouts = inventory::iter::<Layout>().filter(|layout| layout.0 == word);
+                unread.extend(layouts.filter(|it| reached.insert((it.0, it.1))).map(|it| it.1));
+            }
+        }
+        let describe = |text, (name, fields)| format!("{text}, {name} {fields}");
+        reached.into_iter().fold(self.signature.to_owned(), describe)
+    }
+}
+
+/// Every task, by id.
+pub(crate) fn all() -> &'static BTreeMap<u64, &'static Task> {
+    static TASKS: OnceLock<BTreeMap<u64, &'static Task>> = OnceLock::new();
+    TASKS.get_or_init(|| {
+        let mut tasks: Vec<_> = inventory::iter::<Registered>().map(|it| it.0).collect();
+        tasks.sort_by_key(|task| (task.name(), task.place));
+        let mut by_id = BTreeMap::new();
+        for task in tasks {
+            let mut id = hash::of(task.name().as_bytes());
+            while id == 0 || by_id.contains_key(&id) {
+                id = hash::extend(id, b"'");
+            }
+            task.id.store(id, Relaxed);
+            by_id.insert(id, task);
+        }
+        by_id
+    })
+}
