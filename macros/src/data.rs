@@ -61,9 +61,13 @@ pub fn expand(options: TokenStream, item: TokenStream) -> syn::Result<TokenStrea
         #(#attributes)*
         #input
 
-        ::ringleader::__private::inventory::submit! {
-            ::ringleader::__private::Layout(#layout_name, #layout)
-        }
+        // The registry's macro names systems that older compilers do not know.
+        #[allow(unexpected_cfgs)]
+        const _: () = {
+            ::ringleader::__private::inventory::submit! {
+                ::ringleader::__private::Layout(#layout_name, #layout)
+            }
+        };
     })
 }
 

@@ -101,7 +101,7 @@ pub fn expand(options: TokenStream, item: TokenStream) -> syn::Result<TokenStrea
         #[derive(Debug)]
         #visibility struct #jobs {}
 
-        #[allow(clippy::too_many_arguments, clippy::type_complexity, deprecated)]
+        #[allow(clippy::too_many_arguments, clippy::type_complexity, deprecated, unexpected_cfgs)]
         const _: () = {
             static __TASK: #private::Task = #private::Task::new(
                 || #task_name,

@@ -59,6 +59,7 @@ pub(crate) fn worker_test() -> Result<Option<&'static str>> {
 macro_rules! init_tests {
     () => {
         #[test]
+        #[allow(unexpected_cfgs)]
         fn ringleader_worker() {
             $crate::__private::inventory::submit! {
                 $crate::__private::WorkerTest(concat!(module_path!(), "::ringleader_worker"))

@@ -1,0 +1,29 @@
+//! Prints ringleader's figures beside those of its references, from alternating samples.
+//!
+//! `cargo run --release --manifest-path benches/peers/Cargo.toml -- [ROW...]` runs the rows whose
+//! names contain one of the arguments, or all of them.
+
+mod bare;
+mod helper;
+mod iceoryx;
+mod ipc;
+mod measure;
+mod ours;
+mod processes;
+mod rows;
+mod rpc;
+mod table;
+
+fn main() {
+    ringleader::init();
+    procspawn::init();
+    let arguments: Vec<String> = std::env::args().skip(1).collect();
+    match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        [helper::FLAG, "bare", ref rest @ ..] => bare::serve(rest),
+        [helper::FLAG, "iceoryx", ref rest @ ..] => iceoryx::serve(rest),
+        [helper::FLAG, "ipc", name] => ipc::serve(name),
+        [helper::FLAG, "tarpc", path] => rpc::serve(path),
+        [helper::FLAG, "busy"] => processes::stay_busy(),
+        ref filters => table::print(rows::all(), filters),
+    }
+}

@@ -1,0 +1,153 @@
+//! Ringleader, with its default settings.
+
+use std::collections::VecDeque;
+use std::hint::black_box;
+use std::time::Instant;
+
+use ringleader::{Buffer, BufferMut, Cluster, ErrorKind, Worker, task};
+use rustix::process::{Pid, Signal, kill_process};
+
+use crate::measure::{self, Sample};
+use crate::{processes, rpc};
+
+#[task]
+fn add(a: u64, b: u64) -> u64 {
+    a + b
+}
+
+#[task]
+fn length(buffer: Buffer<u8>) -> usize {
+    buffer.len()
+}
+
+#[task]
+fn touch(bytes: &[u8]) -> u64 {
+    measure::touch(bytes)
+}
+
+#[task]
+fn work(rounds: u64) -> u64 {
+    processes::work(rounds)
+}
+
+fn start(workers: usize) -> (Cluster, Worker) {
+    let cluster = Cluster::builder().workers(workers).start().unwrap();
+    let worker = cluster.workers()[0].clone();
+    (cluster, worker)
+}
+
+#[inline]
+fn call_add(worker: &Worker) {
+    assert_eq!(worker.call(add::job(1, 2)).unwrap(), 3);
+}
+
+pub fn call(idle_workers: usize) -> Sample {
+    let (_cluster, worker) = start(1 + idle_workers);
+    measure::latency(|| call_add(&worker))
+}
+
+pub fn pool_call() -> Sample {
+    let (cluster, _) = start(1);
+    let pool = cluster.pool();
+    measure::latency(|| assert_eq!(pool.call(add::job(1, 2)).unwrap(), 3))
+}
+
+pub fn pipelined(window: usize) -> Sample {
+    const BATCH: u64 = 1000;
+    let (_cluster, worker) = start(1);
+    let mut pending: VecDeque<_> = (1..window).map(|_| worker.spawn(add::job(1, 2))).collect();
+    measure::throughput(BATCH, || {
+        for _ in 0..BATCH {
+            pending.push_back(worker.spawn(add::job(1, 2)));
+            assert_eq!(pending.pop_front().unwrap().wait().unwrap(), 3);
+        }
+    })
+}
+
+pub fn buffer(len: usize) -> Sample {
+    let (_cluster, worker) = start(1);
+    let buffer = BufferMut::<u8>::for_overwrite(len).unwrap().freeze();
+    measure::latency(|| assert_eq!(worker.call(length::job(buffer.clone())).unwrap(), len))
+}
+
+pub fn bytes(len: usize) -> Sample {
+    let (_cluster, worker) = start(1);
+    let bytes = vec![1; len];
+    measure::latency(|| assert_eq!(worker.call(touch::job(&bytes)).unwrap(), len as u64 / 64))
+}
+
+pub fn two_together() -> Sample {
+    let (cluster, first) = start(2);
+    let second = cluster.workers()[1].clone();
+    measure::latency(|| {
+        let both = [first.spawn(add::job(1, 2)), second.spawn(add::job(1, 2))];
+        both.into_iter().for_each(|pending| assert_eq!(pending.wait().unwrap(), 3));
+    })
+}
+
+pub fn paced() -> Sample {
+    let (_cluster, worker) = start(1);
+    measure::paced(worker.pid(), || call_add(&worker))
+}
+
+pub fn first_result() -> Sample {
+    measure::durations(|| {
+        let began = Instant::now();
+        let (_cluster, worker) = start(1);
+        call_add(&worker);
+        began.elapsed()
+    })
+}
+
+pub fn kill() -> Sample {
+    measure::durations(|| {
+        let (_cluster, worker) = start(1);
+        let pending = worker.spawn(work::job(u64::MAX));
+        processes::settle();
+        let began = Instant::now();
+        kill_process(Pid::from_raw(worker.pid() as i32).unwrap(), Signal::KILL).unwrap();
+        assert_eq!(pending.wait().unwrap_err().kind(), ErrorKind::WorkerDied);
+        began.elapsed()
+    })
+}
+
+pub fn map(micros: u64) -> Sample {
+    let ((rounds, jobs), (cluster, _)) = (processes::job_size(micros), start(2));
+    let pool = cluster.pool();
+    measure::throughput(jobs, || {
+        let results = pool.map((0..jobs).map(|_| work::job(rounds)));
+        black_box(results.map(Result::unwrap).collect::<Vec<_>>());
+    })
+}
+
+pub fn call_async(window: usize) -> Sample {
+    let (_cluster, worker) = start(1);
+    rpc::drive(&rpc::runtime(), window, || async {
+        worker.call_async(add::job(1, 2)).await.unwrap()
+    })
+}
+
+/// The private memory of a worker that has run a job, in bytes.
+pub fn idle_memory() -> u64 {
+    let (_cluster, worker) = start(1);
+    call_add(&worker);
+    status_bytes(worker.pid(), "RssAnon:")
+}
+
+/// This process's peak memory after a million jobs of one `map`, and after all of them.
+pub fn map_memory(jobs: u64) -> [u64; 2] {
+    let (cluster, _) = start(2);
+    // This resets the peak.
+    std::fs::write("/proc/self/clear_refs", "5").unwrap();
+    let mut results = cluster.pool().map((0..jobs).map(|n| add::job(n, 1))).zip(1..);
+    [1_000_000, usize::MAX].map(|count| {
+        results.by_ref().take(count).for_each(|(sum, expected)| assert_eq!(sum.unwrap(), expected));
+        status_bytes(std::process::id(), "VmHWM:")
+    })
+}
+
+fn status_bytes(pid: u32, field: &str) -> u64 {
+    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+    let line = status.lines().find_map(|line| line.strip_prefix(field)).unwrap();
+    line.trim().trim_end_matches(" kB").parse::<u64>().unwrap() * 1024
+}

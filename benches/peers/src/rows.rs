@@ -1,0 +1,128 @@
+//! What is measured, against what, and the ratio that ringleader aims for.
+
+use crate::bare::{Client, Wait};
+use crate::measure::{self, Sample};
+use crate::processes::{self, beside_busy_loops, on_one_core};
+use crate::table::Figure::{Cpu, P50, P99, Rate};
+use crate::table::Row;
+use crate::{iceoryx, ipc, ours, rpc};
+
+const KIB: usize = 1 << 10;
+const MIB: usize = 1 << 20;
+
+fn bare(wait: Wait) -> Sample {
+    let mut client = Client::new(wait, 0);
+    measure::latency(|| client.call())
+}
+
+fn bare_bytes(len: usize) -> Sample {
+    let (mut client, bytes) = (Client::new(Wait::Spin, len), vec![1; len]);
+    measure::latency(|| client.call_with(&bytes))
+}
+
+fn bare_together() -> Sample {
+    let mut clients = [(); 2].map(|()| Client::new(Wait::SpinThenYield, 0));
+    measure::latency(|| {
+        clients.iter_mut().for_each(Client::send);
+        clients.iter().for_each(Client::receive);
+    })
+}
+
+fn bare_paced() -> Sample {
+    let mut client = Client::new(Wait::Futex, 0);
+    measure::paced(client.server.pid(), || client.call())
+}
+
+fn call(name: &str, idle_workers: usize) -> Row {
+    Row::new(name, move || ours::call(idle_workers))
+        .against("floor: spinning on one line", || bare(Wait::Spin), &[(P50, 1.5)])
+        .against("iceoryx2", || iceoryx::add(1), &[(P50, 1.0 / 3.0), (P99, 0.5)])
+}
+
+fn buffer(size: &str, len: usize) -> Row {
+    // Its pool holds several requests, which at the largest size would not fit in memory.
+    let loan = move || iceoryx::loan(len.min(16 * MIB));
+    Row::new(format!("buffer of {size}"), move || ours::buffer(len)).against(
+        "iceoryx2 loan",
+        loan,
+        &[(P50, 2.0 / 3.0)],
+    )
+}
+
+fn bytes(size: &str, len: usize) -> Row {
+    Row::new(format!("slice of {size}"), move || ours::bytes(len))
+        .against("floor: memcpy and read", move || bare_bytes(len), &[(P50, 1.25)])
+        .against("ipc-channel", move || ipc::bytes(len), &[])
+}
+
+fn map(micros: u64, least: f64) -> Row {
+    Row::new(format!("map of {micros} µs jobs"), move || ours::map(micros))
+        .against("rayon", move || processes::rayon_map(micros), &[(Rate, least)])
+        .against("procspawn pool", move || processes::procspawn_map(micros), &[])
+}
+
+pub fn all() -> Vec<Row> {
+    vec![
+        call("one call", 0).against("ipc-channel", || ipc::bytes(16), &[]),
+        call("call with 64 idle workers", 64),
+        Row::new("call through a pool", ours::pool_call).against(
+            "floor: spinning on one line",
+            || bare(Wait::Spin),
+            &[],
+        ),
+        Row::new("256 calls in flight", || ours::pipelined(256)).against(
+            "iceoryx2, 4 in flight",
+            || iceoryx::add(4),
+            &[(Rate, 8.0)],
+        ),
+        buffer("1 KiB", KIB),
+        buffer("1 MiB", MIB),
+        buffer("1 GiB", 1024 * MIB),
+        bytes("1 MiB", MIB),
+        bytes("64 MiB", 64 * MIB),
+        Row::new("call on one core", || on_one_core(|| ours::call(0))).against(
+            "plain futex",
+            || on_one_core(|| bare(Wait::Futex)),
+            &[(P50, 1.5)],
+        ),
+        Row::new("two workers together", ours::two_together).against(
+            "spin, then yield",
+            bare_together,
+            &[(P50, 1.5)],
+        ),
+        Row::new("call beside two busy loops", || beside_busy_loops(|| ours::call(0)))
+            .against(
+                "30 µs spin, then futex",
+                || beside_busy_loops(|| bare(Wait::SpinThenFutex)),
+                &[(Rate, 1.0 / 3.0)],
+            )
+            .against("plain futex", || beside_busy_loops(|| bare(Wait::Futex)), &[]),
+        Row::new("a call every 5 ms", ours::paced).against(
+            "plain futex",
+            bare_paced,
+            &[(Cpu, 1.5)],
+        ),
+        Row::new("start to first result", ours::first_result).against(
+            "procspawn",
+            processes::procspawn_start,
+            &[(P50, 1.5)],
+        ),
+        Row::new("SIGKILL to error", ours::kill).against(
+            "waitpid",
+            processes::waitpid,
+            &[(P50, 2.0)],
+        ),
+        map(10, 0.9),
+        map(1, 0.7),
+        Row::new("async call", || ours::call_async(1)).against(
+            "tarpc",
+            || rpc::add(1),
+            &[(P50, 0.25)],
+        ),
+        Row::new("256 async calls in flight", || ours::call_async(256)).against(
+            "tarpc",
+            || rpc::add(256),
+            &[(Rate, 5.0)],
+        ),
+    ]
+}

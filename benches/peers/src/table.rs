@@ -1,0 +1,122 @@
+//! Runs each row's contenders in turn, and prints a Markdown table.
+//!
+//! A virtual machine can change speed every few seconds, so a ratio is taken within each round, and
+//! the median over the rounds is printed.
+
+use crate::measure::Sample;
+use crate::ours;
+
+const ROUNDS: usize = 9;
+const LONG_MAP: u64 = 100_000_000;
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Figure {
+    P50,
+    P99,
+    Rate,
+    Cpu,
+}
+
+impl Figure {
+    const ALL: [Self; 4] = [Self::P50, Self::P99, Self::Rate, Self::Cpu];
+
+    fn of(self, sample: &Sample) -> f64 {
+        [sample.p50, sample.p99, sample.rate, sample.cpu][self as usize]
+    }
+
+    fn show(self, value: f64) -> String {
+        let scaled = |units: [&str; 3]| {
+            let step = (value.log10() / 3.0).clamp(0.0, 2.0) as usize;
+            let value = value / 1000_f64.powi(step as i32);
+            format!(
+                "{value:.0$} {1}",
+                (2.999 - value.log10()).clamp(0.0, 2.0) as usize,
+                units[step]
+            )
+        };
+        match self {
+            _ if value.is_nan() => String::new(),
+            Self::P50 | Self::P99 => scaled(["ns", "µs", "ms"]),
+            Self::Rate => scaled(["/s", "k/s", "M/s"]),
+            Self::Cpu => format!("{:.2} %", value * 100.0),
+        }
+    }
+}
+
+struct Contender {
+    name: &'static str,
+    sample: Box<dyn Fn() -> Sample>,
+    /// Bounds on ringleader's figure over this one's: at least for a rate, else at most.
+    goals: Vec<(Figure, f64)>,
+}
+
+pub struct Row {
+    name: String,
+    /// Ringleader, then its references.
+    contenders: Vec<Contender>,
+}
+
+impl Row {
+    pub fn new(name: impl Into<String>, ours: impl Fn() -> Sample + 'static) -> Self {
+        Self { name: name.into(), contenders: Vec::new() }.against("ringleader", ours, &[])
+    }
+
+    pub fn against(
+        mut self,
+        name: &'static str,
+        sample: impl Fn() -> Sample + 'static,
+        goals: &[(Figure, f64)],
+    ) -> Self {
+        self.contenders.push(Contender { name, sample: Box::new(sample), goals: goals.to_vec() });
+        self
+    }
+
+    fn print(&self) {
+        let round = |_| self.contenders.iter().map(|it| (it.sample)()).collect();
+        let rounds: Vec<Vec<Sample>> = (0..ROUNDS).map(round).collect();
+        for (at, contender) in self.contenders.iter().enumerate() {
+            let figures =
+                Figure::ALL.map(|it| it.show(median(rounds.iter().map(|round| it.of(&round[at])))));
+            let verdicts = contender.goals.iter().map(|&(figure, bound)| {
+                let ratio = median(rounds.iter().map(|it| figure.of(&it[0]) / figure.of(&it[at])));
+                let (sign, is_met) = if figure == Figure::Rate {
+                    ('≥', ratio >= bound)
+                } else {
+                    ('≤', ratio <= bound)
+                };
+                let name = format!("{figure:?}").to_lowercase();
+                format!(
+                    "{name} × {ratio:.2} ({sign} {bound:.2}: {})",
+                    if is_met { "met" } else { "missed" }
+                )
+            });
+            let work = if at == 0 { self.name.as_str() } else { "" };
+            let verdicts = verdicts.collect::<Vec<_>>().join(", ");
+            println!("| {work} | {} | {} | {verdicts} |", contender.name, figures.join(" | "));
+        }
+    }
+}
+
+fn median(values: impl Iterator<Item = f64>) -> f64 {
+    let mut values: Vec<_> = values.collect();
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
+}
+
+pub fn print(rows: Vec<Row>, filters: &[&str]) {
+    let is_wanted = |name: &str| filters.is_empty() || filters.iter().any(|it| name.contains(it));
+    println!("| Work | Contender | p50 | p99 | Rate | CPU | Ringleader over it (goal) |");
+    println!("|---|---|--:|--:|--:|--:|---|");
+    rows.iter().filter(|row| is_wanted(&row.name)).for_each(Row::print);
+    if is_wanted("memory") {
+        let megabytes = |bytes: u64| bytes as f64 / 1e6;
+        println!(
+            "\nAn idle worker has {:.2} MB of private memory.",
+            megabytes(ours::idle_memory())
+        );
+        let [early, late] = ours::map_memory(LONG_MAP).map(megabytes);
+        println!(
+            "In a map of {LONG_MAP} jobs the leader peaks at {early:.1} MB by the millionth, and at {late:.1} MB by the last."
+        );
+    }
+}
