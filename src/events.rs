@@ -44,7 +44,7 @@ pub enum Event<E> {
 }
 
 /// An event's type, by name, and its encoded value.
-pub(crate) type Emission = (u64, Result<Payload>);
+pub(crate) type Emission = (u64, Payload);
 
 pub(crate) fn type_tag<E>() -> u64 {
     hash::of(std::any::type_name::<E>().as_bytes())
@@ -178,10 +178,10 @@ fn decode<E: Travels>(event: Event<Emission>) -> Result<Event<E>> {
     Ok(match event {
         Event::Missed(count) => Event::Missed(count),
         Event::Started { job, worker } => Event::Started { job, worker },
-        Event::Emitted { job, worker, value: (tag, payload) } => {
+        Event::Emitted { job, worker, value: (tag, mut payload) } => {
             let name = std::any::type_name::<E>();
             let value = match tag == type_tag::<E>() {
-                true => payload.and_then(|mut payload| codec::decode_owned(&mut payload)),
+                true => codec::decode_owned(&mut payload),
                 false => Err(Error::invalid("the task emitted another type")),
             };
             let explain = |error: Error| error.during(&format!("cannot read an event as `{name}`"));

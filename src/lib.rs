@@ -44,6 +44,7 @@
 mod error;
 mod hash;
 mod id;
+mod linked;
 mod log;
 
 mod cpu;
@@ -99,14 +100,13 @@ pub use task::Job;
 /// What the macros' output refers to. It may change in any release.
 #[doc(hidden)]
 pub mod __private {
-    pub use inventory;
     pub use ringleader_shm::frame::Payload;
 
     pub use crate::codec::adapters::{Each, Recursive};
     pub use crate::codec::encode;
     pub use crate::codec::parameters::{Borrowed, InPlace, Owned};
-    pub use crate::launch::entry::{WorkerTest, serve_if_worker};
+    pub use crate::launch::entry::{WORKER_TESTS, serve_if_worker};
     pub use crate::task::glue::*;
-    pub use crate::task::registry::{Layout, Registered, Task};
+    pub use crate::task::registry::{LAYOUTS, TASKS, Task};
     pub use crate::task::state::{Loan, keep};
 }

@@ -61,13 +61,7 @@ pub fn expand(options: TokenStream, item: TokenStream) -> syn::Result<TokenStrea
         #(#attributes)*
         #input
 
-        // The registry's macro names systems that older compilers do not know.
-        #[allow(unexpected_cfgs)]
-        const _: () = {
-            ::ringleader::__private::inventory::submit! {
-                ::ringleader::__private::Layout(#layout_name, #layout)
-            }
-        };
+        ::ringleader::__link!(LAYOUTS, (#layout_name, #layout));
     })
 }
 

@@ -101,28 +101,30 @@ pub fn expand(options: TokenStream, item: TokenStream) -> syn::Result<TokenStrea
         #[derive(Debug)]
         #visibility struct #jobs {}
 
-        #[allow(clippy::too_many_arguments, clippy::type_complexity, deprecated, unexpected_cfgs)]
+        #[allow(clippy::too_many_arguments, clippy::type_complexity, deprecated)]
         const _: () = {
             static __TASK: #private::Task = #private::Task::new(
                 || #task_name,
                 (::core::file!(), ::core::line!(), ::core::column!()),
                 #wire_signature,
-                |__payload| {
+                |__payload, __reply| {
                     let __value = #private::with_arguments::<#markers, _>(__payload, |#pattern| {
                         let __output = #name(#(#arguments),*);
                         #split #keep
                     })?;
-                    #private::reply::<#value, #wrapper>(__value)
+                    #private::reply::<#value, #wrapper>(__value, __reply)
                 },
             );
-            #private::inventory::submit!(#private::Registered(&__TASK));
+            ::ringleader::__link!(TASKS, &__TASK);
 
             impl #jobs {
                 #[doc = #job_doc]
                 #[allow(dead_code)]
                 #[inline]
                 #visibility fn job<'job>(#(#taken),*) -> ::ringleader::Job<'job, #value> {
-                    #private::job::<#value, #wrapper>(&__TASK, move || #private::encode::<#markers>(#lent))
+                    #private::job::<#value, #wrapper>(&__TASK, move |__payload| {
+                        #private::encode::<#markers>(#lent, __payload)
+                    })
                 }
             }
         };

@@ -22,7 +22,7 @@ use std::time::Duration;
 
 use crate::sync::{AtomicU32, AtomicU64, Atomics, fence, futex};
 
-/// A bell has a cache line to itself.
+/// A bell has a cache line to itself: a count of rings, then the time of the latest.
 const STRIDE: usize = 16;
 
 /// The number of one of a process's bells.
@@ -68,6 +68,10 @@ impl Due {
 #[derive(Debug, Clone, Copy)]
 pub struct Ticket(u32);
 
+fn micros() -> u32 {
+    if cfg!(loom) { 0 } else { (crate::sys::monotonic_nanos() / 1000) as u32 }
+}
+
 /// The bells of one process.
 #[derive(Clone)]
 pub struct Bells(Atomics<AtomicU32>);
@@ -86,19 +90,28 @@ impl Bells {
         &self.0[usize::from(bell.0) * STRIDE]
     }
 
+    fn time(&self, bell: Bell) -> &AtomicU32 {
+        &self.0[usize::from(bell.0) * STRIDE + 1]
+    }
+
     /// Begins a sleep: any later ring ends it.
     pub fn ticket(&self, bell: Bell) -> Ticket {
         // Acquire: [rung]
         Ticket(self.word(bell).load(Acquire))
     }
 
-    /// Sleeps until the bell has rung since `ticket`. It may return early.
-    pub fn sleep(&self, bell: Bell, ticket: Ticket, timeout: Option<Duration>) {
+    /// Sleeps until the bell has rung since `ticket`, and returns how long ago it was rung.
+    /// It may return early, with zero.
+    pub fn sleep(&self, bell: Bell, ticket: Ticket, timeout: Option<Duration>) -> Duration {
         futex::wait(self.word(bell), ticket.0, timeout);
+        let has_rung = self.ticket(bell).0 != ticket.0;
+        let ago = has_rung.then(|| micros().wrapping_sub(self.time(bell).load(Relaxed)));
+        Duration::from_micros(ago.unwrap_or(0).into())
     }
 
     /// Rings one bell.
     pub fn ring(&self, bell: Bell) {
+        self.time(bell).store(micros(), Relaxed);
         // Release: [rung]
         self.word(bell).fetch_add(1, Release);
         futex::wake(self.word(bell));
@@ -171,7 +184,7 @@ pub enum Urgency {
 pub struct Ringer {
     sleepers: Sleepers,
     marks_seen: u64,
-    /// Records published under `marks_seen`; `None` once its bell has been rung.
+    /// Records published under `marks_seen` while its bell is still to be rung.
     passed: Option<u64>,
 }
 
@@ -201,5 +214,13 @@ impl Ringer {
             return None;
         }
         Some(bell)
+    }
+
+    /// Call when no more batchable records are about to follow.
+    #[inline]
+    pub fn end_batch(&mut self) -> Option<Bell> {
+        // Without marks, the sleeper has woken by itself.
+        self.passed.take().filter(|_| self.sleepers.0[MARKS].load(Relaxed) as u32 != 0)?;
+        Some(Bell(self.marks_seen.trailing_zeros() as u8))
     }
 }

@@ -1,14 +1,17 @@
 //! What travels on a link: a header, a body and attachments.
+//!
+//! A payload is filled and read where it stands. Moving one just after it was written stalls the
+//! CPU for longer than the rest of a small call takes.
 
 use std::sync::Arc;
 
-use smallvec::SmallVec;
-
-use crate::Result;
 use crate::heap::{Bytes, BytesMut, Heap};
+use crate::{Error, Result};
 
 /// The longest body that is copied through a ring. Longer ones lie in the sender's heap.
 pub const INLINE_LIMIT: usize = 2048;
+/// The longest body that needs no allocation.
+const SHORT_LIMIT: usize = 48;
 
 /// The fields that route a frame. The transport gives them no meaning.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -26,32 +29,12 @@ pub struct Header {
 }
 
 /// A received frame.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Frame {
     /// Its header.
     pub header: Header,
-    /// Its contents, unless they were malformed or could not be mapped.
-    pub payload: Result<Payload>,
-}
-
-/// The contents of a frame.
-#[derive(Debug, Default)]
-pub struct Payload {
-    /// The encoded value.
-    pub body: Body,
-    /// What the body refers to by index.
-    pub attachments: Vec<Attachment>,
-}
-
-impl Payload {
-    /// A second payload with the same contents, unless an attachment is exclusive.
-    pub fn try_clone(&self) -> Option<Self> {
-        let attachments = self.attachments.iter().map(|attachment| match attachment {
-            Attachment::Shared(bytes) => Some(Attachment::Shared(bytes.clone())),
-            _ => None,
-        });
-        Some(Self { attachments: attachments.collect::<Option<_>>()?, body: self.body.clone() })
-    }
+    /// Its contents, which must be [checked](Payload::check).
+    pub payload: Payload,
 }
 
 /// A resource that is listed beside the body, so that it can be relayed or released unread.
@@ -65,83 +48,180 @@ pub enum Attachment {
     Taken,
 }
 
-/// The bytes of an encoded value, aligned to 16.
-#[derive(Debug, Clone)]
-pub enum Body {
-    /// In private memory.
-    Inline(Inline),
-    /// In the shared heap.
+/// The contents of a frame: the bytes of an encoded value, aligned to 16, and what they refer to.
+#[derive(Debug, Default)]
+pub struct Payload {
+    short: [u128; SHORT_LIMIT / 16],
+    extra: Option<Box<Extra>>,
+    /// Of a body in private memory.
+    len: u32,
+    is_long: bool,
+}
+
+#[derive(Debug, Default)]
+struct Extra {
+    body: LongBody,
+    attachments: Vec<Attachment>,
+}
+
+#[derive(Debug, Default, Clone)]
+enum LongBody {
+    #[default]
+    None,
+    Private(Vec<u128>),
     Block(Bytes),
+    /// It was malformed, or could not be mapped.
+    Lost(Error),
 }
 
-impl Default for Body {
-    #[inline]
-    fn default() -> Self {
-        Self::Inline(Inline::zeroed(0))
-    }
-}
-
-impl std::ops::Deref for Body {
-    type Target = [u8];
-
-    #[inline]
-    fn deref(&self) -> &[u8] {
-        match self {
-            Self::Inline(inline) => &bytemuck::cast_slice(&inline.chunks)[..inline.len],
-            Self::Block(bytes) => bytes,
+impl Extra {
+    fn body(&self, private_len: u32) -> &[u8] {
+        match &self.body {
+            LongBody::Private(chunks) => &bytemuck::cast_slice(chunks)[..private_len as usize],
+            LongBody::Block(bytes) => bytes,
+            LongBody::None | LongBody::Lost(_) => &[],
         }
     }
 }
 
-/// A short body. Up to 64 bytes need no allocation.
-#[derive(Debug, Clone)]
-pub struct Inline {
-    len: usize,
-    chunks: SmallVec<[u128; 4]>,
-}
-
-impl Inline {
+impl Payload {
+    /// The encoded value.
     #[inline]
-    pub(crate) fn zeroed(len: usize) -> Self {
-        let mut inline = Self { len, chunks: SmallVec::from_buf([0; 4]) };
-        if len > 64 {
-            inline.grow(len);
+    pub fn body(&self) -> &[u8] {
+        match &self.extra {
+            Some(extra) if self.is_long => extra.body(self.len),
+            _ => &bytemuck::cast_slice(&self.short)[..self.len as usize],
         }
-        inline
     }
 
-    #[inline(never)]
-    fn grow(&mut self, len: usize) {
-        self.chunks.resize(len.max(256).next_power_of_two() / 16, 0);
-    }
-
+    /// What the body refers to by index.
     #[inline]
-    pub(crate) fn words(&self) -> &[u64] {
-        &bytemuck::cast_slice(&self.chunks)[..self.len.div_ceil(8)]
+    pub fn attachments(&self) -> &[Attachment] {
+        self.extra.as_ref().map_or(&[], |extra| &extra.attachments)
     }
 
+    /// The body, and the attachments if there are any.
     #[inline]
-    pub(crate) fn words_mut(&mut self) -> &mut [u64] {
-        &mut bytemuck::cast_slice_mut(&mut self.chunks)[..self.len.div_ceil(8)]
+    pub fn parts(&mut self) -> (&[u8], Option<&mut Vec<Attachment>>) {
+        let Some(extra) = &mut self.extra else {
+            return (&bytemuck::cast_slice(&self.short)[..self.len as usize], None);
+        };
+        let Extra { body, attachments } = &mut **extra;
+        let body = match &*body {
+            LongBody::Block(bytes) => bytes,
+            LongBody::Private(chunks) => &bytemuck::cast_slice(chunks)[..self.len as usize],
+            _ => &bytemuck::cast_slice(&self.short)[..self.len as usize],
+        };
+        (body, Some(attachments).filter(|attachments| !attachments.is_empty()))
+    }
+
+    /// Gives it attachments.
+    pub fn attach(&mut self, attachments: Vec<Attachment>) {
+        if !attachments.is_empty() {
+            self.extra.get_or_insert_default().attachments = attachments;
+        }
+    }
+
+    /// Fails if a received payload was malformed or could not be mapped.
+    #[inline]
+    pub fn check(&self) -> Result<()> {
+        match self.extra.as_deref() {
+            Some(Extra { body: LongBody::Lost(error), .. }) => Err(error.clone()),
+            _ => Ok(()),
+        }
+    }
+
+    /// Empties it, releasing what it holds.
+    #[inline]
+    pub fn clear(&mut self) {
+        (self.extra, self.len, self.is_long) = (None, 0, false);
+    }
+
+    /// A second payload with the same contents, unless an attachment is exclusive.
+    pub fn try_clone(&self) -> Option<Self> {
+        let Some(extra) = &self.extra else { return Some(Self { extra: None, ..*self }) };
+        let attachments = extra.attachments.iter().map(|attachment| match attachment {
+            Attachment::Shared(bytes) => Some(Attachment::Shared(bytes.clone())),
+            _ => None,
+        });
+        let copy =
+            Extra { attachments: attachments.collect::<Option<_>>()?, body: extra.body.clone() };
+        Some(Self { extra: Some(Box::new(copy)), ..*self })
+    }
+
+    /// The body's words, if it is short and there is nothing else.
+    #[inline]
+    pub(crate) fn as_plain(&self) -> Option<&[u64]> {
+        self.extra
+            .is_none()
+            .then(|| &bytemuck::cast_slice(&self.short)[..(self.len as usize).div_ceil(8)])
+    }
+
+    /// The body if it is in the shared heap; else its words.
+    pub(crate) fn place(&self) -> std::result::Result<&Bytes, &[u64]> {
+        let chunks = match self.extra.as_ref().map(|extra| &extra.body) {
+            Some(LongBody::Block(bytes)) => return Ok(bytes),
+            Some(LongBody::Private(chunks)) => chunks.as_slice(),
+            _ => &self.short,
+        };
+        Err(&bytemuck::cast_slice(chunks)[..(self.len as usize).div_ceil(8)])
+    }
+
+    /// Lengthens a body in private memory, and returns all the room that it has.
+    #[inline]
+    pub(crate) fn grow_to(&mut self, len: usize) -> &mut [u128] {
+        if len > SHORT_LIMIT {
+            return self.grow_long(len);
+        }
+        self.len = len as u32;
+        &mut self.short
+    }
+
+    fn grow_long(&mut self, len: usize) -> &mut [u128] {
+        let chunks = len.max(256).next_power_of_two() / 16;
+        if !self.is_long {
+            let mut long = Vec::with_capacity(chunks);
+            long.extend(self.short);
+            self.set_long(LongBody::Private(long));
+        }
+        self.len = len as u32;
+        let LongBody::Private(long) = &mut self.extra.get_or_insert_default().body else {
+            unreachable!("only a private body grows");
+        };
+        long.resize(chunks, 0);
+        long
+    }
+
+    pub(crate) fn set_block(&mut self, bytes: Bytes) {
+        self.set_long(LongBody::Block(bytes));
+    }
+
+    pub(crate) fn set_lost(&mut self, error: Error) {
+        self.clear();
+        self.set_long(LongBody::Lost(error));
+    }
+
+    fn set_long(&mut self, body: LongBody) {
+        (self.len, self.is_long) = (0, true);
+        self.extra.get_or_insert_default().body = body;
     }
 }
 
 /// Writes a body. Past its capacity it only counts, so that a second pass can go straight into a
 /// block of the exact size.
-pub struct BodyWriter {
+pub struct BodyWriter<'a> {
+    payload: &'a mut Payload,
     position: usize,
-    inline: Inline,
     block: Option<BytesMut>,
 }
 
-impl Default for BodyWriter {
+impl<'a> BodyWriter<'a> {
+    /// Starts the body of an empty payload.
     #[inline]
-    fn default() -> Self {
-        Self { position: 0, inline: Inline::zeroed(0), block: None }
+    pub fn new(payload: &'a mut Payload) -> Self {
+        Self { payload, position: 0, block: None }
     }
-}
 
-impl BodyWriter {
     /// The bytes written or counted so far.
     #[inline]
     pub fn position(&self) -> usize {
@@ -149,14 +229,14 @@ impl BodyWriter {
     }
 
     /// Appends `bytes`, or counts them if they do not fit.
-    #[inline]
+    #[inline(always)]
     pub fn write(&mut self, bytes: &[u8]) {
         let (start, end) = (self.position, self.position.saturating_add(bytes.len()));
         self.position = end;
-        if self.block.is_none() && end <= self.inline.chunks.len() * 16 {
-            bytemuck::cast_slice_mut(&mut self.inline.chunks)[start..end].copy_from_slice(bytes);
-        } else {
+        if end > SHORT_LIMIT || self.block.is_some() {
             self.write_long(start, bytes);
+        } else if !bytes.is_empty() {
+            bytemuck::cast_slice_mut(self.payload.grow_to(end))[start..end].copy_from_slice(bytes);
         }
     }
 
@@ -164,39 +244,26 @@ impl BodyWriter {
         let target = match &mut self.block {
             Some(block) => block,
             None if self.position > INLINE_LIMIT => return,
-            None => {
-                self.inline.grow(self.position);
-                bytemuck::cast_slice_mut(&mut self.inline.chunks)
-            }
+            None => bytemuck::cast_slice_mut(self.payload.grow_to(self.position)),
         };
         if let Some(target) = target.get_mut(start..self.position) {
             target.copy_from_slice(bytes);
         }
     }
 
-    /// Whether some bytes were only counted.
+    /// Completes the body, and returns true; or, if some bytes were only counted, returns false.
     #[inline]
-    pub fn overflowed(&self) -> bool {
-        self.position > self.block.as_ref().map_or(INLINE_LIMIT, |block| block.len())
+    pub fn finish(&mut self) -> bool {
+        if self.block.is_none() {
+            return self.position <= INLINE_LIMIT;
+        }
+        let block = self.block.take().filter(|block| self.position <= block.len());
+        block.map(|block| self.payload.set_block(block.freeze().slice(0..self.position))).is_some()
     }
 
     /// Starts again, in a block that holds as much as was counted.
     pub fn restart_in(&mut self, heap: &Arc<Heap>) -> Result<()> {
-        self.block = None;
         self.block = Some(heap.allocate(std::mem::take(&mut self.position))?);
         Ok(())
-    }
-
-    /// The body. Panics if it [overflowed](Self::overflowed).
-    #[inline]
-    pub fn finish(mut self) -> Body {
-        assert!(!self.overflowed());
-        match self.block {
-            Some(block) => Body::Block(block.freeze().slice(0..self.position)),
-            None => {
-                self.inline.len = self.position;
-                Body::Inline(self.inline)
-            }
-        }
     }
 }

@@ -64,7 +64,7 @@ impl Ring {
     }
 
     /// The length in the stamp at `position`, if a record has been published there.
-    #[inline]
+    #[inline(always)]
     fn published_at(&self, position: u64) -> Option<u32> {
         // Acquire: [record]
         let found = self.words[self.line_at(position) * LINE].load(Acquire);
@@ -98,7 +98,7 @@ impl Producer {
     }
 
     /// Publishes `parts` as one record, or returns false if there is no room for it.
-    #[inline]
+    #[inline(always)]
     pub fn try_push<const N: usize>(&mut self, parts: [&[u64]; N]) -> bool {
         let len = parts.iter().map(|part| part.len()).sum();
         assert!(len <= self.ring.max_record());
@@ -178,7 +178,7 @@ impl Consumer {
     }
 
     /// Lets `read` copy the next record out. After an error the ring is of no further use.
-    #[inline]
+    #[inline(always)]
     pub fn pop<R>(&mut self, read: impl FnOnce(&[AtomicU64]) -> R) -> Result<Option<R>> {
         loop {
             let Some(len) = self.ring.published_at(self.head) else { return Ok(None) };

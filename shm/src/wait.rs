@@ -1,24 +1,33 @@
 //! Decides how long a thread stays awake before it sleeps.
 //!
-//! Every fixed policy fails somewhere, so the adaptive one follows four rules:
+//! Every fixed policy fails somewhere, so the adaptive one follows these rules:
 //!
 //! - Stay awake for longer than waking a sleeper takes. Otherwise two peers fall asleep in turn.
+//! - After two waits in a row that outlasted this, sleep at once, until one turns out short again.
+//!   A wait ends when its bell is rung, however long the waking then takes.
+//! - Now and then stay awake for much longer, in case slow wake-ups are all that makes waits long.
 //! - Do not poll for a peer that last ran on this CPU. It cannot answer until we give way.
 //! - Yield between polls, so that three busy processes share two cores; but stop yielding for a
 //!   while when a yield gives away a whole time slice to unrelated work.
-//! - After two long waits in a row, sleep at once, until a wait turns out short again.
+//! - On a busy machine the kernel keeps two peers that wake each other on one CPU, where each call
+//!   costs two context switches. A worker that finds itself there for long moves to another.
 
 use std::cell::Cell;
 use std::time::{Duration, Instant};
 
+use rustix::thread::{sched_getaffinity, sched_getcpu, sched_setaffinity};
+
 /// How long a thread stays awake for one wait.
 const AWAKE: Duration = Duration::from_micros(50);
-/// A wait is long when staying awake would not have ended it, even allowing for two wake-ups.
-const LONG_WAIT: Duration = Duration::from_micros(150);
+/// How long it stays awake for one in every `TRIAL_EVERY` long waits.
+const TRIAL: Duration = Duration::from_micros(300);
+const TRIAL_EVERY: u32 = 64;
 /// A yield that takes this long went to something other than a peer's short job.
 const COSTLY_YIELD: Duration = Duration::from_micros(500);
 const SHORTEST_BAN: Duration = Duration::from_millis(2);
 const LONGEST_BAN: Duration = Duration::from_secs(1);
+/// A move costs about as much as ten calls on a shared CPU.
+const MOVE_AFTER: u32 = 128;
 /// Polls between looks at the clock: one or two microseconds.
 const POLLS: u32 = 64;
 
@@ -35,15 +44,30 @@ pub enum WaitPolicy {
     Sleep,
 }
 
-/// What a thread has learnt from its recent waits.
-struct Habit {
-    long_waits: Cell<u8>,
+thread_local! {
+    /// How many waits in a row were long.
+    static LONG_WAITS: Cell<u32> = const { Cell::new(0) };
     /// When the latest ban on yielding ends, and how long it was.
-    yield_ban: Cell<Option<(Instant, Duration)>>,
+    static YIELD_BAN: Cell<Option<(Instant, Duration)>> = const { Cell::new(None) };
+    /// Sleeps in a row that made way for a peer on this CPU. `None` if the thread may not move.
+    static CROWDED_SLEEPS: Cell<Option<u32>> = const { Cell::new(None) };
 }
 
-thread_local! {
-    static HABIT: Habit = const { Habit { long_waits: Cell::new(0), yield_ban: Cell::new(None) } };
+/// Lets waits move the calling thread among the CPUs that it may use. Not for users' own threads.
+pub fn allow_moves() {
+    CROWDED_SLEEPS.set(Some(0));
+}
+
+fn count_crowded_sleep(crowded: bool) {
+    let Some(count) = CROWDED_SLEEPS.get() else { return };
+    CROWDED_SLEEPS.set(Some(if crowded { (count + 1) % MOVE_AFTER } else { 0 }));
+    if crowded && count + 1 == MOVE_AFTER && let Ok(allowed) = sched_getaffinity(None) {
+        let mut others = allowed;
+        others.unset(sched_getcpu());
+        if others.count() > 0 && sched_setaffinity(None, &others).is_ok() {
+            let _ = sched_setaffinity(None, &allowed);
+        }
+    }
 }
 
 /// The waking part of one wait.
@@ -52,20 +76,22 @@ pub struct Vigil {
     policy: WaitPolicy,
     /// Unset while the wait is short enough to need no clock.
     since: Option<Instant>,
+    /// How long the latest wake-up took.
+    waking: Duration,
 }
 
 impl Vigil {
     /// Begins a wait.
     #[inline]
     pub fn new(policy: WaitPolicy) -> Self {
-        Self { policy, since: None }
+        Self { policy, since: None, waking: Duration::ZERO }
     }
 
     /// Polls for a microsecond or two, or until `stirred` is true, which it returns.
     /// `crowded` says that the peer shares this CPU.
     #[inline]
     pub fn watch(&self, crowded: bool, stirred: impl Fn() -> bool) -> bool {
-        if self.policy == WaitPolicy::Spin || !(crowded || self.prefers_sleep()) {
+        if self.policy == WaitPolicy::Spin || !(crowded || self.allowance().is_zero()) {
             for _ in 0..POLLS {
                 if stirred() {
                     return true;
@@ -77,17 +103,22 @@ impl Vigil {
     }
 
     #[inline]
-    fn prefers_sleep(&self) -> bool {
-        self.policy == WaitPolicy::Sleep || HABIT.with(|habit| habit.long_waits.get() >= 2)
+    fn allowance(&self) -> Duration {
+        match LONG_WAITS.get() {
+            _ if self.policy == WaitPolicy::Sleep => Duration::ZERO,
+            0 | 1 => AWAKE,
+            count if count % TRIAL_EVERY == 0 => TRIAL,
+            _ => Duration::ZERO,
+        }
+    }
+
+    fn has_time_at(&mut self, now: Instant) -> bool {
+        now - *self.since.get_or_insert(now) < self.allowance()
     }
 
     /// Like [`Self::stay_awake`], for a waiter that has other work to give the thread to.
     pub fn is_young(&mut self, crowded: bool) -> bool {
-        if crowded {
-            return self.stay_awake(crowded);
-        }
-        let now = Instant::now();
-        now - *self.since.get_or_insert(now) <= AWAKE && !self.prefers_sleep()
+        if crowded { self.stay_awake(crowded) } else { self.has_time_at(Instant::now()) }
     }
 
     /// Gives way to other threads where that helps. Returns false when it is time to sleep.
@@ -97,11 +128,12 @@ impl Vigil {
             return true;
         }
         let now = Instant::now();
-        if now - *self.since.get_or_insert(now) > AWAKE || self.prefers_sleep() {
+        if !self.has_time_at(now) {
             return false;
         }
-        let ban = HABIT.with(|habit| habit.yield_ban.get());
+        let ban = YIELD_BAN.get();
         if ban.is_some_and(|(until, _)| now < until) {
+            count_crowded_sleep(crowded);
             return !crowded;
         }
         std::thread::yield_now();
@@ -110,17 +142,20 @@ impl Vigil {
             // Soon after the last ban means that the competition is still there.
             let repeated = ban.filter(|&(until, length)| now < until + length.max(after - now));
             let length = repeated.map_or(SHORTEST_BAN, |(_, length)| LONGEST_BAN.min(length * 8));
-            HABIT.with(|habit| habit.yield_ban.set(Some((after + length, length))));
+            YIELD_BAN.set(Some((after + length, length)));
         }
         true
+    }
+
+    /// Notes how long ago the bell that has just woken the thread was rung.
+    pub fn woke_after(&mut self, waking: Duration) {
+        self.waking = waking;
     }
 
     /// Ends the wait and learns from its length.
     #[inline]
     pub fn finish(&mut self) {
-        let long = self.since.take().is_some_and(|since| since.elapsed() > LONG_WAIT);
-        HABIT.with(|habit| {
-            habit.long_waits.set(if long { habit.long_waits.get().saturating_add(1) } else { 0 });
-        });
+        let is_long = self.since.take().is_some_and(|since| since.elapsed() > AWAKE + self.waking);
+        LONG_WAITS.set(if is_long { LONG_WAITS.get().wrapping_add(1) } else { 0 });
     }
 }

@@ -3,7 +3,7 @@
 //! The link goes through the thread and not through rkyv's context, so that a buffer can be a field
 //! of any rkyv type, whatever bounds that type puts on its serializer.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError, RwLock};
@@ -23,69 +23,75 @@ pub(crate) enum Outgoing {
     Moved(DropBox),
 }
 
-impl Outgoing {
-    pub(super) fn commit(self) -> Result<Attachment> {
-        match self {
-            Self::Shared(bytes) => Ok(Attachment::Shared(bytes)),
-            Self::Moved(drop_box) => {
-                lock(&drop_box).take().map(Attachment::Exclusive).ok_or_else(|| {
-                    Error::invalid("a `BufferMut` cannot travel while something else shares it")
-                })
-            }
-        }
-    }
+/// Moves the `BufferMut`s, which must have been dropped by now, into the payload.
+pub(super) fn commit(list: Vec<Outgoing>, payload: &mut Payload) -> Result<()> {
+    let attachments = list.into_iter().map(|item| match item {
+        Outgoing::Shared(bytes) => Some(Attachment::Shared(bytes)),
+        Outgoing::Moved(drop_box) => lock(&drop_box).take().map(Attachment::Exclusive),
+    });
+    let shared = || Error::invalid("a `BufferMut` cannot travel while something else shares it");
+    attachments.collect::<Option<_>>().map(|all| payload.attach(all)).ok_or_else(shared)
 }
 
 thread_local! {
-    static OUTGOING: RefCell<Option<Vec<Outgoing>>> = const { RefCell::new(None) };
+    /// How many buffers the frame that this thread is writing has. `None` if it is writing none.
+    static ATTACHED: Cell<Option<u32>> = const { Cell::new(None) };
+    /// They are at the end; a frame that is written meanwhile puts its own after them.
+    static OUTGOING: RefCell<Vec<Outgoing>> = const { RefCell::new(Vec::new()) };
     static INCOMING: RefCell<Vec<Attachment>> = const { RefCell::new(Vec::new()) };
 }
 
-/// Runs a closure when it is dropped, so also when user code panics.
-struct Finally<F: FnMut()>(F);
+/// Gathers what this thread [attaches](attach) while it exists.
+pub(super) struct Collector {
+    outer: Option<u32>,
+}
 
-impl<F: FnMut()> Drop for Finally<F> {
+impl Collector {
     #[inline]
-    fn drop(&mut self) {
-        (self.0)();
+    pub fn new() -> Self {
+        Self { outer: ATTACHED.replace(Some(0)) }
+    }
+
+    #[inline]
+    pub fn finish(&self) -> Vec<Outgoing> {
+        let Some(count @ 1..) = ATTACHED.take() else { return Vec::new() };
+        OUTGOING.with_borrow_mut(|list| list.split_off(list.len() - count as usize))
     }
 }
 
-/// Runs `write`, and returns what it [attached](attach).
-#[inline]
-pub(super) fn collect<R>(write: impl FnOnce() -> R) -> (R, Vec<Outgoing>) {
-    let mut list = Some(Vec::new());
-    let mut swap = || {
-        let _ = OUTGOING.try_with(|it| std::mem::swap(&mut list, &mut it.borrow_mut()));
-    };
-    swap();
-    let restore = Finally(swap);
-    let written = write();
-    drop(restore);
-    (written, list.unwrap_or_default())
+impl Drop for Collector {
+    #[inline]
+    fn drop(&mut self) {
+        self.finish();
+        ATTACHED.set(self.outer);
+    }
 }
 
 /// Adds to the frame that this thread is writing, and returns the index. `None` if there is none.
 pub(crate) fn attach(item: Outgoing) -> Option<u32> {
-    let push = |list: &mut Vec<Outgoing>| {
-        list.push(item);
-        u32::try_from(list.len() - 1).ok()
-    };
-    OUTGOING.try_with(|list| list.borrow_mut().as_mut().and_then(push)).ok()?
+    let index = ATTACHED.get()?;
+    let count = index.checked_add(1)?;
+    OUTGOING.try_with(|list| list.borrow_mut().push(item)).ok()?;
+    ATTACHED.set(Some(count));
+    Some(index)
 }
 
-/// Runs `read` with `attachments` available through [`with_incoming`].
-#[inline]
-pub(super) fn lend<R>(attachments: &mut Vec<Attachment>, read: impl FnOnce() -> R) -> R {
-    let is_needed = !attachments.is_empty();
-    let mut swap = || {
-        if is_needed {
-            let _ = INCOMING.try_with(|it| std::mem::swap(attachments, &mut it.borrow_mut()));
+/// Makes `attachments` available through [`with_incoming`], until the result is dropped.
+pub(super) fn lend(attachments: &mut Vec<Attachment>) -> impl Drop {
+    struct Loan<'a>(&'a mut Vec<Attachment>);
+    impl Loan<'_> {
+        fn swap(&mut self) {
+            let _ = INCOMING.try_with(|list| std::mem::swap(self.0, &mut list.borrow_mut()));
         }
-    };
-    swap();
-    let _restore = Finally(swap);
-    read()
+    }
+    impl Drop for Loan<'_> {
+        fn drop(&mut self) {
+            self.swap();
+        }
+    }
+    let mut loan = Loan(attachments);
+    loan.swap();
+    loan
 }
 
 /// Uses an attachment of the frame that this thread is reading.
@@ -108,14 +114,14 @@ pub(crate) struct Exposure(Option<(usize, u64)>);
 #[inline]
 pub(crate) fn expose(payload: &Payload) -> Exposure {
     static SERIAL: AtomicU64 = AtomicU64::new(0);
-    if payload.attachments.is_empty() {
+    if payload.attachments().is_empty() {
         return Exposure(None);
     }
-    let shared = payload.attachments.iter().map(|attachment| match attachment {
+    let shared = payload.attachments().iter().map(|attachment| match attachment {
         Attachment::Shared(bytes) => Some(bytes.clone()),
         _ => None,
     });
-    let body = payload.body.as_ptr_range();
+    let body = payload.body().as_ptr_range();
     let key = (body.start.addr(), SERIAL.fetch_add(1, Relaxed));
     let entry = (body.end.addr(), shared.collect());
     EXPOSED.write().unwrap_or_else(PoisonError::into_inner).insert(key, entry);

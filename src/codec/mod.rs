@@ -5,14 +5,14 @@ pub(crate) mod attachments;
 pub mod foreign;
 pub mod parameters;
 pub mod path;
+mod scratch;
 
 use std::marker::PhantomData;
 use std::num::NonZeroUsize;
 
-use ringleader_shm::frame::{Body, BodyWriter, Payload};
+use ringleader_shm::frame::{BodyWriter, Payload};
 use rkyv::bytecheck::CheckBytes;
 use rkyv::rancor::{BoxedError, Source, Strategy};
-use rkyv::ser::allocator::ArenaHandle;
 use rkyv::ser::sharing::Share;
 use rkyv::ser::{Positional, Writer};
 use rkyv::validation::archive::ArchiveValidator;
@@ -21,13 +21,13 @@ use rkyv::{Archive, Place, Portable, Serialize};
 
 use self::attachments::Outgoing;
 use self::parameters::Parameter;
+use self::scratch::Scratch;
 use crate::{Error, ErrorKind, Result};
 
 /// How many pointers deep a value may be nested. Checking and decoding recurse once for each.
 pub(crate) const MAX_DEPTH: usize = 512;
 
-pub type Serializer<'a> =
-    Strategy<rkyv::ser::Serializer<Sink<'a>, ArenaHandle<'a>, Share>, BoxedError>;
+pub type Serializer<'a> = Strategy<rkyv::ser::Serializer<Sink<'a>, Scratch, Share>, BoxedError>;
 pub type Deserializer = Strategy<rkyv::de::Pool, BoxedError>;
 pub type Validator<'a> =
     Strategy<rkyv::validation::Validator<ArchiveValidator<'a>, SharedValidator>, BoxedError>;
@@ -37,7 +37,7 @@ pub trait Checked: Portable + for<'a> CheckBytes<Validator<'a>> + 'static {}
 impl<A: Portable + for<'a> CheckBytes<Validator<'a>> + 'static> Checked for A {}
 
 /// Lets rkyv write a body.
-pub struct Sink<'a>(&'a mut BodyWriter);
+pub struct Sink<'a>(BodyWriter<'a>);
 
 impl Positional for Sink<'_> {
     #[inline]
@@ -47,7 +47,7 @@ impl Positional for Sink<'_> {
 }
 
 impl Writer<BoxedError> for Sink<'_> {
-    #[inline]
+    #[inline(always)]
     fn write(&mut self, bytes: &[u8]) -> Result<(), BoxedError> {
         self.0.write(bytes);
         // Rkyv would panic on an offset that its pointers cannot hold.
@@ -88,21 +88,15 @@ fn explain(error: BoxedError) -> Error {
     Error::new(kind, error.to_string())
 }
 
-/// A value that has been written, but whose `BufferMut`s have not moved yet.
-pub struct Encoded {
-    body: Body,
-    outgoing: Vec<Outgoing>,
-}
+/// The buffers of a value that has been written. Its `BufferMut`s have not moved yet.
+#[must_use]
+pub struct Enclosures(Vec<Outgoing>);
 
-impl Encoded {
-    /// Moves the `BufferMut`s in. Call it after dropping the value that was encoded.
+impl Enclosures {
+    /// Attaches them. Call it after dropping the value that was encoded.
     #[inline]
-    pub(crate) fn commit(self) -> Result<Payload> {
-        let attachments = match self.outgoing.is_empty() {
-            true => Vec::new(),
-            false => self.outgoing.into_iter().map(Outgoing::commit).collect::<Result<_>>()?,
-        };
-        Ok(Payload { body: self.body, attachments })
+    pub(crate) fn commit(self, payload: &mut Payload) -> Result<()> {
+        if self.0.is_empty() { Ok(()) } else { attachments::commit(self.0, payload) }
     }
 }
 
@@ -125,39 +119,40 @@ impl<P: Parameter> Serialize<Serializer<'_>> for Root<'_, P> {
     }
 }
 
-/// Writes a value. One that is too long for a ring is measured first, and then written once,
-/// straight into the shared heap.
+/// Writes a value into an empty payload. One that is too long for a ring is measured first, and
+/// then written once, straight into the shared heap.
 #[inline]
-pub fn encode<P: Parameter>(source: P::Source<'_>) -> Result<Encoded> {
-    let root = Root::<P>(source);
-    let mut writer = BodyWriter::default();
+pub fn encode<P: Parameter>(source: P::Source<'_>, payload: &mut Payload) -> Result<Enclosures> {
+    let sink = Sink(BodyWriter::new(payload));
+    let mut serializer = rkyv::ser::Serializer::new(sink, Scratch, Share::new());
     // A third pass is for a value that grew, through a lock or an atomic, after it was measured.
     for _ in 0..3 {
-        if writer.overflowed() {
-            writer.restart_in(crate::heap::get()?)?;
+        let collector = attachments::Collector::new();
+        rkyv::api::serialize_using(&Root::<P>(source), &mut serializer).map_err(explain)?;
+        if serializer.writer.0.finish() {
+            return Ok(Enclosures(collector.finish()));
         }
-        let (written, outgoing) = attachments::collect(|| {
-            rkyv::util::with_arena(|arena| {
-                let sink = Sink(&mut writer);
-                let mut serializer =
-                    rkyv::ser::Serializer::new(sink, arena.acquire(), Share::new());
-                rkyv::api::serialize_using(&root, &mut serializer)
-            })
-        });
-        written.map_err(explain)?;
-        if !writer.overflowed() {
-            return Ok(Encoded { body: writer.finish(), outgoing });
-        }
+        serializer.writer.0.restart_in(crate::heap::get()?)?;
+        serializer.sharing = Share::new();
     }
     Err(Error::invalid("it kept growing while it was being written"))
 }
 
 /// Writes a value and gives it up.
 #[inline]
-pub(crate) fn encode_owned<T: parameters::Travels<W>, W: 'static>(value: T) -> Result<Payload> {
-    let encoded = encode::<parameters::Owned<T, W>>(&value)?;
+pub(crate) fn encode_owned<T: parameters::Travels<W>, W: 'static>(
+    value: T,
+    payload: &mut Payload,
+) -> Result<()> {
+    let enclosures = encode::<parameters::Owned<T, W>>(&value, payload)?;
     drop(value);
-    encoded.commit()
+    enclosures.commit(payload)
+}
+
+/// Like [`encode_owned`], away from the dispatch path.
+pub(crate) fn to_payload<T: parameters::Travels>(value: T) -> Result<Payload> {
+    let mut payload = Payload::default();
+    encode_owned(value, &mut payload).map(|()| payload)
 }
 
 /// Validates a body. Its attachments must be [lent](attachments::lend).
@@ -170,18 +165,18 @@ fn access<A: Checked>(body: &[u8]) -> Result<&A, BoxedError> {
 
 /// Validates a payload and reads its value, which may borrow from it.
 #[inline]
-pub(crate) fn decode<'a, P: Parameter>(
-    body: &'a [u8],
-    attachments: &mut Vec<ringleader_shm::frame::Attachment>,
-) -> Result<P::Value<'a>> {
-    let read = || P::read(access(body)?, body, Strategy::wrap(&mut rkyv::de::Pool::new()));
-    attachments::lend(attachments, read).map_err(explain)
+pub(crate) fn decode<P: Parameter>(payload: &mut Payload) -> Result<P::Value<'_>> {
+    payload.check()?;
+    let (body, attachments) = payload.parts();
+    let _loan = attachments.map(attachments::lend);
+    let mut pool = rkyv::de::Pool::new();
+    access(body).and_then(|it| P::read(it, body, Strategy::wrap(&mut pool))).map_err(explain)
 }
 
 /// Reads a value that owns all its parts.
 #[inline]
 pub fn decode_owned<T: parameters::Travels<W>, W: 'static>(payload: &mut Payload) -> Result<T> {
-    decode::<parameters::Owned<T, W>>(&payload.body, &mut payload.attachments)
+    decode::<parameters::Owned<T, W>>(payload)
 }
 
 /// A payload that has been validated as an `A`, to be read in place.
@@ -195,9 +190,12 @@ pub(crate) struct Opened<A> {
 
 impl<A: Checked> Opened<A> {
     pub(crate) fn new(payload: Payload) -> Result<Self> {
+        payload.check()?;
         let mut payload = Box::new(payload);
-        let Payload { body, attachments } = &mut *payload;
-        attachments::lend(attachments, || access::<A>(body).map(drop)).map_err(explain)?;
+        let (body, attachments) = payload.parts();
+        let loan = attachments.map(attachments::lend);
+        access::<A>(body).map_err(explain)?;
+        drop(loan);
         let exposure = attachments::expose(&payload);
         Ok(Self { _exposure: exposure, payload, archived: PhantomData })
     }
@@ -207,7 +205,7 @@ impl<A: Portable> Opened<A> {
     #[inline]
     pub(crate) fn get(&self) -> &A {
         // SAFETY: `new` validated these bytes as an `A`, and nothing changes them.
-        unsafe { rkyv::access_unchecked(&self.payload.body) }
+        unsafe { rkyv::access_unchecked(self.payload.body()) }
     }
 
     pub(crate) fn into_payload(self) -> Payload {

@@ -5,7 +5,6 @@ use std::fmt;
 use std::sync::Arc;
 
 use ringleader_shm::frame::Header;
-use rkyv::with::Identity;
 
 use crate::codec::parameters::Travels;
 use crate::node::Peer;
@@ -105,7 +104,7 @@ impl Context {
         };
         let task = events::type_tag::<E>();
         let header = Header { kind: kind::EVENT, call: job.call, task, ..Header::default() };
-        codec::encode_owned::<E, Identity>(event)
+        codec::to_payload(event)
             .and_then(|payload| job.peer.notify(&header, &payload))
             .map_err(|error| error.during("cannot send an event"))
     }

@@ -11,7 +11,7 @@ pub(crate) use retirement::Retirement;
 use ringleader_shm::frame::{Frame, Header, Payload};
 use ringleader_shm::lock;
 
-use crate::node::{Outcome, Peer, Work, cannot};
+use crate::node::{Peer, Work, cannot};
 use crate::protocol::{flag, kind};
 use crate::task::{Task, registry, state};
 use crate::{Error, Result};
@@ -36,7 +36,7 @@ impl Executor {
     pub fn serve(&self, init_jobs: usize) {
         panics::install_hook();
         let mut first_jobs: Vec<Vec<_>> = (0..self.peer.node.rules.threads)
-            .map(|thread| (0..init_jobs).map(|_| self.peer.next_work(thread)).collect())
+            .map(|thread| (0..init_jobs).filter_map(|_| self.take_job(thread)).collect())
             .collect();
         std::thread::scope(|scope| {
             while let Some(first) = first_jobs.pop() {
@@ -56,52 +56,59 @@ impl Executor {
         self.peer.wait_until_sent();
     }
 
-    fn work(&self, thread: usize, first_jobs: Vec<Work>) {
+    fn take_job(&self, thread: usize) -> Option<Frame> {
+        let mut job = Frame::default();
+        (self.peer.next_work(thread, &mut job) == Work::Job).then_some(job)
+    }
+
+    fn work(&self, thread: usize, first_jobs: Vec<Frame>) {
         let _station = context::enter(&self.peer, thread);
-        let mut last_task = None;
-        for work in first_jobs {
-            if let Work::Job(frame) = work {
-                let header = frame.header;
-                self.peer.answer_only(thread, &header, self.run(frame, &mut last_task));
-            }
+        ringleader_shm::wait::allow_moves();
+        let (mut last_task, mut reply) = (None, Payload::default());
+        for mut job in first_jobs {
+            let outcome = self.run(&mut job, &mut reply, &mut last_task);
+            self.peer.answer_only(thread, &job, outcome);
         }
-        let mut next = None;
-        while let Work::Job(frame) = next.take().unwrap_or_else(|| self.wait(thread)) {
-            let header = frame.header;
-            let outcome = self.run(frame, &mut last_task);
-            if header.flags & flag::SETUP == 0 && self.retirement.is_due_after_job() {
+        let (mut job, mut next) = (Frame::default(), None);
+        while next.unwrap_or_else(|| self.wait(thread, &mut job)) == Work::Job {
+            let outcome = self.run(&mut job, &mut reply, &mut last_task);
+            if job.header.flags & flag::SETUP == 0 && self.retirement.is_due_after_job() {
                 self.peer.announce_retirement();
             }
-            next = self.peer.answer(thread, &header, outcome);
+            next = self.peer.answer(thread, &mut job, outcome);
         }
         state::clear();
     }
 
     #[inline]
-    fn wait(&self, thread: usize) -> Work {
+    fn wait(&self, thread: usize, job: &mut Frame) -> Work {
         let _turn = (self.peer.node.rules.threads > 1).then(|| lock(&self.turn));
-        self.peer.next_work(thread)
+        self.peer.next_work(thread, job)
     }
 
-    /// The arguments are released before this returns, so the caller can reuse them warm.
     #[inline]
-    fn run(
+    fn run<'a>(
         &self,
-        Frame { header, payload }: Frame,
+        job: &mut Frame,
+        reply: &'a mut Payload,
         last_task: &mut Option<&'static Task>,
-    ) -> Outcome {
-        let task = match *last_task {
-            Some(task) if task.id() == header.task => task,
-            _ => last_task.insert(find(header.task)?),
-        };
-        let mut payload =
-            payload.map_err(|it| Error::from(it).during("cannot read its arguments"))?;
-        if header.flags & flag::REPORTED != 0 {
-            let started = Header { kind: kind::STARTED, call: header.call, ..Header::default() };
-            self.peer.notify(&started, &Payload::default())?;
-        }
-        let _job = context::begin(&header);
-        panics::catch(|| (task.run)(&mut payload))
+    ) -> Result<&'a mut Payload> {
+        let outcome = panics::catch(|| {
+            let task = match *last_task {
+                Some(task) if task.id() == job.header.task => task,
+                _ => last_task.insert(find(job.header.task)?),
+            };
+            if job.header.flags & flag::REPORTED != 0 {
+                let started =
+                    Header { kind: kind::STARTED, call: job.header.call, ..Header::default() };
+                self.peer.notify(&started, &Payload::default())?;
+            }
+            let _current = context::begin(&job.header);
+            (task.run)(&mut job.payload, reply)
+        });
+        // Before the reply, so that the caller can reuse the arguments' memory while it is warm.
+        job.payload.clear();
+        outcome.inspect_err(|_| reply.clear()).map(|()| reply)
     }
 }
 

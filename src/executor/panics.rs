@@ -15,7 +15,7 @@ struct Report {
 }
 
 thread_local! {
-    static LATEST: Cell<Option<Report>> = const { Cell::new(None) };
+    static LATEST: Cell<Option<Box<Report>>> = const { Cell::new(None) };
 }
 
 /// Panics in jobs are recorded for their callers. All others go to the hook that was there.
@@ -29,7 +29,7 @@ pub(super) fn install_hook() {
             }
             let place = info.location().map(|place| format!(" at {place}")).unwrap_or_default();
             let text = format!("panicked{place}: {}", message(info.payload()));
-            let report = Report { text, backtrace: Backtrace::force_capture() };
+            let report = Box::new(Report { text, backtrace: Backtrace::force_capture() });
             // A second panic may abort, and then stderr is all that the caller gets.
             if let Ok(Some(first)) = LATEST.try_with(|latest| latest.replace(Some(report))) {
                 log::write_all(rustix::stdio::stderr(), format!("{}\n", first.text).as_bytes());
@@ -48,7 +48,7 @@ fn message(payload: &(dyn Any + Send)) -> &str {
 pub(super) fn catch<T>(run: impl FnOnce() -> Result<T>) -> Result<T> {
     let result = panic::catch_unwind(AssertUnwindSafe(run));
     let report = LATEST.take();
-    result.unwrap_or_else(|payload| Err(describe(report, &*payload)))
+    result.unwrap_or_else(|payload| Err(describe(report.map(|it| *it), &*payload)))
 }
 
 #[cold]

@@ -35,17 +35,15 @@ pub(crate) struct Finished {
 
 impl Finished {
     #[inline]
-    pub fn read<R>(self, decode: impl FnOnce(Payload) -> Result<R>) -> Result<R> {
-        decode(self.outcome?).map_err(|error| {
-            let error = error.during("cannot decode its result").in_task(self.task.name());
-            self.worker.into_iter().fold(error, Error::on_worker)
-        })
-    }
-
-    #[inline]
     pub fn decode<T>(self, decode: Decode<T>) -> Result<T> {
-        self.read(|mut payload| decode(&mut payload))
+        decode(&mut self.outcome?).map_err(|error| undecodable(error, self.task, self.worker))
     }
+}
+
+#[cold]
+pub(super) fn undecodable(error: Error, task: &Task, worker: Option<WorkerId>) -> Error {
+    let error = error.during("cannot decode its result").in_task(task.name());
+    worker.into_iter().fold(error, Error::on_worker)
 }
 
 /// The future result of a job: wait for it, or `.await` it on any runtime.
@@ -67,13 +65,13 @@ impl<T> Pending<T> {
     /// Blocks until the job has ended.
     #[inline]
     pub fn wait(mut self) -> Result<T> {
-        self.finish().decode(self.decode)
+        self.wait_until(None).expect("only a deadline ends a wait unmet")
     }
 
     /// Blocks for at most `timeout`. `None` means that the job has not ended; it goes on.
     /// A result is given once: asking again is an `Invalid` error.
     pub fn wait_timeout(&mut self, timeout: Duration) -> Option<Result<T>> {
-        Some(self.finish_by(Instant::now().checked_add(timeout))?.decode(self.decode))
+        self.wait_until(Instant::now().checked_add(timeout))
     }
 
     /// Whether [`wait`](Self::wait) would return at once.
@@ -103,65 +101,80 @@ impl<T> Pending<T> {
     where
         T: Archive<Archived: Checked>,
     {
-        View::new(self.finish())
+        let mut payload = Payload::default();
+        let ended = self.fetch(None, &mut payload).expect("only a deadline ends a wait unmet");
+        self.claim = Claim::Spent;
+        let worker = ended?;
+        View::new(payload).map_err(|error| undecodable(error, self.task, worker))
     }
 
     #[inline]
-    fn finish(&mut self) -> Finished {
-        self.finish_by(None).expect("only a deadline ends a wait unmet")
+    fn wait_until(&mut self, deadline: Option<Instant>) -> Option<Result<T>> {
+        let mut payload = Payload::default();
+        let ended = self.fetch(deadline, &mut payload)?;
+        Some(self.spend(ended, &mut payload))
     }
 
     #[inline]
-    fn finish_by(&mut self, deadline: Option<Instant>) -> Option<Finished> {
-        let delivery = match &self.claim {
+    fn fetch(&self, deadline: Option<Instant>, into: &mut Payload) -> Option<Ended> {
+        match &self.claim {
             Claim::Direct(peer, call) => {
-                from(peer, peer.node.wait(Reply::new(peer, *call), deadline)?)
+                peer.node.wait(Reply::new(peer, *call, into), deadline).map(|it| from(peer, it))
             }
-            Claim::Pooled(pool, key, mailbox) => {
-                pool.node.wait(Tracked::new(pool, *key, *mailbox), deadline)?
-            }
-            Claim::Refused(_) | Claim::Spent => self.refusal(),
-        };
-        Some(self.spend(delivery))
+            Claim::Pooled(pool, key, mailbox) => pool
+                .node
+                .wait(Tracked::new(pool, *key, *mailbox), deadline)
+                .map(|it| unpack(it, into)),
+            Claim::Refused(_) | Claim::Spent => Some(self.refusal()),
+        }
     }
 
     #[cold]
-    fn refusal(&self) -> Delivery {
-        let error = match &self.claim {
+    fn refusal(&self) -> Ended {
+        Err(match &self.claim {
             Claim::Refused(error) => error.clone(),
-            _ => Error::invalid("its result has already been taken"),
-        };
-        Delivery { number: 0, worker: None, outcome: Err(error.in_task(self.task.name())) }
+            _ => Error::invalid("its result has already been taken").in_task(self.task.name()),
+        })
     }
 
     #[inline]
-    fn spend(&mut self, Delivery { worker, outcome, .. }: Delivery) -> Finished {
+    fn spend(&mut self, ended: Ended, payload: &mut Payload) -> Result<T> {
         self.claim = Claim::Spent;
-        Finished { task: self.task, worker, outcome }
+        let worker = ended?;
+        (self.decode)(payload).map_err(|error| undecodable(error, self.task, worker))
     }
 }
 
+/// A job's error; or the worker that its result, which has been put in a payload, came from.
+type Ended = Result<Option<WorkerId>>;
+
 #[inline]
-fn from(peer: &Peer, outcome: Outcome) -> Delivery {
-    Delivery { number: 0, worker: Some(peer.id), outcome }
+fn from(peer: &Peer, outcome: Result<()>) -> Ended {
+    outcome.map(|()| Some(peer.id))
+}
+
+fn unpack(delivery: Delivery, into: &mut Payload) -> Ended {
+    *into = delivery.outcome?;
+    Ok(delivery.worker)
 }
 
 impl<T> Future for Pending<T> {
     type Output = Result<T>;
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T>> {
-        let this = self.get_mut();
-        let delivery = match &this.claim {
-            Claim::Direct(peer, call) => this
-                .polling
-                .poll(&peer.node, Reply::new(peer, *call), context)
-                .map(|it| from(peer, it)),
+        let (this, mut payload) = (self.get_mut(), Payload::default());
+        let ended = match &this.claim {
+            Claim::Direct(peer, call) => {
+                let reply = Reply::new(peer, *call, &mut payload);
+                this.polling.poll(&peer.node, reply, context).map(|it| from(peer, it))
+            }
             Claim::Pooled(pool, key, mailbox) => {
-                this.polling.poll(&pool.node, Tracked::new(pool, *key, *mailbox), context)
+                let tracked = Tracked::new(pool, *key, *mailbox);
+                this.polling.poll(&pool.node, tracked, context).map(|it| unpack(it, &mut payload))
             }
             Claim::Refused(_) | Claim::Spent => Poll::Ready(this.refusal()),
         };
-        delivery.map(|delivery| this.spend(delivery).decode(this.decode))
+        ended.map(|ended| this.spend(ended, &mut payload))
     }
 }
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::{Claim, Pending};
 use crate::node::{AsyncWait, Condition, Node};
 use crate::scheduler::{Address, Dispatcher};
-use crate::task::Request;
+use crate::task::{Decode, Request};
 use crate::{Error, ErrorKind, Job, Result};
 
 /// Something that jobs can be given to.
@@ -21,7 +21,12 @@ pub(crate) trait Target {
     fn seems_to_have_room(&self) -> bool;
 
     /// Submits a job whether or not there is room. Without `is_awaited`, a failure is logged.
-    fn submit(&self, request: Request, is_awaited: bool) -> Result<Claim>;
+    fn submit(&self, request: &mut Request, is_awaited: bool) -> Result<Claim>;
+
+    /// Submits a job and waits for it. It may reuse the request's payload for the result.
+    fn run<T>(&self, request: &mut Request, decode: Decode<T>) -> Result<T> {
+        Pending::new(request.task, decode, self.submit(request, true)?).wait()
+    }
 }
 
 pub(crate) fn submit_to_pool(pool: &Arc<Dispatcher>, request: Request, is_awaited: bool) -> Claim {
@@ -34,9 +39,24 @@ pub(crate) fn submit_to_pool(pool: &Arc<Dispatcher>, request: Request, is_awaite
 }
 
 #[inline]
-fn accept<T>(target: &impl Target, job: Job<'_, T>, is_awaited: bool) -> Result<Claim> {
+fn write<T>(target: &impl Target, job: Job<'_, T>, request: &mut Request) -> Result<()> {
     target.node().check_open().map_err(|error| error.in_task(job.task().name()))?;
-    target.submit(job.into_request()?, is_awaited)
+    job.write(request)
+}
+
+#[inline]
+fn accept<T>(target: &impl Target, job: Job<'_, T>, is_awaited: bool) -> Result<Claim> {
+    let mut request = job.blank_request();
+    write(target, job, &mut request)?;
+    target.submit(&mut request, is_awaited)
+}
+
+#[inline]
+pub(crate) fn call<T>(target: &impl Target, job: Job<'_, T>) -> Result<T> {
+    wait_for_room(target);
+    let (mut request, decode) = (job.blank_request(), job.decoder());
+    write(target, job, &mut request)?;
+    target.run(&mut request, decode)
 }
 
 #[inline]
@@ -93,7 +113,7 @@ macro_rules! define_verbs {
         /// Runs a job and waits for its result.
         #[inline]
         pub fn call<T>(&self, job: $crate::Job<'_, T>) -> $crate::Result<T> {
-            self.spawn(job).wait()
+            $crate::handle::verbs::call(self, job)
         }
 
         /// Runs a job from async code, on any runtime, without blocking the thread. The job is

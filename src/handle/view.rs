@@ -3,11 +3,12 @@
 use std::fmt;
 use std::ops::Deref;
 
+use ringleader_shm::frame::Payload;
 use rkyv::{Archive, Archived};
 
+use crate::Result;
 use crate::codec::parameters::Travels;
 use crate::codec::{self, Checked, Opened};
-use crate::{Result, handle::Finished};
 
 /// A validated result in its archived form, which it dereferences to.
 ///
@@ -16,8 +17,8 @@ use crate::{Result, handle::Finished};
 pub struct View<T: Archive>(Opened<Archived<T>>);
 
 impl<T: Archive<Archived: Checked>> View<T> {
-    pub(super) fn new(finished: Finished) -> Result<Self> {
-        finished.read(Opened::new).map(Self)
+    pub(super) fn new(payload: Payload) -> Result<Self> {
+        Opened::new(payload).map(Self)
     }
 }
 

@@ -4,11 +4,12 @@ use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
-use super::Claim;
+use super::pending::undecodable;
 use super::verbs::{Target, define_verbs, submit_to_pool};
-use crate::node::{Condition, Node, Peer, Receiver, Room};
+use super::{Claim, Pending};
+use crate::node::{Condition, Node, Peer, Receiver, Reply, Room};
 use crate::scheduler::Dispatcher;
-use crate::task::Request;
+use crate::task::{Decode, Request};
 use crate::{Result, WorkerId};
 
 /// One worker process. It runs this process's jobs in the order in which they were submitted.
@@ -65,16 +66,28 @@ impl Target for Worker {
     }
 
     #[inline]
-    fn submit(&self, request: Request, is_awaited: bool) -> Result<Claim> {
+    fn submit(&self, request: &mut Request, is_awaited: bool) -> Result<Claim> {
         // Retrying is the scheduler's work. A dead worker refuses the job below, with the cause.
         if request.has_retries() && self.is_alive() {
-            Ok(submit_to_pool(&Dispatcher::of_one(&self.0), request, is_awaited))
+            Ok(submit_to_pool(&Dispatcher::of_one(&self.0), request.take(), is_awaited))
         } else if is_awaited {
-            self.send(&request, 0)
+            self.send(request, 0)
         } else {
-            self.0.submit(&request, 0, Receiver::Log)?;
+            self.0.submit(request, 0, Receiver::Log)?;
             Ok(Claim::Spent)
         }
+    }
+
+    /// The same as submitting and waiting, without a `Pending` to fill in and count references for.
+    #[inline]
+    fn run<T>(&self, request: &mut Request, decode: Decode<T>) -> Result<T> {
+        if request.options.is_some() {
+            return Pending::new(request.task, decode, self.submit(request, true)?).wait();
+        }
+        let call = self.0.submit(request, 0, Receiver::Caller(None))?;
+        request.payload.clear();
+        self.0.node.wait_for(Reply::new(&self.0, call, &mut request.payload))?;
+        decode(&mut request.payload).map_err(|it| undecodable(it, request.task, Some(self.id())))
     }
 }
 

@@ -4,15 +4,14 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use ringleader_shm::sys::Socket;
 
+use crate::linked::Linked;
 use crate::protocol::greeting::SOCKET_VARIABLE;
 use crate::{Error, ErrorKind, Result};
 
 static IS_INITIALISED: AtomicBool = AtomicBool::new(false);
 
 /// The path of the test that [`init_tests!`](crate::init_tests) defines.
-pub struct WorkerTest(pub &'static str);
-
-inventory::collect!(WorkerTest);
+pub static WORKER_TESTS: Linked<&str> = Linked::new();
 
 /// Must be the first line of `main`. In a worker process it serves jobs and never returns;
 /// in any other it returns at once.
@@ -38,9 +37,9 @@ pub fn serve_if_worker() {
 /// The test that this executable must be told to run to become a worker, or `None` if its `main`
 /// will see to it. Without either, each worker would start a cluster of its own.
 pub(crate) fn worker_test() -> Result<Option<&'static str>> {
-    match inventory::iter::<WorkerTest>().next() {
+    match WORKER_TESTS.items().first() {
         // The test harness leaves the crate out of names.
-        Some(test) => Ok(test.0.split_once("::").map(|(_, name)| name)),
+        Some(test) => Ok(test.split_once("::").map(|(_, name)| name)),
         None if IS_INITIALISED.load(Relaxed) => Ok(None),
         None => Err(Error::new(
             ErrorKind::Launch,
@@ -59,11 +58,8 @@ pub(crate) fn worker_test() -> Result<Option<&'static str>> {
 macro_rules! init_tests {
     () => {
         #[test]
-        #[allow(unexpected_cfgs)]
         fn ringleader_worker() {
-            $crate::__private::inventory::submit! {
-                $crate::__private::WorkerTest(concat!(module_path!(), "::ringleader_worker"))
-            }
+            $crate::__link!(WORKER_TESTS, concat!(module_path!(), "::ringleader_worker"));
             $crate::__private::serve_if_worker();
         }
     };

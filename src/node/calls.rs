@@ -135,6 +135,18 @@ impl Calls {
         Some(call)
     }
 
+    /// Removes an open call if nothing but its caller, who is here, cares about its end.
+    #[inline]
+    pub fn remove_if_plain(&mut self, id: CallId) -> bool {
+        let is_plain =
+            self.get_open(id).is_some_and(|call| call.options.is_none() && call.stop.is_none());
+        if is_plain {
+            self.table.remove(id.index());
+            self.open -= 1;
+        }
+        is_plain
+    }
+
     #[inline]
     pub fn keep(&mut self, id: CallId, outcome: Outcome) {
         self.table[id.index()].1 = Stage::Done(outcome);

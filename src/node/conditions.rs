@@ -5,11 +5,14 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
 
+use ringleader_shm::frame::Payload;
 use ringleader_shm::link::Lane;
 
-use super::calls::{CallId, Outcome, Receiver};
+use super::calls::{CallId, Receiver};
 use super::peer::Session;
 use super::{Condition, Peer};
+use crate::Result;
+use crate::protocol::kind;
 
 /// Tells whether anything has come from a peer since it was last looked at.
 pub(super) struct Lookout<'a> {
@@ -43,32 +46,46 @@ impl<'a> Lookout<'a> {
     }
 }
 
-/// The outcome of one call.
-pub(crate) struct Reply<'a>(Lookout<'a>, CallId);
+/// The outcome of one call. Its result is put in a payload that the waiter supplies.
+pub(crate) struct Reply<'a>(Lookout<'a>, CallId, &'a mut Payload);
 
 impl<'a> Reply<'a> {
     #[inline]
-    pub fn new(peer: &'a Arc<Peer>, call: CallId) -> Self {
-        Self(Lookout::new(peer), call)
+    pub fn new(peer: &'a Arc<Peer>, call: CallId, into: &'a mut Payload) -> Self {
+        Self(Lookout::new(peer), call, into)
     }
 }
 
 impl Condition for Reply<'_> {
-    type Output = Outcome;
+    type Output = Result<()>;
 
     #[inline]
     fn peers(&self) -> &[Arc<Peer>] {
         slice::from_ref(self.0.peer)
     }
 
+    /// It reads no further than its own reply: the next line is likely to be in the peer's cache.
     #[inline]
-    fn poll(&mut self, waker: Option<&Waker>) -> Option<Outcome> {
-        let mut session = self.0.pump();
-        let Some(call) = session.state.calls.get_open(self.1) else {
-            return session.state.calls.take(self.1);
+    fn poll(&mut self, waker: Option<&Waker>) -> Option<Result<()>> {
+        let Self(lookout, call, payload) = self;
+        let mut session = lookout.peer.lock();
+        while session.state.calls.get_open(*call).is_some() {
+            let Some(header) = session.receive(Lane::Express, payload) else { break };
+            let is_ours = header.call == call.0 && header.kind == kind::VALUE;
+            if is_ours && session.state.calls.remove_if_plain(*call) {
+                session.state.has_answered = true;
+                session.update_load();
+                return Some(Ok(()));
+            }
+            session.dispatch(&header, payload);
+        }
+        session.flush();
+        lookout.catch_up(&session);
+        let Some(open) = session.state.calls.get_open(*call) else {
+            return session.state.calls.take(*call).map(|outcome| outcome.map(|it| **payload = it));
         };
         if let Some(waker) = waker {
-            let _old = std::mem::replace(&mut call.receiver, Receiver::Caller(Some(waker.clone())));
+            let _old = std::mem::replace(&mut open.receiver, Receiver::Caller(Some(waker.clone())));
             drop(session);
         }
         None

@@ -12,18 +12,19 @@ use std::task::Waker;
 use ringleader_shm::doorbell::Urgency;
 use ringleader_shm::frame::{Frame, Header, Payload};
 use ringleader_shm::link::{Lane, Note};
+use ringleader_shm::sys::monotonic_nanos;
 
-use super::calls::Outcome;
 use super::conditions::{Lookout, Room};
 use super::peer::Session;
-use super::stopping::monotonic_nanos;
 use super::{Condition, Peer};
 use crate::protocol::{failure, flag, kind};
 use crate::{Error, Result};
 
 /// What an executor thread does next.
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Work {
-    Job(Frame),
+    /// The job that has been put in its frame.
+    Job,
     Stop,
 }
 
@@ -38,45 +39,49 @@ pub(super) struct Inbound {
 impl Peer {
     /// Waits for work for thread number `executor`. Only one thread may wait at a time.
     #[inline]
-    pub fn next_work(self: &Arc<Self>, executor: usize) -> Work {
-        self.node.wait_for(NextWork(Lookout::new(self), executor))
+    pub fn next_work(self: &Arc<Self>, executor: usize, job: &mut Frame) -> Work {
+        self.node.wait_for(NextWork(Lookout::new(self), executor, job))
     }
 
-    /// Answers the job of `header`, and takes more work if there is some.
+    /// Answers `job`, and replaces it with the next if there is one.
     #[inline]
     pub fn answer(
         self: &Arc<Self>,
         executor: usize,
-        header: &Header,
-        outcome: Outcome,
+        job: &mut Frame,
+        outcome: Result<&mut Payload>,
     ) -> Option<Work> {
-        let mut session = self.answer_and_lock(executor, header, outcome);
-        session.has_work().then(|| session.take_work(executor))?
+        let mut session = self.answer_and_lock(executor, job.header.call, outcome);
+        session.take_work(executor, job)
     }
 
-    /// Answers the job of `header`.
-    pub fn answer_only(self: &Arc<Self>, executor: usize, header: &Header, outcome: Outcome) {
-        self.answer_and_lock(executor, header, outcome);
+    /// Answers `job`, and takes no other.
+    pub fn answer_only(
+        self: &Arc<Self>,
+        executor: usize,
+        job: &Frame,
+        outcome: Result<&mut Payload>,
+    ) {
+        self.answer_and_lock(executor, job.header.call, outcome).end_batch();
     }
 
-    #[inline]
+    #[inline(always)]
     fn answer_and_lock(
         self: &Arc<Self>,
         executor: usize,
-        header: &Header,
-        outcome: Outcome,
+        call: u64,
+        outcome: Result<&mut Payload>,
     ) -> Session<'_> {
         let mut session = self.lock();
-        let urgency = if session.has_work() { Urgency::Batchable } else { Urgency::Prompt };
-        let reply = Header { kind: kind::VALUE, call: header.call, ..Header::default() };
+        let reply = Header { kind: kind::VALUE, call, ..Header::default() };
         let sent = outcome.and_then(|payload| {
-            session
-                .send(&reply, &payload, urgency)
-                .map_err(|it| it.during("cannot send its result"))
+            let sent = session.send(&reply, payload, Urgency::Batchable);
+            payload.clear();
+            sent.map_err(|error| error.during("cannot send its result"))
         });
         if let Err(error) = sent {
             drop(session);
-            self.send_failure(header.call, &error);
+            self.send_failure(call, &error);
             session = self.lock();
         }
         if session.state.link.as_ref().is_some_and(|link| link.has_backlog(Lane::Express)) {
@@ -130,68 +135,73 @@ impl Peer {
 }
 
 impl Session<'_> {
-    #[inline]
+    #[inline(always)]
     fn send(&mut self, header: &Header, payload: &Payload, urgency: Urgency) -> Result<()> {
         let Some(link) = &mut self.state.link else { return Ok(()) };
         Ok(link.send(Lane::Express, header, payload, urgency)?)
     }
 
     #[inline]
-    fn has_work(&self) -> bool {
-        !self.state.inbound.queued.is_empty()
-            || self.state.link.as_ref().is_some_and(|link| link.is_ready(Lane::Jobs))
+    fn end_batch(&mut self) {
+        if let Some(link) = &mut self.state.link {
+            link.end_batch(Lane::Express);
+        }
     }
 
-    #[inline]
-    fn take_work(&mut self, executor: usize) -> Option<Work> {
+    #[inline(always)]
+    fn take_work(&mut self, executor: usize, job: &mut Frame) -> Option<Work> {
         loop {
-            let frame = match self.state.inbound.queued.pop_front() {
-                Some(frame) => Some(frame),
-                None => self.receive(Lane::Jobs),
-            };
-            let Some(frame) = frame else {
+            if !self.state.inbound.queued.is_empty() {
+                *job = self.state.inbound.queued.pop_front()?;
+            } else if let Some(header) = self.receive(Lane::Jobs, &mut job.payload) {
+                job.header = header;
+            } else {
+                self.end_batch();
                 self.pump();
                 let is_over = self.state.inbound.is_stopped || self.state.link.is_none();
                 match self.state.inbound.queued.is_empty() {
                     true => return is_over.then_some(Work::Stop),
                     false => continue,
                 }
-            };
-            if frame.header.kind != kind::JOB {
+            }
+            let Header { kind, call, flags, .. } = job.header;
+            if kind != kind::JOB {
                 self.state.inbound.is_stopped = true;
                 self.stir();
                 continue;
             }
-            let Header { call, flags, .. } = frame.header;
             let started = if flags & flag::TIMED == 0 { 0 } else { monotonic_nanos() };
             self.peer.port.post_note(executor, Note { call, started });
             // A job that was cancelled before this point never runs.
             self.pump();
             let must_move = self.state.inbound.is_retiring && flags & flag::MOVABLE != 0;
             if !(must_move || self.peer.is_cancelled(executor, call)) {
-                return Some(Work::Job(frame));
+                return Some(Work::Job);
             }
             let _ = self.peer.port.clear_note(executor);
-            self.return_job(frame);
+            self.return_job(job);
         }
     }
 
-    fn return_job(&mut self, job: Frame) {
-        let header = Header { kind: kind::RETURNED, call: job.header.call, ..Header::default() };
+    #[cold]
+    fn return_job(&mut self, job: &mut Frame) {
         // Its buffers must be released before its caller can send them elsewhere.
-        drop(job);
+        job.payload.clear();
+        let header = Header { kind: kind::RETURNED, call: job.header.call, ..Header::default() };
         self.signal(Lane::Express, header, Urgency::Urgent);
     }
 
     pub(super) fn revoke_inbound(&mut self, header: &Header) {
-        while let Some(frame) = self.receive(Lane::Jobs) {
-            self.state.inbound.queued.push_back(frame);
+        let mut payload = Payload::default();
+        while let Some(header) = self.receive(Lane::Jobs, &mut payload) {
+            let payload = std::mem::take(&mut payload);
+            self.state.inbound.queued.push_back(Frame { header, payload });
         }
         self.stir();
         let queued = &mut self.state.inbound.queued;
         let found = queued.iter().rposition(|frame| frame.header.call == header.call);
-        if let Some(job) = found.and_then(|at| queued.remove(at)) {
-            self.return_job(job);
+        if let Some(mut job) = found.and_then(|at| queued.remove(at)) {
+            self.return_job(&mut job);
         } else if header.flags & flag::CANCEL != 0
             && let Some(executor) = self.peer.port.executor_of(header.call)
             && let Some(cancelled) = self.peer.cancelled.get(executor)
@@ -201,7 +211,7 @@ impl Session<'_> {
     }
 }
 
-struct NextWork<'a>(Lookout<'a>, usize);
+struct NextWork<'a>(Lookout<'a>, usize, &'a mut Frame);
 
 impl Condition for NextWork<'_> {
     type Output = Work;
@@ -216,7 +226,7 @@ impl Condition for NextWork<'_> {
     #[inline]
     fn poll(&mut self, _: Option<&Waker>) -> Option<Work> {
         let mut session = self.0.peer.lock();
-        let work = session.take_work(self.1);
+        let work = session.take_work(self.1, self.2);
         self.0.catch_up(&session);
         work
     }

@@ -133,13 +133,7 @@ impl Session<'_> {
         if call.stop.is_some() || !matches!(ending, Ending::Finished(Ok(_))) {
             ending = self.explain(&call, ending);
         }
-        let load = self.state.calls.open_count();
-        self.peer.load.store(load, Relaxed);
-        self.stir();
-        if !self.state.room_waiters.is_empty() {
-            let limit = self.peer.node.rules.queue_limit;
-            self.later.wakers.extend(self.state.room_waiters.admit(load, limit));
-        }
+        self.update_load();
         if call.options.is_some() {
             // The last reporter's drop wakes the reader of its channel.
             self.later.then(move |_| drop(call.options));
@@ -153,7 +147,7 @@ impl Session<'_> {
                         Ending::Returned(error) => Err(error),
                     },
                 );
-                return self.later.wakers.extend(waker);
+                return self.later.wake(waker);
             }
             (Receiver::Sink(sink, token), ending) => {
                 self.later.complete(sink, Completion { token, ending });
@@ -165,6 +159,18 @@ impl Session<'_> {
             (Receiver::Abandoned, _) => self.remove_watcher(),
         }
         self.state.calls.take(id);
+    }
+
+    /// Follows the closing of a call.
+    #[inline]
+    pub(super) fn update_load(&mut self) {
+        let load = self.state.calls.open_count();
+        self.peer.load.store(load, Relaxed);
+        self.stir();
+        if !self.state.room_waiters.is_empty() {
+            let limit = self.peer.node.rules.queue_limit;
+            self.later.wake(self.state.room_waiters.admit(load, limit));
+        }
     }
 
     /// Names the task and the worker in an error. A call that was told to stop fails for that
@@ -185,7 +191,7 @@ impl Session<'_> {
     pub(super) fn report(&mut self, call: CallId, emission: Option<Emission>) {
         let options = self.state.calls.get_open(call).and_then(|call| call.options.as_ref());
         if let Some(reporter) = options.and_then(|options| options.reporter.as_ref()) {
-            self.later.wakers.extend(reporter.report(self.peer.id, emission));
+            self.later.wake(reporter.report(self.peer.id, emission));
         }
     }
 

@@ -5,10 +5,9 @@ use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::task::Waker;
 
 use ringleader_shm::doorbell::{Bell, Due, Urgency};
-use ringleader_shm::frame::{Frame, Header, Payload};
+use ringleader_shm::frame::{Header, Payload};
 use ringleader_shm::link::{Lane, Link, Port};
 use ringleader_shm::lock;
-use smallvec::SmallVec;
 
 use super::calls::{CallId, Calls, Completion, Ending, Sink};
 use super::inbound::Inbound;
@@ -104,7 +103,7 @@ impl Peer {
 
     #[inline]
     pub(super) fn lock(&self) -> Session<'_> {
-        let later = Later { peer: self, due: Due::default(), wakers: SmallVec::new(), rare: None };
+        let later = Later { peer: self, due: Due::default(), waker: None, rare: None };
         Session { peer: self, state: lock(&self.state), later }
     }
 
@@ -185,61 +184,78 @@ impl Session<'_> {
     /// Sends what is waiting for room, and handles every frame in the express lane.
     #[inline]
     pub fn pump(&mut self) {
-        let Some(link) = &mut self.state.link else { return };
-        if link.flush() {
+        self.flush();
+        if self.is_ready(Lane::Express) {
+            self.drain();
+        }
+    }
+
+    #[inline]
+    pub fn flush(&mut self) {
+        if self.state.link.as_mut().is_some_and(Link::flush) {
             self.wake_room_waiters();
         }
-        while let Some(frame) = self.receive(Lane::Express) {
-            self.dispatch(frame);
+    }
+
+    #[inline]
+    pub fn is_ready(&self, lane: Lane) -> bool {
+        self.state.link.as_ref().is_some_and(|link| link.is_ready(lane))
+    }
+
+    fn drain(&mut self) {
+        let mut payload = Payload::default();
+        while let Some(header) = self.receive(Lane::Express, &mut payload) {
+            self.dispatch(&header, &mut payload);
         }
     }
 
-    #[inline]
-    pub fn receive(&mut self, lane: Lane) -> Option<Frame> {
-        let link = self.state.link.as_mut().filter(|link| link.is_ready(lane))?;
-        link.receive(lane).unwrap_or_else(|error| self.break_off(&error.to_string()))
+    #[inline(always)]
+    pub fn receive(&mut self, lane: Lane, payload: &mut Payload) -> Option<Header> {
+        match self.state.link.as_mut()?.receive(lane, payload) {
+            Ok(header) => header,
+            Err(error) => {
+                self.break_off(&error);
+                None
+            }
+        }
     }
 
+    /// Handles a frame of the express lane.
     #[inline]
-    fn dispatch(&mut self, Frame { header, payload }: Frame) {
-        let call = CallId(header.call);
-        let unreadable = |error| Error::from(error).during("cannot read its reply");
+    pub fn dispatch(&mut self, header: &Header, payload: &mut Payload) {
         let ending = match header.kind {
-            kind::VALUE => Ending::Finished(payload.map_err(unreadable)),
-            kind::FAILURE => {
-                Ending::Finished(Err(payload.map_or_else(unreadable, failure::decode)))
-            }
+            kind::VALUE => Ending::Finished(Ok(std::mem::take(payload))),
+            kind::FAILURE => Ending::Finished(Err(failure::decode(payload))),
             kind::RETURNED => Ending::Returned(Error::new(ErrorKind::Cancelled, "taken back")),
-            _ => return self.dispatch_control(Frame { header, payload }),
+            _ => return self.dispatch_control(header, payload),
         };
         self.state.has_answered = true;
-        self.finish(call, ending);
+        self.finish(CallId(header.call), ending);
     }
 
     #[cold]
-    fn dispatch_control(&mut self, Frame { header, payload }: Frame) {
+    fn dispatch_control(&mut self, header: &Header, payload: &mut Payload) {
         let call = CallId(header.call);
         match header.kind {
-            kind::REVOKE => self.revoke_inbound(&header),
+            kind::REVOKE => self.revoke_inbound(header),
             kind::STARTED => self.report(call, None),
-            kind::EVENT => self.report(call, Some((header.task, payload.map_err(Error::from)))),
+            kind::EVENT => self.report(call, Some((header.task, std::mem::take(payload)))),
             kind::RETIRING => {
                 self.refuse_and_stop(Error::new(ErrorKind::Closed, "the worker was recycled"));
                 self.later.then(|peer| peer.overseer.retire());
             }
-            other => drop(self.break_off(&format!("a frame has the unknown kind {other}"))),
+            other => self.break_off(&format_args!("a frame has the unknown kind {other}")),
         }
     }
 
     /// Gives up on a peer whose frames can no longer be trusted.
     #[cold]
-    pub fn break_off(&mut self, why: &str) -> Option<Frame> {
+    fn break_off(&mut self, why: &dyn std::fmt::Display) {
         self.state.link = None;
         self.kill(Error::new(
             ErrorKind::WorkerDied,
             format!("killed for breaking the protocol: {why}"),
         ));
-        None
     }
 
     pub fn kill(&mut self, why: Error) {
@@ -263,7 +279,7 @@ impl Session<'_> {
 
     pub fn wake_room_waiters(&mut self) {
         self.stir();
-        self.later.wakers.extend(self.state.room_waiters.drain());
+        self.later.wake(self.state.room_waiters.drain());
     }
 
     /// The caller must pump afterwards.
@@ -296,7 +312,8 @@ impl Drop for Session<'_> {
 pub(super) struct Later<'a> {
     peer: &'a Peer,
     due: Due,
-    pub wakers: SmallVec<[Waker; 1]>,
+    /// One is common, and must not cost an allocation.
+    waker: Option<Waker>,
     rare: Option<Box<Rare>>,
 }
 
@@ -304,11 +321,22 @@ type Chore = Box<dyn FnOnce(&Peer)>;
 
 #[derive(Default)]
 struct Rare {
+    wakers: Vec<Waker>,
     chores: Vec<Chore>,
     batches: Vec<(Arc<dyn Sink>, Vec<Completion>)>,
 }
 
 impl Later<'_> {
+    #[inline]
+    pub fn wake(&mut self, wakers: impl IntoIterator<Item = Waker>) {
+        for waker in wakers {
+            match self.waker {
+                None => self.waker = Some(waker),
+                Some(_) => self.rare.get_or_insert_default().wakers.push(waker),
+            }
+        }
+    }
+
     pub fn then(&mut self, chore: impl FnOnce(&Peer) + 'static) {
         self.rare.get_or_insert_default().chores.push(Box::new(chore));
     }
@@ -324,18 +352,19 @@ impl Later<'_> {
     #[inline(never)]
     fn run(&mut self) {
         self.peer.port.ring(self.due);
+        self.waker.take().into_iter().for_each(Waker::wake);
         if let Some(rare) = self.rare.take() {
+            rare.wakers.into_iter().for_each(Waker::wake);
             rare.chores.into_iter().for_each(|chore| chore(self.peer));
             rare.batches.into_iter().for_each(|(sink, batch)| sink.complete(self.peer, batch));
         }
-        self.wakers.drain(..).for_each(Waker::wake);
     }
 }
 
 impl Drop for Later<'_> {
     #[inline]
     fn drop(&mut self) {
-        if !self.due.is_empty() || !self.wakers.is_empty() || self.rare.is_some() {
+        if !self.due.is_empty() || self.waker.is_some() || self.rare.is_some() {
             self.run();
         }
     }

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use ringleader_shm::doorbell::Urgency;
 use ringleader_shm::frame::Header;
 use ringleader_shm::link::{Lane, Note};
-use rustix::time::{ClockId, clock_gettime};
+use ringleader_shm::sys::monotonic_nanos;
 
 use super::Peer;
 use super::calls::{CallId, Ending};
@@ -46,12 +46,6 @@ impl Stop {
     pub(super) fn error_after_kill(self, death: &Error) -> Error {
         self.error_and("and the worker was killed").with_exit_of(death)
     }
-}
-
-/// Nanoseconds on the clock that all processes of a host share.
-pub(super) fn monotonic_nanos() -> u64 {
-    let time = clock_gettime(ClockId::Monotonic);
-    time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
 }
 
 impl Peer {

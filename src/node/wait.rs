@@ -65,7 +65,7 @@ impl Node {
         if may_sleep && condition.patience() > 0 {
             let end = Instant::now() + BATCH_TIMEOUT;
             let (patience, end) = (condition.patience(), deadline.map_or(end, |it| it.min(end)));
-            if let Some(output) = self.sleep(&mut condition, patience, Some(end)) {
+            if let Some(output) = self.sleep(&mut condition, &mut vigil, patience, Some(end)) {
                 return Some(output);
             }
         }
@@ -80,7 +80,7 @@ impl Node {
                 break condition.poll(None);
             }
             if !vigil.stay_awake(crowded)
-                && let Some(output) = self.sleep(&mut condition, 0, deadline)
+                && let Some(output) = self.sleep(&mut condition, &mut vigil, 0, deadline)
             {
                 break Some(output);
             }
@@ -98,8 +98,7 @@ impl Node {
     #[cold]
     fn sleep<C: Condition>(
         &self,
-        condition: &mut C,
-        patience: u32,
+        condition: &mut C, vigil: &mut Vigil, patience: u32,
         end: Option<Instant>,
     ) -> Option<C::Output> {
         let timeout = end.map(|end| end.saturating_duration_since(Instant::now()));
@@ -111,7 +110,7 @@ impl Node {
 
         let early = condition.poll(Some(&Waker::from(alarm.clone())));
         if early.is_none() && same_peers(&peers, condition.peers()) {
-            alarm.bells.sleep(alarm.bell, ticket, timeout);
+            vigil.woke_after(alarm.bells.sleep(alarm.bell, ticket, timeout));
         }
 
         alarm.is_set.store(false, SeqCst);

@@ -187,12 +187,12 @@ impl<T> Feed<T> {
 
 #[inline]
 fn size_of_payload(payload: &Payload) -> usize {
-    let attached = payload.attachments.iter().map(|attachment| match attachment {
+    let attached = payload.attachments().iter().map(|attachment| match attachment {
         Attachment::Shared(bytes) => bytes.len(),
         Attachment::Exclusive(bytes) => bytes.len(),
         Attachment::Taken => 0,
     });
-    payload.body.len() + attached.sum::<usize>()
+    payload.body().len() + attached.sum::<usize>()
 }
 
 impl<T> Drop for Feed<T> {

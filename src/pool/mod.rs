@@ -60,11 +60,11 @@ impl Target for Pool {
         self.room().poll(None).is_some()
     }
 
-    fn submit(&self, request: Request, is_awaited: bool) -> Result<Claim> {
+    fn submit(&self, request: &mut Request, is_awaited: bool) -> Result<Claim> {
         if !is_awaited {
             self.0.check_hope().map_err(|error| error.in_task(request.task.name()))?;
         }
-        Ok(submit_to_pool(&self.0, request, is_awaited))
+        Ok(submit_to_pool(&self.0, request.take(), is_awaited))
     }
 }
 

@@ -24,18 +24,18 @@ fn code(error: &Error) -> u8 {
 pub(crate) fn encode(error: &Error) -> Payload {
     let causes = error.causes().map(str::to_owned).collect();
     let wire = (code(error), error.message().into(), causes, error.backtrace().map(str::to_owned));
-    codec::encode_owned::<Wire, Identity>(wire).unwrap_or_else(|_| encode_short(error))
+    codec::to_payload::<Wire>(wire).unwrap_or_else(|_| encode_short(error))
 }
 
 /// Only the start of the text, so that it needs no room in the heap.
 pub(crate) fn encode_short(error: &Error) -> Payload {
     let text = error.to_string().chars().take(400).collect();
-    codec::encode_owned::<Wire, Identity>((code(error), text, Vec::new(), None)).unwrap_or_default()
+    codec::to_payload::<Wire>((code(error), text, Vec::new(), None)).unwrap_or_default()
 }
 
 #[cold]
-pub(crate) fn decode(mut payload: Payload) -> Error {
-    match codec::decode_owned::<Wire, Identity>(&mut payload) {
+pub(crate) fn decode(payload: &mut Payload) -> Error {
+    match codec::decode_owned::<Wire, Identity>(payload) {
         Err(error) => error.during("cannot decode its error"),
         Ok((code, message, mut causes, backtrace)) => {
             causes.truncate(MAX_CAUSES);

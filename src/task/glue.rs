@@ -8,14 +8,14 @@ use ringleader_shm::frame::Payload;
 
 use super::{Job, Task};
 use crate::codec::parameters::{Parameter, Travels};
-use crate::codec::{self, Encoded, attachments};
+use crate::codec::{self, Enclosures, attachments};
 use crate::{Error, Result};
 
 /// A job whose result is read with the rkyv wrapper `W`.
 #[inline]
 pub fn job<'a, T: Travels<W>, W: 'static>(
     task: &'static Task,
-    arguments: impl Fn() -> Result<Encoded> + Send + 'a,
+    arguments: impl Fn(&mut Payload) -> Result<Enclosures> + Send + 'a,
 ) -> Job<'a, T> {
     Job::new(task, codec::decode_owned::<T, W>, arguments)
 }
@@ -27,14 +27,15 @@ pub fn with_arguments<P: Parameter, R>(
     call: impl for<'a> FnOnce(P::Value<'a>) -> Result<R>,
 ) -> Result<R> {
     let _exposure = P::IN_PLACE.then(|| attachments::expose(payload));
-    let arguments = codec::decode::<P>(&payload.body, &mut payload.attachments);
+    let arguments = codec::decode::<P>(payload);
     call(arguments.map_err(|error| error.during("cannot decode its arguments"))?)
 }
 
 /// Encodes a task's result.
 #[inline]
-pub fn reply<T: Travels<W>, W: 'static>(value: T) -> Result<Payload> {
-    codec::encode_owned::<T, W>(value).map_err(|error| error.during("cannot encode its result"))
+pub fn reply<T: Travels<W>, W: 'static>(value: T, reply: &mut Payload) -> Result<()> {
+    codec::encode_owned::<T, W>(value, reply)
+        .map_err(|error| error.during("cannot encode its result"))
 }
 
 /// Finds a `Result` by its type: the inherent constant hides the trait's.

@@ -9,12 +9,14 @@ use smallbox::space::S8;
 use smallbox::{SmallBox, smallbox};
 
 use super::{Options, Task};
-use crate::codec::Encoded;
+use crate::codec::Enclosures;
 use crate::codec::parameters::Travels;
 use crate::{Error, EventSender, Events, Result};
 
 /// Reads a task's result.
 pub(crate) type Decode<T> = fn(&mut Payload) -> Result<T>;
+
+type WriteArguments<'a> = dyn Fn(&mut Payload) -> Result<Enclosures> + Send + 'a;
 
 /// A task with its arguments, ready to be given to a [`Worker`](crate::Worker) or a
 /// [`Pool`](crate::Pool). `name::job(..)` makes one for each [`task`](macro@crate::task).
@@ -24,7 +26,7 @@ pub(crate) type Decode<T> = fn(&mut Payload) -> Result<T>;
 #[must_use = "a job does nothing until it is given to a worker or a pool"]
 pub struct Job<'a, T> {
     task: &'static Task,
-    arguments: SmallBox<dyn Fn() -> Result<Encoded> + Send + 'a, S8>,
+    arguments: SmallBox<WriteArguments<'a>, S8>,
     decode: Decode<T>,
     options: Option<Box<Options>>,
 }
@@ -37,6 +39,15 @@ pub(crate) struct Request {
 }
 
 impl Request {
+    /// Moves the contents out.
+    pub fn take(&mut self) -> Self {
+        Self {
+            task: self.task,
+            payload: std::mem::take(&mut self.payload),
+            options: self.options.take(),
+        }
+    }
+
     #[inline]
     pub fn has_retries(&self) -> bool {
         self.options.as_ref().is_some_and(|options| options.retry.left > 0)
@@ -44,7 +55,7 @@ impl Request {
 
     /// Refuses a payload that can be delivered only once.
     pub fn check_repeatable(&self, because: &str) -> Result<()> {
-        if self.payload.attachments.iter().any(|it| matches!(it, Attachment::Exclusive(_))) {
+        if self.payload.attachments().iter().any(|it| matches!(it, Attachment::Exclusive(_))) {
             let why = format!("a `BufferMut` moves only once, so {because}");
             return Err(Error::invalid(why).in_task(self.task.name()));
         }
@@ -57,7 +68,7 @@ impl<'a, T> Job<'a, T> {
     pub(super) fn new(
         task: &'static Task,
         decode: Decode<T>,
-        arguments: impl Fn() -> Result<Encoded> + Send + 'a,
+        arguments: impl Fn(&mut Payload) -> Result<Enclosures> + Send + 'a,
     ) -> Self {
         Self { task, arguments: smallbox!(arguments), decode, options: None }
     }
@@ -121,20 +132,33 @@ impl<'a, T> Job<'a, T> {
         self.decode
     }
 
+    /// A request with an empty payload, for [`Self::write`].
+    #[inline]
+    pub(crate) fn blank_request(&self) -> Request {
+        Request { task: self.task, payload: Payload::default(), options: None }
+    }
+
     /// Writes the arguments and drops them.
     #[inline]
-    pub(crate) fn into_request(self) -> Result<Request> {
+    pub(crate) fn write(self, request: &mut Request) -> Result<()> {
         let Self { task, arguments, options, .. } = self;
-        let encoded = arguments();
+        request.options = options;
+        let enclosures = arguments(&mut request.payload);
         drop(arguments);
-        let payload = encoded
-            .and_then(Encoded::commit)
+        enclosures
+            .and_then(|enclosures| enclosures.commit(&mut request.payload))
             .map_err(|error| error.during("cannot encode its arguments").in_task(task.name()))?;
-        let request = Request { task, payload, options };
         if request.has_retries() {
-            request.check_repeatable("its job cannot have retries")?;
+            request.check_repeatable("its job cannot have retries")
+        } else {
+            Ok(())
         }
-        Ok(request)
+    }
+
+    #[inline]
+    pub(crate) fn into_request(self) -> Result<Request> {
+        let mut request = self.blank_request();
+        self.write(&mut request).map(|()| request)
     }
 }
 

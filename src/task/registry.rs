@@ -6,10 +6,11 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use ringleader_shm::frame::Payload;
 
+use crate::linked::Linked;
 use crate::{Result, hash};
 
-/// Decodes a job's arguments, runs the function and encodes its result.
-pub type Run = fn(&mut Payload) -> Result<Payload>;
+/// Decodes a job's arguments, runs the function and encodes its result into an empty payload.
+pub type Run = fn(&mut Payload, &mut Payload) -> Result<()>;
 
 /// What `#[task]` records about a function.
 pub struct Task {
@@ -23,14 +24,10 @@ pub struct Task {
     id: AtomicU64,
 }
 
-/// A task's entry in the list that the linker collects.
-pub struct Registered(pub &'static Task);
-
-/// What `#[data]` records about a type: its name, and its fields as spelled.
-pub struct Layout(pub &'static str, pub &'static str);
-
-inventory::collect!(Registered);
-inventory::collect!(Layout);
+/// Filled by `#[task]`.
+pub static TASKS: Linked<&Task> = Linked::new();
+/// Filled by `#[data]`: a type's name, and its fields as spelled.
+pub static LAYOUTS: Linked<(&str, &str)> = Linked::new();
 
 impl Task {
     /// A task that has no id yet.
@@ -57,12 +54,12 @@ impl Task {
 
     /// The signature, followed by the fields of every data type that it reaches.
     pub(crate) fn full_signature(&self) -> String {
-        let mut reached = BTreeSet::new();
+        let (layouts, mut reached) = (LAYOUTS.items(), BTreeSet::new());
         let mut unread = vec![self.signature];
         while let Some(text) = unread.pop() {
             for word in text.split(|c: char| !c.is_alphanumeric() && c != '_') {
-                let layouts = inventory::iter::<Layout>().filter(|layout| layout.0 == word);
-                unread.extend(layouts.filter(|it| reached.insert((it.0, it.1))).map(|it| it.1));
+                let named = layouts.iter().filter(|layout| layout.0 == word);
+                unread.extend(named.filter(|&&it| reached.insert(it)).map(|it| it.1));
             }
         }
         let describe = |text, (name, fields)| format!("{text}, {name} {fields}");
@@ -72,9 +69,9 @@ impl Task {
 
 /// Every task, by id.
 pub(crate) fn all() -> &'static BTreeMap<u64, &'static Task> {
-    static TASKS: OnceLock<BTreeMap<u64, &'static Task>> = OnceLock::new();
-    TASKS.get_or_init(|| {
-        let mut tasks: Vec<_> = inventory::iter::<Registered>().map(|it| it.0).collect();
+    static BY_ID: OnceLock<BTreeMap<u64, &'static Task>> = OnceLock::new();
+    BY_ID.get_or_init(|| {
+        let mut tasks = TASKS.items();
         tasks.sort_by_key(|task| (task.name(), task.place));
         let mut by_id = BTreeMap::new();
         for task in tasks {

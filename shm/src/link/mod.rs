@@ -13,7 +13,7 @@ pub use setup::{Endpoint, HalfLink, Introduction};
 use wire::Manifest;
 
 use crate::doorbell::{Bell, Due, Urgency};
-use crate::frame::{Body, Frame, Header, Payload};
+use crate::frame::{Header, Payload};
 use crate::ring::Consumer;
 use crate::{Error, Result};
 
@@ -39,7 +39,7 @@ impl Link {
     ///
     /// The payload's exclusive attachments become the peer's. The caller must drop them, or keep
     /// them untouched until it knows that the peer has dropped the frame without opening it.
-    #[inline]
+    #[inline(always)]
     pub fn send(
         &mut self,
         lane: Lane,
@@ -47,10 +47,9 @@ impl Link {
         payload: &Payload,
         urgency: Urgency,
     ) -> Result<()> {
-        if let (Body::Inline(inline), []) = (&payload.body, payload.attachments.as_slice()) {
-            let head = wire::head(header, payload.body.len());
-            let parts = [&head, inline.words(), &[]];
-            if self.outlets[lane as usize].try_send(parts, urgency, &mut self.due) {
+        if let Some(words) = payload.as_plain() {
+            let head = wire::head(header, payload.body().len());
+            if self.outlets[lane as usize].try_send([&head, words], urgency, &mut self.due) {
                 return Ok(());
             }
         }
@@ -65,9 +64,9 @@ impl Link {
         urgency: Urgency,
     ) -> Result<()> {
         let mut manifest = Manifest::new(payload, &mut self.courier)?;
-        let (inline, inline_len) = match &payload.body {
-            Body::Inline(inline) => (inline.words(), payload.body.len()),
-            Body::Block(_) => (&[][..], 0),
+        let (inline, inline_len) = match payload.place() {
+            Ok(_) => (&[][..], 0),
+            Err(words) => (words, payload.body().len()),
         };
         let mut head = wire::head(header, inline_len);
         manifest.describe_in(&mut head);
@@ -107,19 +106,26 @@ impl Link {
         self.inlets[lane as usize].is_ready()
     }
 
-    /// Takes the next frame of `lane`. After an error the link is of no further use.
-    #[inline]
-    pub fn receive(&mut self, lane: Lane) -> Result<Option<Frame>> {
+    /// Takes the next frame of `lane`, putting its contents in `payload`.
+    /// After an error the link is of no further use.
+    #[inline(always)]
+    pub fn receive(&mut self, lane: Lane, payload: &mut Payload) -> Result<Option<Header>> {
         let inlet = &mut self.inlets[lane as usize];
-        let popped = inlet.pop(|record| wire::read(record, &mut self.courier));
+        let popped = inlet.pop(|record| wire::read(record, payload, &mut self.courier));
         if inlet.take_room_made() {
             self.due.add(Bell::SERVICE);
         }
         match popped? {
             Some(None) => Err(Error::malformed("a frame is shorter than a header")),
-            Some(frame) => Ok(frame),
+            Some(header) => Ok(header),
             None => Ok(None),
         }
+    }
+
+    /// Wakes a sleeper that was left waiting for more [`Urgency::Batchable`] frames in `lane`.
+    #[inline]
+    pub fn end_batch(&mut self, lane: Lane) {
+        self.outlets[lane as usize].end_batch(&mut self.due);
     }
 
     /// The peer's bells that must be rung for what was done since the last call.

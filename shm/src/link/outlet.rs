@@ -33,13 +33,25 @@ impl Outlet {
     }
 
     /// Publishes a record now, if there is room and nothing is waiting before it.
-    #[inline]
-    pub fn try_send(&mut self, parts: [&[u64]; 3], urgency: Urgency, due: &mut Due) -> bool {
+    #[inline(always)]
+    pub fn try_send<const N: usize>(
+        &mut self,
+        parts: [&[u64]; N],
+        urgency: Urgency,
+        due: &mut Due,
+    ) -> bool {
         let sent = !self.has_backlog() && self.producer.try_push(parts);
         if sent && let Some(bell) = self.ringer.published(urgency) {
             due.add(bell);
         }
         sent
+    }
+
+    #[inline]
+    pub fn end_batch(&mut self, due: &mut Due) {
+        if let Some(bell) = self.ringer.end_batch() {
+            due.add(bell);
+        }
     }
 
     #[cold]
@@ -78,6 +90,7 @@ impl Outlet {
         }
         if !self.has_backlog() {
             self.producer.want_room(false);
+            self.end_batch(due);
         } else if must_tell_if_full && self.is_drainable {
             due.add(Bell::SERVICE);
         }

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use smallvec::SmallVec;
 
 use super::courier::{Courier, Descriptor, Grant};
-use crate::frame::{Attachment, Body, Frame, Header, INLINE_LIMIT, Inline, Payload};
+use crate::frame::{Attachment, Header, INLINE_LIMIT, Payload};
 use crate::sync::AtomicU64;
 use crate::{Error, Result};
 
@@ -38,11 +38,11 @@ pub struct Manifest {
 impl Manifest {
     pub fn new(payload: &Payload, courier: &mut Courier) -> Result<Self> {
         let mut manifest = Self::default();
-        if let Body::Block(bytes) = &payload.body {
+        if let Ok(bytes) = payload.place() {
             manifest.push(courier.grant_bytes(bytes)?);
             manifest.shape |= BODY_IN_BLOCK;
         }
-        for attachment in &payload.attachments {
+        for attachment in payload.attachments() {
             manifest.push(courier.grant_attachment(attachment)?);
         }
         if manifest.descriptors.len() > INLINE_DESCRIPTORS {
@@ -69,41 +69,39 @@ impl Manifest {
 }
 
 /// Copies a frame out of its record. `None` if the record is too short to have a header.
-#[inline]
-pub fn read(record: &[AtomicU64], courier: &mut Courier) -> Option<Frame> {
+#[inline(always)]
+pub fn read(record: &[AtomicU64], payload: &mut Payload, courier: &mut Courier) -> Option<Header> {
     let ([call, task, shape], rest) = record.split_first_chunk()?;
     let shape = shape.load(Relaxed);
-    let header = Header {
+    let inline_len = usize::from((shape >> 32) as u16);
+    let descriptor_words = usize::from((shape >> 48) as u8) * 4;
+    payload.clear();
+    if inline_len <= INLINE_LIMIT && rest.len() == descriptor_words + inline_len.div_ceil(8) {
+        let (descriptors, body) = rest.split_at(descriptor_words);
+        let words = bytemuck::cast_slice_mut::<_, u64>(payload.grow_to(inline_len));
+        words.iter_mut().zip(body).for_each(|(word, source)| *word = source.load(Relaxed));
+        if shape >> 48 != 0 {
+            read_blocks(shape, descriptors, payload, courier)
+                .unwrap_or_else(|it| payload.set_lost(it));
+        }
+    } else {
+        payload.set_lost(Error::malformed("the lengths in a frame's header do not add up"));
+    }
+    Some(Header {
         kind: shape as u8,
         flags: (shape >> 8) as u8,
         depth: (shape >> 16) as u16,
         call: call.load(Relaxed),
         task: task.load(Relaxed),
-    };
-    let inline_len = usize::from((shape >> 32) as u16);
-    let descriptor_words = usize::from((shape >> 48) as u8) * 4;
-    if inline_len > INLINE_LIMIT || rest.len() != descriptor_words + inline_len.div_ceil(8) {
-        let payload = Err(Error::malformed("the lengths in a frame's header do not add up"));
-        return Some(Frame { header, payload });
-    }
-    let (descriptors, body) = rest.split_at(descriptor_words);
-    let mut inline = Inline::zeroed(inline_len);
-    for (word, source) in inline.words_mut().iter_mut().zip(body) {
-        *word = source.load(Relaxed);
-    }
-    let payload = match shape >> 48 {
-        0 => Ok(Payload { body: Body::Inline(inline), attachments: Vec::new() }),
-        _ => read_blocks(shape, descriptors, inline, courier),
-    };
-    Some(Frame { header, payload })
+    })
 }
 
 fn read_blocks(
     shape: u64,
     words: &[AtomicU64],
-    inline: Inline,
+    payload: &mut Payload,
     courier: &mut Courier,
-) -> Result<Payload> {
+) -> Result<()> {
     let load = |words: &[AtomicU64; 4]| words.each_ref().map(|word| word.load(Relaxed));
     let mut attachments = accept_all(words.as_chunks().0.iter().map(load), courier)?;
     if shape & LIST_IN_BLOCK != 0 {
@@ -112,11 +110,11 @@ fn read_blocks(
             .map_err(|_| Error::malformed("a list of attachments is cut short"))?;
         attachments = accept_all(descriptors.iter().copied(), courier)?;
     }
-    let body = match shape & BODY_IN_BLOCK {
-        0 => Body::Inline(inline),
-        _ => Body::Block(take_first_block(&mut attachments)?),
-    };
-    Ok(Payload { body, attachments })
+    if shape & BODY_IN_BLOCK != 0 {
+        payload.set_block(take_first_block(&mut attachments)?);
+    }
+    payload.attach(attachments);
+    Ok(())
 }
 
 /// Goes on after a failure, because each hold must be taken over in order to be released.
