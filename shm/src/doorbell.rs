@@ -195,7 +195,7 @@ impl Ringer {
     }
 
     /// Call after publishing a record. Returns the bell that must be rung, if any.
-    #[inline]
+    #[inline(always)]
     pub fn published(&mut self, urgency: Urgency) -> Option<Bell> {
         // SeqCst: [sleep]
         fence(SeqCst);

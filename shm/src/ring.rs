@@ -14,7 +14,7 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
-use crate::sync::{AtomicU64, Atomics, fence};
+use crate::sync::{AtomicU64, Atomics, fence, prefetch};
 use crate::{Error, Result};
 
 /// The words in a cache line.
@@ -28,6 +28,9 @@ const FREED: usize = 0;
 const WANTS_ROOM: usize = 1;
 /// Lines consumed, for the consumer's own [`Probe`]s. Two lines away: CPUs fetch lines in pairs.
 const HEAD: usize = 2 * LINE;
+
+/// How many lines ahead the ends fetch, so that a stream of records does not wait for each line.
+const AHEAD: u64 = 4;
 
 /// The length in a padding stamp.
 const PADDING: u32 = u32::MAX;
@@ -63,11 +66,16 @@ impl Ring {
         position as usize & (self.lines() - 1)
     }
 
+    #[inline]
+    fn first_word(&self, position: u64) -> &AtomicU64 {
+        &self.words[self.line_at(position) * LINE]
+    }
+
     /// The length in the stamp at `position`, if a record has been published there.
     #[inline(always)]
     fn published_at(&self, position: u64) -> Option<u32> {
         // Acquire: [record]
-        let found = self.words[self.line_at(position) * LINE].load(Acquire);
+        let found = self.first_word(position).load(Acquire);
         (found >> 32 == stamp(position, 0) >> 32).then_some(found as u32)
     }
 }
@@ -119,6 +127,9 @@ impl Producer {
             at += part.len();
         }
         self.publish(lines, len as u32);
+        if self.tail + AHEAD - self.freed < self.ring.lines() as u64 {
+            prefetch(self.ring.first_word(self.tail + AHEAD), true);
+        }
         true
     }
 
@@ -196,6 +207,13 @@ impl Consumer {
             self.advance(lines_for(len as usize));
             return Ok(Some(value));
         }
+    }
+
+    /// Fetches a record further on. It pays only while many are waiting: otherwise it takes a line
+    /// from the producer just before that writes to it.
+    #[inline]
+    pub fn read_ahead(&self) {
+        prefetch(self.ring.first_word(self.head + AHEAD), false);
     }
 
     /// Whether, since the last call, room was made for a producer that waits for it.

@@ -1,5 +1,6 @@
 //! Atomics and futexes, or loom's models of them, so that loom checks the real protocols.
 
+use std::arch::asm;
 use std::ops::{Deref, Range};
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -102,5 +103,32 @@ pub mod futex {
     pub fn wake(_: &super::AtomicU32) {
         let _queue = KERNEL.0.lock().unwrap();
         KERNEL.1.notify_all();
+    }
+}
+
+/// Asks for the cache line of `word` early, in a state that allows writing if `for_writing`.
+#[inline(always)]
+pub fn prefetch(word: &AtomicU64, for_writing: bool) {
+    let address = std::ptr::from_ref(word);
+    // SAFETY: a prefetch is only a hint; it neither faults nor changes memory.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        match for_writing {
+            true => {
+                asm!("prefetchw [{}]", in(reg) address, options(nostack, readonly, preserves_flags))
+            }
+            false => {
+                asm!("prefetcht0 [{}]", in(reg) address, options(nostack, readonly, preserves_flags))
+            }
+        }
+        #[cfg(target_arch = "aarch64")]
+        match for_writing {
+            true => {
+                asm!("prfm pstl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags))
+            }
+            false => {
+                asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags))
+            }
+        }
     }
 }

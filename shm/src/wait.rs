@@ -58,10 +58,18 @@ pub fn allow_moves() {
     CROWDED_SLEEPS.set(Some(0));
 }
 
+/// Lets a microsecond or two pass without touching shared memory.
+pub fn lag_behind() {
+    (0..POLLS).for_each(|_| std::hint::spin_loop());
+}
+
 fn count_crowded_sleep(crowded: bool) {
     let Some(count) = CROWDED_SLEEPS.get() else { return };
     CROWDED_SLEEPS.set(Some(if crowded { (count + 1) % MOVE_AFTER } else { 0 }));
-    if crowded && count + 1 == MOVE_AFTER && let Ok(allowed) = sched_getaffinity(None) {
+    if crowded
+        && count + 1 == MOVE_AFTER
+        && let Ok(allowed) = sched_getaffinity(None)
+    {
         let mut others = allowed;
         others.unset(sched_getcpu());
         if others.count() > 0 && sched_setaffinity(None, &others).is_ok() {
@@ -89,7 +97,7 @@ impl Vigil {
 
     /// Polls for a microsecond or two, or until `stirred` is true, which it returns.
     /// `crowded` says that the peer shares this CPU.
-    #[inline]
+    #[inline(always)]
     pub fn watch(&self, crowded: bool, stirred: impl Fn() -> bool) -> bool {
         if self.policy == WaitPolicy::Spin || !(crowded || self.allowance().is_zero()) {
             for _ in 0..POLLS {

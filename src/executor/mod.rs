@@ -82,6 +82,10 @@ impl Executor {
 
     #[inline]
     fn wait(&self, thread: usize, job: &mut Frame) -> Work {
+        if job.header.flags & flag::STREAMED != 0 {
+            // Polling right behind the caller would take each line from it while it writes there.
+            ringleader_shm::wait::lag_behind();
+        }
         let _turn = (self.peer.node.rules.threads > 1).then(|| lock(&self.turn));
         self.peer.next_work(thread, job)
     }

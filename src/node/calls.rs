@@ -85,6 +85,12 @@ impl Calls {
         self.open
     }
 
+    /// Whether so many calls are open that frames come and go in runs.
+    #[inline]
+    pub fn is_streaming(&self) -> bool {
+        self.open >= 32
+    }
+
     /// The id that the next [`Self::insert`] will use.
     #[inline]
     pub fn next_id(&self) -> CallId {

@@ -170,6 +170,11 @@ impl Session<'_> {
                 self.stir();
                 continue;
             }
+            if flags & flag::STREAMED != 0
+                && let Some(link) = &self.state.link
+            {
+                link.read_ahead(Lane::Jobs);
+            }
             let started = if flags & flag::TIMED == 0 { 0 } else { monotonic_nanos() };
             self.peer.port.post_note(executor, Note { call, started });
             // A job that was cancelled before this point never runs.

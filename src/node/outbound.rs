@@ -53,6 +53,9 @@ impl Peer {
             let refusal = state.refusal.clone().unwrap_or_else(super::shut_down);
             return Err(Refusal::Gone(describe(refusal)));
         };
+        if state.calls.is_streaming() {
+            flags |= flag::STREAMED;
+        }
         let call = state.calls.next_id();
         let header = Header { kind: kind::JOB, flags, depth: 0, call: call.0, task: task_id };
         if let Err(error) = link.send(Lane::Jobs, &header, payload, Urgency::Prompt) {

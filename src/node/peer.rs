@@ -1,5 +1,6 @@
 //! Another process, as this one sees it: a link, the calls made to it and the jobs from it.
 
+use std::mem::ManuallyDrop;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::task::Waker;
@@ -103,7 +104,12 @@ impl Peer {
 
     #[inline]
     pub(super) fn lock(&self) -> Session<'_> {
-        let later = Later { peer: self, due: Due::default(), waker: None, rare: None };
+        let later = Later {
+            peer: self,
+            due: Due::default(),
+            waker: ManuallyDrop::new(None),
+            rare: ManuallyDrop::new(None),
+        };
         Session { peer: self, state: lock(&self.state), later }
     }
 
@@ -211,7 +217,12 @@ impl Session<'_> {
 
     #[inline(always)]
     pub fn receive(&mut self, lane: Lane, payload: &mut Payload) -> Option<Header> {
-        match self.state.link.as_mut()?.receive(lane, payload) {
+        let State { link, calls, .. } = &mut *self.state;
+        let link = link.as_mut()?;
+        if lane == Lane::Express && calls.is_streaming() {
+            link.read_ahead(lane);
+        }
+        match link.receive(lane, payload) {
             Ok(header) => header,
             Err(error) => {
                 self.break_off(&error);
@@ -300,7 +311,7 @@ impl Session<'_> {
 }
 
 impl Drop for Session<'_> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         if let Some(link) = &mut self.state.link {
             self.later.due = link.take_due();
@@ -313,8 +324,9 @@ pub(super) struct Later<'a> {
     peer: &'a Peer,
     due: Due,
     /// One is common, and must not cost an allocation.
-    waker: Option<Waker>,
-    rare: Option<Box<Rare>>,
+    waker: ManuallyDrop<Option<Waker>>,
+    /// `run` empties both, so they need no drop code of their own on the dispatch path.
+    rare: ManuallyDrop<Option<Box<Rare>>>,
 }
 
 type Chore = Box<dyn FnOnce(&Peer)>;
@@ -330,8 +342,8 @@ impl Later<'_> {
     #[inline]
     pub fn wake(&mut self, wakers: impl IntoIterator<Item = Waker>) {
         for waker in wakers {
-            match self.waker {
-                None => self.waker = Some(waker),
+            match *self.waker {
+                None => *self.waker = Some(waker),
                 Some(_) => self.rare.get_or_insert_default().wakers.push(waker),
             }
         }
@@ -362,7 +374,7 @@ impl Later<'_> {
 }
 
 impl Drop for Later<'_> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         if !self.due.is_empty() || self.waker.is_some() || self.rare.is_some() {
             self.run();

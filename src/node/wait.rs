@@ -50,7 +50,7 @@ fn is_crowded(condition: &impl Condition) -> bool {
 
 impl Node {
     /// Waits for `condition`, until `deadline` if there is one.
-    #[inline]
+    #[inline(always)]
     pub fn wait<C: Condition>(
         &self,
         mut condition: C,
@@ -98,7 +98,9 @@ impl Node {
     #[cold]
     fn sleep<C: Condition>(
         &self,
-        condition: &mut C, vigil: &mut Vigil, patience: u32,
+        condition: &mut C,
+        vigil: &mut Vigil,
+        patience: u32,
         end: Option<Instant>,
     ) -> Option<C::Output> {
         let timeout = end.map(|end| end.saturating_duration_since(Instant::now()));

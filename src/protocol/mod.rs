@@ -39,6 +39,8 @@ pub(crate) mod flag {
     pub const MOVABLE: u8 = 4;
     /// On a job: it prepares the worker, and does not count towards its retirement.
     pub const SETUP: u8 = 8;
+    /// On a job: its caller has many in flight, and cares more for their rate than for each one.
+    pub const STREAMED: u8 = 16;
     /// On a revocation: if the job has started, tell it to stop.
     pub const CANCEL: u8 = 1;
 }

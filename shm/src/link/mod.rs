@@ -122,6 +122,12 @@ impl Link {
         }
     }
 
+    /// Says that more frames are probably waiting in `lane`.
+    #[inline]
+    pub fn read_ahead(&self, lane: Lane) {
+        self.inlets[lane as usize].read_ahead();
+    }
+
     /// Wakes a sleeper that was left waiting for more [`Urgency::Batchable`] frames in `lane`.
     #[inline]
     pub fn end_batch(&mut self, lane: Lane) {
