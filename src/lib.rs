@@ -110,3 +110,18 @@ pub mod __private {
     pub use crate::task::registry::{LAYOUTS, TASKS, Task};
     pub use crate::task::state::{Loan, keep};
 }
+
+/// Property tests give the same cases on every run.
+#[cfg(test)]
+fn seeded(cases: u32) -> proptest::test_runner::Config {
+    #[path = "../tests/support/mod.rs"]
+    mod support;
+    support::watchdog();
+    let rng_seed = proptest::test_runner::RngSeed::Fixed(1);
+    proptest::test_runner::Config {
+        cases,
+        rng_seed,
+        failure_persistence: None,
+        ..Default::default()
+    }
+}

@@ -1,6 +1,6 @@
 //! Sorts a task's parameters by how they travel.
 
-use proc_macro2::{TokenStream, TokenTree};
+use proc_macro2::{Span, TokenStream, TokenTree};
 use quote::{quote, quote_spanned};
 use syn::spanned::Spanned;
 use syn::{Attribute, Error, FnArg, Ident, Type, TypeReference};
@@ -73,21 +73,21 @@ impl<'a> Parameter<'a> {
         }
     }
 
-    /// How it travels, if it does.
-    pub fn passage(&self, name: &Ident) -> Option<Passage> {
-        let private = quote!(::ringleader::__private);
+    /// How it travels, if it does. Errors about that are shown at `span`.
+    pub fn passage(&self, name: &Ident, span: Span) -> Option<Passage> {
+        let private = quote_spanned!(span=> ::ringleader::__private);
         let (marker, taken, lent) = match *self {
             Self::Owned(ty) => {
                 let wrapper = spelling::path_wrapper(ty).unwrap_or_else(spelling::identity);
-                (quote!(#private::Owned<#ty, #wrapper>), quote!(#ty), quote!(&#name))
+                (quote_spanned!(span=> #private::Owned<#ty, #wrapper>), quote!(#ty), quote!(&#name))
             }
             Self::Borrowed(ty) => (
-                quote!(#private::Borrowed<#ty>),
+                quote_spanned!(span=> #private::Borrowed<#ty>),
                 quote!(impl ::core::convert::AsRef<#ty> + ::core::marker::Send + 'job),
                 quote!(::core::convert::AsRef::<#ty>::as_ref(&#name)),
             ),
             Self::InPlace(ty) => (
-                quote!(#private::InPlace<#ty>),
+                quote_spanned!(span=> #private::InPlace<#ty>),
                 quote!(impl ::core::borrow::Borrow<#ty> + ::core::marker::Send + 'job),
                 quote!(::core::borrow::Borrow::<#ty>::borrow(&#name)),
             ),

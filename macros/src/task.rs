@@ -67,13 +67,17 @@ pub fn expand(options: TokenStream, item: TokenStream) -> syn::Result<TokenStrea
     let names = signature.inputs.iter().enumerate().map(|(at, it)| variable_for(at, it, name));
     let (mut markers, mut lent, mut pattern) = (quote!(()), quote!(()), quote!(()));
     let (mut taken, mut arguments, mut travelling) = (Vec::new(), Vec::new(), Vec::new());
+    let mut checks = Vec::new();
     for ((parameter, variable), input) in parameters.iter().zip(names).zip(&signature.inputs).rev()
     {
         arguments.insert(0, parameter.argument(&variable));
-        let (Some(passage), FnArg::Typed(input)) = (parameter.passage(&variable), input) else {
-            continue;
-        };
+        let FnArg::Typed(input) = input else { continue };
+        let Some(passage) = parameter.passage(&variable, input.ty.span()) else { continue };
         let (marker, ty, source) = (passage.marker, passage.taken, passage.lent);
+        checks.insert(
+            0,
+            quote_spanned!(input.ty.span()=> ::ringleader::__private::check::<#marker>();),
+        );
         markers = quote!((#marker, #markers));
         lent = quote!((#source, #lent));
         pattern = quote!((#variable, #pattern));
@@ -103,6 +107,7 @@ pub fn expand(options: TokenStream, item: TokenStream) -> syn::Result<TokenStrea
 
         #[allow(clippy::too_many_arguments, clippy::type_complexity, deprecated)]
         const _: () = {
+            #(#checks)*
             static __TASK: #private::Task = #private::Task::new(
                 || #task_name,
                 (::core::file!(), ::core::line!(), ::core::column!()),

@@ -232,7 +232,7 @@ where
         DEPTH.set(DEPTH.get() + 1);
         let _level = Level;
         if DEPTH.get() > MAX_DEPTH {
-            return Err(refuse_size(format!("it is nested more than {MAX_DEPTH} deep")));
+            return Err(refuse_size(super::too_deep()));
         }
         W::serialize_with(field, to)
     }

@@ -75,6 +75,10 @@ fn refuse_size<E: Source>(why: impl Into<String>) -> E {
     E::new(OverLimit(why.into()))
 }
 
+fn too_deep() -> String {
+    format!("it is nested more than {MAX_DEPTH} deep")
+}
+
 /// An error that rkyv can carry.
 #[cold]
 pub(crate) fn refuse<E: Source>(why: impl Into<String>) -> E {
@@ -83,6 +87,12 @@ pub(crate) fn refuse<E: Source>(why: impl Into<String>) -> E {
 
 #[cold]
 fn explain(error: BoxedError) -> Error {
+    // Rkyv names this cause only in the innermost of the notes that it wraps an error in.
+    let chain = std::iter::successors(Some(BoxedError::inner(&error)), |it| it.source());
+    let innermost_note = chain.filter(|it| it.source().is_some()).last();
+    if innermost_note.is_some_and(|note| format!("{note:#}").contains("maximum subtree depth")) {
+        return Error::new(ErrorKind::TooLarge, too_deep());
+    }
     let is_over_limit = BoxedError::inner(&error).is::<OverLimit>();
     let kind = if is_over_limit { ErrorKind::TooLarge } else { ErrorKind::Invalid };
     Error::new(kind, error.to_string())

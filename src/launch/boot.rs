@@ -1,6 +1,5 @@
 //! The worker's side of starting: it answers the greeting, serves, and exits.
 
-use std::ffi::CString;
 use std::os::fd::AsFd;
 
 use ringleader_shm::heap::Heap;
@@ -8,7 +7,8 @@ use ringleader_shm::link::Introduction;
 use ringleader_shm::roster::Key;
 use ringleader_shm::sys::{Message, Socket};
 use rustix::event::{PollFd, PollFlags, poll};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::process::{Resource, Rlimit, getpid, getrlimit, setrlimit};
+use rustix::thread::{sched_getaffinity, sched_setaffinity};
 
 use super::WorkerSettings;
 use crate::executor::{Executor, Retirement};
@@ -95,11 +95,11 @@ fn receive(socket: &Socket) -> Result<Message> {
 
 /// The service thread is running already, and stays unpinned: control must not wait behind a task.
 fn confine(settings: &WorkerSettings) -> Result<()> {
-    if let Ok(name) = CString::new(settings.name.as_str()) {
-        let _ = rustix::thread::set_name(&name);
-    }
+    // These name the main thread, which is what `ps` shows; under a test harness it is not this one.
+    let _ = std::fs::write("/proc/self/comm", &settings.name);
     if let Some(cpu) = settings.cpu {
         crate::pin_current_thread(cpu)?;
+        let _ = sched_getaffinity(None).and_then(|set| sched_setaffinity(Some(getpid()), &set));
     }
     if let Some(cap) = settings.memory_cap {
         let cap = Some(cap.min(getrlimit(Resource::Data).maximum.unwrap_or(u64::MAX)));

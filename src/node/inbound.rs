@@ -51,7 +51,7 @@ impl Peer {
         job: &mut Frame,
         outcome: Result<&mut Payload>,
     ) -> Option<Work> {
-        let mut session = self.answer_and_lock(executor, job.header.call, outcome);
+        let mut session = self.answer_and_lock(executor, &job.header, outcome);
         session.take_work(executor, job)
     }
 
@@ -62,26 +62,29 @@ impl Peer {
         job: &Frame,
         outcome: Result<&mut Payload>,
     ) {
-        self.answer_and_lock(executor, job.header.call, outcome).end_batch();
+        self.answer_and_lock(executor, &job.header, outcome).end_batch();
     }
 
     #[inline(always)]
     fn answer_and_lock(
         self: &Arc<Self>,
         executor: usize,
-        call: u64,
+        job: &Header,
         outcome: Result<&mut Payload>,
     ) -> Session<'_> {
         let mut session = self.lock();
-        let reply = Header { kind: kind::VALUE, call, ..Header::default() };
+        // The end of a reported job ends its events, which someone may be waiting for.
+        let urgency =
+            if job.flags & flag::REPORTED == 0 { Urgency::Batchable } else { Urgency::Urgent };
+        let reply = Header { kind: kind::VALUE, call: job.call, ..Header::default() };
         let sent = outcome.and_then(|payload| {
-            let sent = session.send(&reply, payload, Urgency::Batchable);
+            let sent = session.send(&reply, payload, urgency);
             payload.clear();
             sent.map_err(|error| error.during("cannot send its result"))
         });
         if let Err(error) = sent {
             drop(session);
-            self.send_failure(call, &error);
+            self.send_failure(job.call, &error);
             session = self.lock();
         }
         if session.state.link.as_ref().is_some_and(|link| link.has_backlog(Lane::Express)) {

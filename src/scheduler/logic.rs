@@ -204,16 +204,31 @@ impl<J> Scheduler<J> {
                 Ending::Finished(Ok(payload)) => {
                     world.end(self.jobs.remove(key.index()).job, Some(worker), Ok(payload));
                 }
+                // The cause says more than that the pool is closed.
+                Ending::Finished(Err(error)) | Ending::Returned(error)
+                    if error.ended_worker() && self.depends_on(worker) =>
+                {
+                    world.end(self.jobs.remove(key.index()).job, Some(worker), Err(error));
+                }
                 Ending::Finished(Err(error)) => self.failed(key, worker, error, now, world),
                 Ending::Returned(_) if self.jobs[key.index()].is_cancelled => {
                     self.end_unplaced(key, Stop::Cancel.error(), world);
                 }
-                Ending::Returned(_) => self.enqueue(key),
+                Ending::Returned(_) => {
+                    // The worker that it failed on is better than waiting behind a slow job.
+                    self.jobs[key.index()].failed_on = None;
+                    self.enqueue(key);
+                }
             }
         }
         self.members[at].resize_window(now);
         self.settle(world);
         self.steal(false, world);
+    }
+
+    /// Whether it has no other worker, and can expect none.
+    fn depends_on(&self, worker: WorkerId) -> bool {
+        matches!(self.outlook, Outlook::Fixed) && self.workers().all(|other| other == worker)
     }
 
     fn failed(
@@ -228,10 +243,7 @@ impl<J> Scheduler<J> {
         let has_time = |terms: &&mut Terms| terms.deadline.is_none_or(|deadline| now < deadline);
         let terms = entry.terms.as_deref_mut().filter(has_time).filter(|_| !entry.is_cancelled);
         let retry = terms.and_then(|terms| Some((terms.retry.after(&error)?, terms.deadline)));
-        let is_hopeless = self.members.iter().all(|member| !member.accepts || member.id == worker)
-            && !matches!(self.outlook, Outlook::Hopeful)
-            && error.ended_worker();
-        let Some((pause, deadline)) = retry.filter(|_| !is_hopeless) else {
+        let Some((pause, deadline)) = retry else {
             return world.end(self.jobs.remove(key.index()).job, Some(worker), Err(error));
         };
         (entry.placed, entry.failed_on) = (None, Some(worker));

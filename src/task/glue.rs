@@ -38,6 +38,9 @@ pub fn reply<T: Travels<W>, W: 'static>(value: T, reply: &mut Payload) -> Result
         .map_err(|error| error.during("cannot encode its result"))
 }
 
+/// Compiles only for a fit parameter, so that an error points at that one and not only at the task.
+pub const fn check<P: Parameter>() {}
+
 /// Finds a `Result` by its type: the inherent constant hides the trait's.
 pub struct Probe<R: ?Sized>(PhantomData<R>);
 

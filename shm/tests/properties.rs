@@ -1,0 +1,171 @@
+//! The ring and the heap against simple models, with a fixed seed.
+
+#![cfg(not(loom))]
+
+use std::collections::VecDeque;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use ringleader_shm::doorbell::Urgency;
+use ringleader_shm::frame::{Attachment, Header, Payload};
+use ringleader_shm::heap::{Bytes, Heap};
+use ringleader_shm::link::{Endpoint, Introduction, Lane, Link};
+use ringleader_shm::ring::{CONTROL_WORDS, Consumer, LINE, Producer, Ring};
+use ringleader_shm::sys::Socket;
+use ringleader_shm::{Atomics, Error};
+
+const LINES: usize = 16;
+
+#[path = "../../tests/support/mod.rs"]
+mod support;
+
+fn config(cases: u32) -> ProptestConfig {
+    support::watchdog();
+    ProptestConfig {
+        cases,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Default::default()
+    }
+}
+
+/// Often one that could be mistaken for a stamp.
+fn word() -> impl Strategy<Value = u64> + Clone {
+    prop_oneof![
+        any::<u64>(),
+        (0..150_u64, 0..40_u64).prop_map(|(at, len)| 1 << 63 | at << 32 | len)
+    ]
+}
+
+fn connect(heaps: [&Arc<Heap>; 2]) -> [Link; 2] {
+    let ends = heaps.map(|heap| Endpoint::new(heap.clone()).unwrap());
+    let (first, file) = ends[0].offer().unwrap();
+    let second = ends[1].accept(file.as_fd().try_clone_to_owned().unwrap()).unwrap();
+    let [of_first, of_second] = [(0, &first), (1, &second)].map(|(at, half)| Introduction {
+        process: heaps[at].key(),
+        inbox: half.inbox(),
+        bells: ends[at].bell_file().try_clone_to_owned().unwrap(),
+    });
+    let sockets = Socket::pair().unwrap();
+    [first.join(sockets.0, of_second).unwrap().0, second.join(sockets.1, of_first).unwrap().0]
+}
+
+fn pass_on([sender, receiver]: &mut [Link; 2], bytes: Bytes) -> Bytes {
+    let mut payload = Payload::default();
+    payload.attach(vec![Attachment::Shared(bytes)]);
+    sender.send(Lane::Jobs, &Header::default(), &payload, Urgency::Prompt).unwrap();
+    receiver.receive(Lane::Jobs, &mut payload).unwrap().unwrap();
+    match payload.attachments() {
+        [Attachment::Shared(bytes)] => bytes.clone(),
+        other => panic!("{other:?}"),
+    }
+}
+
+#[derive(Debug, Clone)]
+enum Step {
+    Allocate {
+        len: usize,
+        zeroed: bool,
+    },
+    /// Sends a block on to the next process, and keeps it or not.
+    Forward {
+        which: usize,
+        keep: bool,
+    },
+    Drop(usize),
+}
+
+fn step() -> impl Strategy<Value = Step> {
+    let len = prop_oneof![4 => 0..3000_usize, 2 => 0..200_000_usize, 1 => 0..3_000_000_usize];
+    prop_oneof![
+        (len, any::<bool>()).prop_map(|(len, zeroed)| Step::Allocate { len, zeroed }),
+        any::<(usize, bool)>().prop_map(|(which, keep)| Step::Forward { which, keep }),
+        any::<usize>().prop_map(Step::Drop),
+    ]
+}
+
+proptest! {
+    #![proptest_config(config(200))]
+
+    #[test]
+    fn a_ring_is_a_queue(steps in vec(proptest::option::of(vec(word(), 0..LINES / 4 * LINE)), 0..200)) {
+        let ring = Ring::new(Atomics::private(CONTROL_WORDS), Atomics::private(LINES * LINE));
+        let (mut producer, mut consumer) = (Producer::new(ring.clone()), Consumer::new(ring));
+        let mut model = VecDeque::new();
+        for step in steps {
+            if let Some(record) = step {
+                let (head, tail) = record.split_at(record.len() / 3);
+                let has_fitted = producer.try_push([head, tail]);
+                prop_assert!(has_fitted || !model.is_empty());
+                model.extend(has_fitted.then_some(record));
+            } else {
+                let popped = consumer.pop(|words| words.iter().map(|it| it.load(Relaxed)).collect());
+                prop_assert_eq!(popped.unwrap(), model.pop_front());
+            }
+        }
+    }
+
+    #[test]
+    fn a_garbled_ring_gives_records_or_an_error_and_then_ends(words in vec(word(), LINES * LINE)) {
+        let memory = Atomics::private(LINES * LINE);
+        let mut consumer = Consumer::new(Ring::new(Atomics::private(CONTROL_WORDS), memory.clone()));
+        for (at, (slot, word)) in memory.iter().zip(words).enumerate() {
+            // Half of the stamps have the right position.
+            let placed = 1 << 63 | ((at / LINE) as u64) << 32 | (word as u32 as u64).wrapping_sub(1) as u32 as u64;
+            slot.store(if word & 4 == 0 { placed } else { word }, Relaxed);
+        }
+        let lengths: Vec<_> = std::iter::from_fn(|| consumer.pop(<[_]>::len).ok()?).take(2 * LINES).collect();
+        prop_assert!(lengths.len() < 2 * LINES && lengths.iter().all(|&len| len < LINES / 4 * LINE));
+    }
+}
+
+proptest! {
+    #![proptest_config(config(48))]
+
+    #[test]
+    fn blocks_stay_whole_while_anyone_holds_them_and_all_come_back(steps in vec(step(), 0..150)) {
+        const LIMIT: usize = 6 << 20;
+        let maker = Heap::found().unwrap();
+        maker.set_limit(LIMIT);
+        let seats = [(); 2].map(|()| maker.admit().unwrap());
+        let join = |at: usize| Heap::join(maker.roster_file().try_clone_to_owned().unwrap(), seats[at].key());
+        let heaps = [maker.clone(), join(0).unwrap(), join(1).unwrap()];
+        let mut links = [0, 1, 2].map(|at| connect([&heaps[at], &heaps[(at + 1) % 3]]));
+
+        // Each with its holder and the step that made it.
+        let mut held: Vec<(Bytes, usize, usize)> = Vec::new();
+        let is_filled = |bytes: &[u8], byte| bytes == vec![byte; bytes.len()];
+        let size = |len: usize| len.max(1).next_multiple_of(256);
+        for (serial, step) in steps.into_iter().enumerate() {
+            let blocks: std::collections::BTreeMap<_, _> = held.iter().map(|it| (it.2, size(it.0.len()))).collect();
+            let taken: usize = blocks.values().sum();
+            match step {
+                Step::Allocate { len, zeroed } => match if zeroed { maker.allocate_zeroed(len) } else { maker.allocate(len) } {
+                    Ok(mut bytes) => {
+                        prop_assert!(taken + size(len) <= LIMIT && (!zeroed || is_filled(&bytes, 0)));
+                        bytes.fill(serial as u8 + 1);
+                        held.push((bytes.freeze(), 0, serial));
+                    }
+                    Err(error) => prop_assert!(matches!(error, Error::Exhausted(_)) && taken + size(len) > LIMIT),
+                },
+                _ if held.is_empty() => {}
+                Step::Forward { which, keep } => {
+                    let (bytes, holder, made) = held.swap_remove(which % held.len());
+                    held.extend(keep.then(|| (bytes.clone(), holder, made)));
+                    held.push((pass_on(&mut links[holder], bytes), (holder + 1) % 3, made));
+                }
+                Step::Drop(which) => {
+                    let (bytes, _, made) = held.swap_remove(which % held.len());
+                    prop_assert!(is_filled(&bytes, made as u8 + 1));
+                }
+            }
+        }
+        prop_assert!(held.drain(..).all(|(bytes, _, made)| is_filled(&bytes, made as u8 + 1)));
+        let usage = maker.usage();
+        prop_assert!(usage.held == 0 && usage.cached <= LIMIT, "{usage:?}");
+    }
+}

@@ -1,0 +1,196 @@
+//! The tasks and helpers that many tests use.
+
+use std::fs::File;
+use std::io::Read;
+use std::os::unix::process::ExitStatusExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::Duration;
+
+pub use ringleader::{
+    Buffer, BufferMut, Cluster, ClusterBuilder, Context, Error, ErrorKind, Job, Worker, data, task,
+};
+pub use rustix::process::Signal;
+
+pub use crate::support::*;
+
+pub const MIB: usize = 1 << 20;
+/// Longer than any test runs.
+pub const NEVER: Duration = Duration::from_secs(3600);
+pub const BRIEF: Duration = Duration::from_millis(20);
+
+/// Arms the watchdog too. The graces never end, unless a test is about them.
+pub fn builder(workers: usize) -> ClusterBuilder {
+    watchdog();
+    Cluster::builder().workers(workers).silence_output().cancel_grace(NEVER)
+}
+
+pub fn start(workers: usize) -> Cluster {
+    builder(workers).start().unwrap()
+}
+
+pub fn with_worker(builder: ClusterBuilder) -> (Cluster, Worker) {
+    let cluster = builder.start().unwrap();
+    let worker = cluster.workers()[0].clone();
+    (cluster, worker)
+}
+
+pub fn one_worker() -> (Cluster, Worker) {
+    with_worker(builder(1))
+}
+
+#[track_caller]
+pub fn fails<T>(result: ringleader::Result<T>, kind: ErrorKind, parts: &[&str]) -> Error {
+    let Err(error) = result else { panic!("it did not fail with {kind:?}") };
+    assert_eq!(error.kind(), kind, "{error}");
+    assert_mentions(&error, parts);
+    error
+}
+
+pub fn signal_of(error: &Error) -> Option<i32> {
+    error.exit_status()?.signal()
+}
+
+/// Kills a worker, and waits until the cluster knows.
+pub fn kill(worker: &Worker) {
+    signal(worker.pid(), Signal::KILL);
+    until(|| !worker.is_alive());
+}
+
+/// Runs the calling test in a process of its own, for what concerns a whole process.
+pub fn alone<F: FnOnce()>(test: F) {
+    watchdog();
+    if std::env::var_os("ALONE").is_some() {
+        return test();
+    }
+    let path = std::any::type_name::<F>().trim_end_matches("::{{closure}}");
+    let mut command = Command::new(std::env::current_exe().unwrap());
+    command.args(["--exact", "--nocapture", path.split_once("::").unwrap().1]).env("ALONE", "1");
+    let output = command.output().unwrap();
+    let text =
+        [output.stdout, output.stderr].map(|it| String::from_utf8_lossy(&it).into_owned()).concat();
+    assert!(output.status.success() && text.contains("1 passed"), "{}\n{text}", output.status);
+}
+
+/// Holds a task until the test lets it go: a named pipe that the task reads to its end.
+pub struct Gate(tempfile::TempDir);
+
+impl Gate {
+    pub fn new() -> Self {
+        let gate = Self(tempfile::tempdir().unwrap());
+        rustix::fs::mkfifoat(rustix::fs::CWD, gate.path(), rustix::fs::Mode::RWXU).unwrap();
+        gate
+    }
+
+    pub fn path(&self) -> PathBuf {
+        self.0.path().join("gate")
+    }
+
+    pub fn job(&self) -> Job<'static, u32> {
+        pass::job(self.path())
+    }
+
+    /// Waits until a task is at the gate. Dropping the result lets it go.
+    pub fn arrival(&self) -> File {
+        File::options().write(true).open(self.path()).unwrap()
+    }
+}
+
+/// Returns the worker's pid.
+#[task]
+pub fn pass(gate: &Path) -> u32 {
+    File::open(gate).unwrap().read_to_end(&mut Vec::new()).unwrap();
+    std::process::id()
+}
+
+/// A file to which jobs add a line each time that they run.
+pub struct Log(tempfile::NamedTempFile);
+
+impl Log {
+    pub fn new() -> Self {
+        Self(tempfile::NamedTempFile::new().unwrap())
+    }
+
+    pub fn path(&self) -> &Path {
+        self.0.path()
+    }
+
+    pub fn job(&self, line: u64) -> Job<'static, usize> {
+        append::job(self.path().to_owned(), line)
+    }
+
+    pub fn lines(&self) -> Vec<u64> {
+        let text = std::fs::read_to_string(self.path()).unwrap();
+        text.lines().map(|line| line.parse().unwrap()).collect()
+    }
+}
+
+/// Returns how many lines there are now.
+#[task]
+pub fn append(log: &Path, line: u64) -> usize {
+    let mut file = File::options().append(true).open(log).unwrap();
+    std::io::Write::write_all(&mut file, format!("{line}\n").as_bytes()).unwrap();
+    std::fs::read_to_string(log).unwrap().lines().count()
+}
+
+#[task]
+pub fn add(a: u64, b: u64) -> u64 {
+    a + b
+}
+
+#[task]
+pub fn pid() -> u32 {
+    std::process::id()
+}
+
+#[task]
+pub fn echo_bytes(bytes: &[u8]) -> Vec<u8> {
+    bytes.to_vec()
+}
+
+#[task]
+pub fn filled(len: usize, byte: u8) -> Vec<u8> {
+    vec![byte; len]
+}
+
+#[task]
+pub fn new_buffer(len: usize, byte: u8) -> ringleader::Result<Buffer<u8>> {
+    let mut buffer = BufferMut::for_overwrite(len)?;
+    buffer.fill(byte);
+    Ok(buffer.freeze())
+}
+
+#[task]
+pub fn is_all(buffer: Buffer<u8>, byte: u8) -> bool {
+    buffer.chunks(4096).all(|chunk| chunk == &[byte; 4096][..chunk.len()])
+}
+
+#[task]
+pub fn crash() -> u64 {
+    std::process::abort()
+}
+
+#[task]
+pub fn hang() -> u64 {
+    loop {
+        std::thread::park();
+    }
+}
+
+/// Returns as soon as it is told to stop.
+#[task]
+pub fn until_cancelled(context: &Context) -> u64 {
+    until(|| context.is_cancelled());
+    0
+}
+
+/// Spawns a job and waits until it has started.
+pub fn started<T>(
+    spawn: impl FnOnce(Job<'static, T>) -> ringleader::Pending<T>,
+    job: Job<'static, T>,
+) -> ringleader::Pending<T> {
+    let (job, mut events) = job.with_events::<()>();
+    let pending = spawn(job);
+    events.next().unwrap().unwrap();
+    pending
+}

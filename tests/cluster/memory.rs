@@ -1,0 +1,248 @@
+//! Shared memory comes back after any death, stays whole while held, and respects limits.
+
+use std::os::unix::fs::MetadataExt;
+
+use ringleader::{heap_usage, set_heap_limit};
+use rustix::process::{Resource, Rlimit, setrlimit};
+
+use crate::common::*;
+
+fn descriptors() -> Vec<std::path::PathBuf> {
+    std::fs::read_dir("/proc/self/fd").unwrap().map(|entry| entry.unwrap().path()).collect()
+}
+
+fn mappings() -> usize {
+    std::fs::read_to_string("/proc/self/maps").unwrap().matches("ringleader-").count()
+}
+
+/// The memory that the heap segments which this process has open really take.
+fn segment_bytes() -> usize {
+    let is_segment = |fd: &_| {
+        std::fs::read_link(fd).is_ok_and(|it| it.to_string_lossy().contains("ringleader-heap"))
+    };
+    let segments = descriptors().into_iter().filter(is_segment);
+    segments.filter_map(|fd| fd.metadata().ok()).map(|it| it.blocks() as usize * 512).sum()
+}
+
+fn limit(resource: Resource, value: usize) {
+    setrlimit(resource, Rlimit { current: Some(value as u64), maximum: Some(value as u64) })
+        .unwrap();
+}
+
+#[task]
+fn hoard(buffer: Buffer<u8>) {
+    std::mem::forget(buffer);
+}
+
+#[task]
+fn held() -> usize {
+    heap_usage().unwrap().held
+}
+
+#[test]
+fn what_a_killed_worker_held_can_be_used_again() {
+    alone(|| {
+        set_heap_limit(10 * MIB).unwrap();
+        let (_cluster, worker) = one_worker();
+        worker.call(hoard::job(new_buffer(8 * MIB, 1).unwrap())).unwrap();
+        fails(new_buffer(8 * MIB, 2), ErrorKind::OutOfMemory, &["10485760"]);
+        kill(&worker);
+        new_buffer(8 * MIB, 2).unwrap();
+    });
+}
+
+#[test]
+fn a_worker_gets_back_what_another_worker_died_holding() {
+    let cluster = start(2);
+    let [maker, holder] = cluster.workers().try_into().unwrap();
+    holder.call(hoard::job(maker.call(new_buffer::job(MIB, 1)).unwrap())).unwrap();
+    assert_eq!(maker.call(held::job()).unwrap(), MIB);
+    kill(&holder);
+    assert_eq!(maker.call(held::job()).unwrap(), 0);
+}
+
+#[test]
+fn a_small_result_keeps_its_bytes_and_no_more_of_its_dead_maker() {
+    alone(|| {
+        let (_cluster, maker) = one_worker();
+        // The small one reuses the start of the large one's segment.
+        drop(maker.call(new_buffer::job(64 * MIB, 1)).unwrap());
+        let small = maker.call(new_buffer::job(5000, 2)).unwrap();
+        let middle = maker.call(new_buffer::job(16 * MIB, 3)).unwrap();
+        kill(&maker);
+        until(|| segment_bytes() < 17 * MIB);
+        assert!(is_all(middle, 3));
+        until(|| segment_bytes() < MIB);
+        assert!(is_all(small, 2));
+        until(|| segment_bytes() == 0);
+    });
+}
+
+#[test]
+fn results_of_many_dead_makers_take_few_descriptors_and_can_be_forwarded() {
+    alone(|| {
+        let cluster = builder(1).recycle_after(1).start().unwrap();
+        let results = cluster.pool().map((0..150).map(|n| new_buffer::job(5000, n)));
+        let buffers: Vec<_> = results.map(Result::unwrap).collect();
+        until(|| descriptors().len() < 70);
+        let (_other, reader) = one_worker();
+        assert!(
+            buffers.into_iter().zip(0..).all(|(it, n)| reader.call(is_all::job(it, n)).unwrap())
+        );
+    });
+}
+
+#[test]
+fn idle_memory_goes_back_to_the_system() {
+    alone(|| {
+        let (_cluster, worker) = one_worker();
+        worker.view(echo_bytes::job(vec![1; 8 * MIB])).unwrap();
+        assert!(segment_bytes() >= 8 * MIB);
+        until(|| segment_bytes() < 3 * MIB);
+    });
+}
+
+#[test]
+fn the_result_of_a_dropped_pending_is_freed() {
+    let (cluster, worker) = one_worker();
+    drop((worker.spawn(filled::job(MIB, 1)), cluster.pool().spawn(filled::job(MIB, 1))));
+    assert_eq!(worker.call(add::job(1, 2)).unwrap(), 3);
+    until(|| worker.call(held::job()).unwrap() == 0);
+}
+
+#[test]
+fn a_hundred_thousand_views_fit_in_256_descriptors() {
+    /// Text, because an unoptimised build checks the bytes of a vector one by one.
+    #[task]
+    fn page(n: usize) -> String {
+        format!("{n:8}").repeat(300)
+    }
+    alone(|| {
+        limit(Resource::Nofile, 256);
+        let (_cluster, worker) = one_worker();
+        let pending: Vec<_> = (0..100_000).map(|n| worker.spawn(page::job(n))).collect();
+        let views: Vec<_> = pending.into_iter().map(|it| it.into_view().unwrap()).collect();
+        assert!(views.iter().enumerate().all(|(n, view)| view.as_str() == page(n)));
+    });
+}
+
+#[test]
+fn a_limit_on_the_heap_is_exact_and_refuses_only_its_job() {
+    let (_cluster, worker) = with_worker(builder(1).heap_limit(MIB));
+    fails(worker.view(filled::job(MIB - 15, 1)), ErrorKind::TooLarge, &["result", "1048576"]);
+    let view = worker.view(filled::job(MIB - 16, 1)).unwrap();
+    fails(worker.view(filled::job(5000, 1)), ErrorKind::OutOfMemory, &["1048576"]);
+    drop(view);
+    assert_eq!(worker.view(filled::job(5000, 1)).unwrap().len(), 5000);
+    fails(BufferMut::<u64>::zeroed(usize::MAX), ErrorKind::TooLarge, &["overflow"]);
+    fails(BufferMut::<u8>::zeroed(usize::MAX), ErrorKind::TooLarge, &["limit"]);
+}
+
+#[test]
+fn large_payloads_never_touch_dev_shm() {
+    #[task]
+    fn backing(bytes: &[u8]) -> String {
+        let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+        let contains = |line: &&str| {
+            let mut bounds =
+                line.split(['-', ' ']).map(|it| usize::from_str_radix(it, 16).unwrap());
+            (bounds.next().unwrap()..bounds.next().unwrap()).contains(&bytes.as_ptr().addr())
+        };
+        assert!(!maps.contains("/dev/shm"));
+        maps.lines().find(contains).unwrap().to_owned()
+    }
+    let (_cluster, worker) = one_worker();
+    let line = worker.call(backing::job(vec![0; 200_000_000])).unwrap();
+    assert_mentions(line, &["r--s", "/memfd:ringleader-heap"]);
+}
+
+#[test]
+fn a_limit_on_file_size_is_an_error_and_not_a_signal() {
+    alone(|| {
+        limit(Resource::Fsize, 2 * MIB);
+        let (_cluster, worker) = one_worker();
+        assert_eq!(worker.view(echo_bytes::job(vec![1; MIB])).unwrap().len(), MIB);
+        fails(
+            worker.call(echo_bytes::job(vec![1; 3 * MIB])),
+            ErrorKind::OutOfMemory,
+            &["ulimit -f"],
+        );
+        limit(Resource::Fsize, 1000);
+        fails(builder(1).start(), ErrorKind::OutOfMemory, &["ulimit -f"]);
+    });
+}
+
+#[test]
+fn a_limit_on_address_space_is_an_error_on_either_side() {
+    #[task]
+    fn tighten() {
+        let used: usize = status_of(std::process::id(), "VmSize").parse().unwrap();
+        limit(Resource::As, used * 1024 + 300 * MIB);
+    }
+    alone(|| {
+        let (_cluster, worker) = one_worker();
+        worker.call(tighten::job()).unwrap();
+        let large = BufferMut::zeroed(1024 * MIB).unwrap().freeze();
+        fails(
+            worker.call(is_all::job(large, 0)),
+            ErrorKind::OutOfMemory,
+            &["worker 2", "ulimit -v"],
+        );
+        assert_eq!(heap_usage().unwrap().held, 0);
+        tighten();
+        fails(BufferMut::<u8>::zeroed(2048 * MIB), ErrorKind::OutOfMemory, &["ulimit -v"]);
+        assert_eq!(worker.call(add::job(1, 2)).unwrap(), 3);
+    });
+}
+
+#[test]
+fn running_out_of_descriptors_fails_one_call_and_no_later_one() {
+    alone(|| {
+        let (_cluster, worker) = one_worker();
+        limit(Resource::Nofile, 64);
+        let files: Vec<_> = std::iter::from_fn(|| std::fs::File::open("/dev/null").ok()).collect();
+        fails(worker.call(filled::job(5000, 1)), ErrorKind::OutOfMemory, &["ulimit -n"]);
+        drop(files);
+        assert_eq!(worker.call(filled::job(5000, 2)).unwrap(), [2; 5000]);
+    });
+}
+
+#[test]
+fn ten_thousand_crashes_leave_descriptors_mappings_and_memory_flat() {
+    #[task]
+    fn crash_holding(_: Buffer<u8>, n: u64) -> Buffer<u8> {
+        if n.is_multiple_of(11) { new_buffer(5000, 1).unwrap() } else { std::process::abort() }
+    }
+    alone(|| {
+        let cluster = start(2);
+        let resident = || status_of(std::process::id(), "VmRSS").parse::<usize>().unwrap() * 1024;
+        let run = |jobs: u64| {
+            let results = cluster
+                .pool()
+                .map((0..jobs).map(|n| Ok(crash_holding::job(new_buffer(5000, 1)?, n))));
+            let deaths = results
+                .filter(|it| it.as_ref().is_err_and(|it| it.kind() == ErrorKind::WorkerDied));
+            assert_eq!(deaths.count() as u64, jobs / 11 * 10);
+        };
+        run(550);
+        let before = resident();
+        run(10_450);
+        until(|| descriptors().len() < 40 && mappings() < 20 && heap_usage().unwrap().held == 0);
+        assert!(resident() < before + 8 * MIB, "{before} grew to {}", resident());
+    });
+}
+
+#[test]
+fn a_cluster_that_is_dropped_leaves_no_descriptor_mapping_or_thread() {
+    alone(|| {
+        let threads = || threads_of(std::process::id()).len();
+        heap_usage().unwrap();
+        let before = (descriptors().len(), mappings(), threads());
+        for workers in [0, 1, 3] {
+            let cluster = Cluster::builder().workers(workers).start().unwrap();
+            assert_eq!(cluster.pool().call(add::job(1, 2).timeout(NEVER)).unwrap(), 3);
+        }
+        // The executable stays open.
+        until(|| (descriptors().len() - 1, mappings(), threads()) == before);
+    });
+}

@@ -1,0 +1,18 @@
+//! An unsupported signature is a compile error that points at its cause and says what to write.
+
+mod support;
+
+/// The files in `ui/compiler` hold this compiler's wording around ours.
+const RECORDED_WITH: &str = "rustc 1.95.";
+
+#[test]
+fn unsupported_signatures_are_explained() {
+    // It compiles the dependencies anew, which the usual watchdog does not allow for.
+    support::watchdog_for(std::time::Duration::from_secs(1200));
+    let cases = trybuild::TestCases::new();
+    cases.compile_fail("tests/ui/*.rs");
+    let version = std::process::Command::new("rustc").arg("--version").output().unwrap().stdout;
+    if version.starts_with(RECORDED_WITH.as_bytes()) {
+        cases.compile_fail("tests/ui/compiler/*.rs");
+    }
+}

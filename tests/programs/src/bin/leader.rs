@@ -1,0 +1,93 @@
+//! A leader that does what its first argument says, for tests that watch it from outside.
+
+#![forbid(unsafe_code)]
+
+use std::process::Command;
+
+use ringleader::{Cluster, ClusterBuilder, Result, data, task};
+
+#[data]
+struct Point {
+    x: f32,
+    y: f32,
+}
+
+#[task(name = "first_x")]
+fn first_x(points: Vec<Point>) -> f32 {
+    points[0].x
+}
+
+#[task(name = "whose")]
+fn whose() -> std::io::Result<String> {
+    Ok("the leader's build".into())
+}
+
+#[task]
+fn only_here() {}
+
+#[task]
+fn start_sleep() -> std::io::Result<u32> {
+    Ok(Command::new("sleep").arg("1000").spawn()?.id())
+}
+
+#[task]
+fn stay_busy() {
+    loop {
+        std::hint::spin_loop();
+    }
+}
+
+#[task]
+fn speak() -> std::result::Result<(), &'static str> {
+    println!("to stdout");
+    eprint!("to stderr, unfinished");
+    Err("nobody is listening")
+}
+
+fn wait_for_line() {
+    let _ = std::io::stdin().read_line(&mut String::new());
+}
+
+fn one_worker() -> ClusterBuilder {
+    Cluster::builder().workers(1)
+}
+
+/// Prints the pids of three workers, of their children and of a worker that never greets.
+fn linger() -> Result<()> {
+    let cluster = Cluster::builder().workers(3).start()?;
+    cluster.workers().iter().for_each(|worker| println!("{}", worker.pid()));
+    for child in cluster.pool().broadcast(start_sleep::job()) {
+        println!("{}", child?);
+    }
+    cluster.workers()[1].cast(stay_busy::job())?;
+    let starting = one_worker().program("sh").args(["-c", "exec sleep 1000"]);
+    starting.start().map(drop)
+}
+
+fn main() -> Result<()> {
+    let arguments: Vec<_> = std::env::args().skip(1).collect();
+    if arguments == ["without-init"] {
+        return one_worker().start().map(drop);
+    }
+    ringleader::init();
+    match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        ["linger"] => linger()?,
+        ["speak"] => one_worker().start()?.pool().cast(speak::job())?,
+        ["silenced"] => drop(one_worker().silence_output().start()?.pool().call(speak::job())),
+        ["local"] => drop(Cluster::builder().workers(0).start()?),
+        ["same-build", program] => drop(one_worker().program(program).start()?),
+        ["other-build", program] => {
+            let cluster = one_worker().program(program).allow_other_builds().start()?;
+            println!("{}", cluster.pool().call(only_here::job()).unwrap_err());
+            println!("{}", cluster.pool().call(whose::job())?);
+        }
+        ["upgrade"] => {
+            let cluster = one_worker().start()?;
+            println!("{}", cluster.workers()[0].pid());
+            wait_for_line();
+            println!("{}", cluster.pool().call(whose::job())?);
+        }
+        _ => panic!("unknown arguments"),
+    }
+    Ok(())
+}

@@ -1,0 +1,97 @@
+//! The examples, run as their users would.
+
+use std::io::{Read, Write};
+use std::net::TcpStream;
+
+use crate::support::*;
+use crate::{Running, command, run};
+
+const WORDCOUNT: &str = env!("CARGO_BIN_EXE_wordcount");
+
+/// The same count by the shell's tools, over the files that are its arguments.
+const REFERENCE: &str = r#"export LC_ALL=C
+for file; do cat "$file"; echo; done | tr -s '[:space:]' '\n' | grep -av '^$' | sort | uniq -c |
+    sort -s -k1,1nr | head -20 | sed 's/^ *//'"#;
+
+#[test]
+fn wordcount_agrees_with_the_shell() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut state = 1_u64;
+    let words = std::iter::repeat_with(|| {
+        state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+        let space = b" \t\n\x0b\x0c\r"[(state >> 20) as usize % 6];
+        [vec![0xf0 + (state >> 60) as u8; 200], vec![space]].concat()
+    });
+    let files = [
+        // Its words lie across the ends of slices and of a block.
+        ("large", words.take(100_000).collect::<Vec<_>>().concat()),
+        ("one long word", vec![b'w'; 17 << 20]),
+        ("ties", b"b a\r\nb a \0 \0  unfinished".to_vec()),
+        ("empty", Vec::new()),
+    ];
+    let unseen = [(".gitignore", b"ignored\n".to_vec()), ("ignored", b"no ".repeat(100))];
+    for (name, text) in files.iter().chain(&unseen) {
+        std::fs::write(folder.path().join(name), text).unwrap();
+    }
+    let (code, counted, report) = run(command(WORDCOUNT, &[]).current_dir(&folder));
+    let mut reference = command("sh", &["-c", REFERENCE, "sh"]);
+    let (_, expected, _) = run(reference.args(files.map(|file| file.0)).current_dir(&folder));
+    assert_eq!((code, counted.lines().count()), (Some(0), 20));
+    assert!(counted == expected);
+    assert_mentions(report, &["in 4 files", "/s", "round trip"]);
+}
+
+#[test]
+fn wordcount_reads_pipes_names_what_it_cannot_read_and_counts_the_rest() {
+    let script = r#"echo 'b a b' | "$0" /no/such/file /dev/stdin /proc/self/mem"#;
+    let (code, counted, report) = run(&mut command("sh", &["-c", script, WORDCOUNT]));
+    assert_eq!((code, counted.as_str()), (Some(1), "2 b\n1 a\n"));
+    assert_mentions(report, &["/no/such/file", "/proc/self/mem"]);
+}
+
+#[test]
+fn the_test_runner_reports_each_failure_with_its_output() {
+    let runner = |filters| run(&mut command(env!("CARGO_BIN_EXE_test_runner"), filters));
+    let (code, stdout, stderr) = runner(&[]);
+    assert_eq!(code, Some(1));
+    assert_mentions(
+        &stdout,
+        &["panics ... FAILED (Panicked)", "miscounted", "    about to compare"],
+    );
+    assert_mentions(&stdout, &["hangs ... FAILED (TimedOut)", "killed\n    waiting for a reply"]);
+    assert_mentions(&stdout, &["SIGSEGV", "    calling into a C library", "3 passed, 3 failed"]);
+    assert!(!stdout.contains("not shown"));
+    assert_eq!(stderr.matches("start ").count(), 6);
+    assert_eq!([runner(&["passing"]).0, runner(&["nothing"]).0], [Some(0), Some(2)]);
+}
+
+#[test]
+fn the_service_answers_while_its_parser_crashes_and_hangs() {
+    let (_service, mut lines) = Running::start(&mut command(env!("CARGO_BIN_EXE_service"), &[]));
+    let address = lines.next().unwrap().split_once("//").unwrap().1.to_owned();
+    let send = |request: String| {
+        let mut stream = TcpStream::connect(&address).unwrap();
+        stream.write_all(request.as_bytes()).unwrap();
+        move || {
+            let mut response = String::new();
+            stream.read_to_string(&mut response).unwrap();
+            response
+        }
+    };
+    let upload = |body: &str| {
+        send(format!("POST /parse HTTP/1.1\r\nContent-Length: {}\r\n\r\n{body}", body.len()))
+    };
+    let mut hanging = upload("1, hang");
+    for _ in 0..5 {
+        let mut crashing = upload("crash");
+        assert_mentions(upload("1, 2\n3.5")(), &["200 OK", "count 3, sum 6.5"]);
+        assert_mentions(send("GET /health HTTP/1.1\r\n\r\n".into())(), &["200 OK"]);
+        assert_mentions(crashing(), &["500", "SIGSEGV"]);
+    }
+    assert_mentions(upload("1, two")(), &["422", "field 2"]);
+    assert_mentions(
+        send("POST /parse HTTP/1.1\r\ncontent-length: 16777217\r\n\r\n".into())(),
+        &["413"],
+    );
+    assert_mentions(hanging(), &["504"]);
+}

@@ -1,0 +1,81 @@
+//! Watchdogs and process probes, shared by all test executables.
+
+#![allow(dead_code)]
+
+use std::cell::Cell;
+use std::io::Write;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::Duration;
+
+use rustix::process::{Pid, Signal, kill_process};
+
+const PATIENCE: Duration = Duration::from_secs(240);
+
+/// Ends the test executable if this thread's test hangs. Calling it again restarts the clock.
+pub fn watchdog() {
+    watchdog_for(PATIENCE);
+}
+
+pub fn watchdog_for(patience: Duration) {
+    thread_local!(static LEASH: Cell<Option<mpsc::Sender<()>>> = const { Cell::new(None) });
+    let (leash, released) = mpsc::channel();
+    let test = std::thread::current().name().unwrap_or_default().to_owned();
+    std::thread::spawn(move || {
+        if released.recv_timeout(patience) == Err(RecvTimeoutError::Timeout) {
+            let _ = writeln!(std::io::stderr(), "{test} has hung");
+            std::process::abort();
+        }
+    });
+    LEASH.set(Some(leash));
+}
+
+/// Waits for something that has no event to wait on. The watchdog bounds it.
+pub fn until(mut is_so: impl FnMut() -> bool) {
+    while !is_so() {
+        std::thread::sleep(Duration::from_millis(1));
+    }
+}
+
+/// Signals a process that the test has started.
+pub fn signal(pid: u32, signal: Signal) {
+    kill_process(Pid::from_raw(pid as i32).unwrap(), signal).unwrap();
+}
+
+/// The letter that `ps` shows for a process, if it exists.
+pub fn state_of(pid: u32) -> Option<char> {
+    let stat = std::fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
+    stat.rsplit_once(") ")?.1.chars().next()
+}
+
+/// An orphan may stay a zombie where nothing reaps it.
+pub fn has_ended(pid: u32) -> bool {
+    matches!(state_of(pid), None | Some('Z' | 'X'))
+}
+
+/// Stops a process, and waits until every thread of it has.
+pub fn pause(pid: u32) {
+    signal(pid, Signal::STOP);
+    until(|| {
+        threads_of(pid).into_iter().all(|thread| matches!(state_of(thread), None | Some('T')))
+    });
+}
+
+pub fn threads_of(pid: u32) -> Vec<u32> {
+    let entries = std::fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten();
+    entries.map(|entry| entry.file_name().to_str().unwrap().parse().unwrap()).collect()
+}
+
+/// A field of a process's `status` file.
+pub fn status_of(pid: u32, field: &str) -> String {
+    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+    let value = status.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':'));
+    value.unwrap().trim().trim_end_matches(" kB").to_owned()
+}
+
+#[track_caller]
+pub fn assert_mentions(text: impl std::fmt::Display, parts: &[&str]) {
+    let text = text.to_string();
+    for part in parts {
+        assert!(text.contains(part), "{part:?} is missing from:\n{text}");
+    }
+}

@@ -1,0 +1,29 @@
+use ringleader::{Archived, BufferMut, data, task};
+
+struct Plain;
+
+#[data]
+struct Holder {
+    planes: Vec<BufferMut<u8>>,
+}
+
+#[task]
+fn not_data(_fine: u8, _value: Plain) {}
+
+#[task]
+fn not_numbers(_texts: &[String]) {}
+
+#[task]
+fn borrowed_mutable_buffer(_holder: &Archived<Holder>) {}
+
+#[task]
+fn not_an_error() -> Result<u8, Plain> {
+    Err(Plain)
+}
+
+#[task]
+fn result_not_data() -> Plain {
+    Plain
+}
+
+fn main() {}

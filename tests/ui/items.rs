@@ -1,0 +1,29 @@
+use ringleader::{data, task};
+
+#[task]
+async fn asynchronous() {}
+
+#[task]
+fn generic<T>(_value: T) {}
+
+#[task]
+unsafe fn dangerous() {}
+
+#[task(typed_errors)]
+fn misspelt() {}
+
+#[task]
+struct NotAFunction;
+
+impl NotAFunction {
+    #[task]
+    fn method(&self) {}
+}
+
+#[data]
+struct Borrowing<'a>(&'a str);
+
+#[ringleader::main]
+async fn without_runtime() {}
+
+fn main() {}
