@@ -111,6 +111,11 @@ pub mod __private {
     pub use crate::task::state::{Loan, keep};
 }
 
+/// Runs the code in the manual.
+#[cfg(doctest)]
+#[doc = concat!(include_str!("../README.md"), include_str!("../docs/tasks.md"))]
+struct Manual;
+
 /// Property tests give the same cases on every run.
 #[cfg(test)]
 fn seeded(cases: u32) -> proptest::test_runner::Config {
