@@ -163,6 +163,8 @@ impl Sleepers {
 
     /// Takes the mark back. The caller must then drain the ring.
     pub fn unmark(&self, bell: Bell) {
+        // Patience must not outlast the sleeper whose timeout makes it safe.
+        self.0[PATIENCE].store(0, Relaxed);
         self.0[MARKS].fetch_and(!u64::from(bell.bit()), Relaxed);
         // SeqCst: [sleep]
         fence(SeqCst);

@@ -3,6 +3,7 @@
 //! A payload is filled and read where it stands. Moving one just after it was written stalls the
 //! CPU for longer than the rest of a small call takes.
 
+use std::num::NonZeroUsize;
 use std::sync::Arc;
 
 use crate::heap::{Bytes, BytesMut, Heap};
@@ -53,9 +54,31 @@ pub enum Attachment {
 pub struct Payload {
     short: [u128; SHORT_LIMIT / 16],
     extra: Option<Box<Extra>>,
-    /// Of a body in private memory.
-    len: u32,
-    is_long: bool,
+    len: PrivateLen,
+}
+
+/// The length of a body in private memory, plus one. As a whole word with a spare value, it lets
+/// enums around a payload be copied in aligned pieces.
+#[derive(Debug, Clone, Copy)]
+struct PrivateLen(NonZeroUsize);
+
+impl PrivateLen {
+    #[inline]
+    fn new(len: usize) -> Self {
+        Self(NonZeroUsize::MIN.saturating_add(len))
+    }
+
+    #[inline]
+    fn get(self) -> usize {
+        self.0.get() - 1
+    }
+}
+
+impl Default for PrivateLen {
+    #[inline]
+    fn default() -> Self {
+        Self::new(0)
+    }
 }
 
 #[derive(Debug, Default)]
@@ -74,13 +97,15 @@ enum LongBody {
     Lost(Error),
 }
 
-impl Extra {
-    fn body(&self, private_len: u32) -> &[u8] {
-        match &self.body {
-            LongBody::Private(chunks) => &bytemuck::cast_slice(chunks)[..private_len as usize],
-            LongBody::Block(bytes) => bytes,
-            LongBody::None | LongBody::Lost(_) => &[],
-        }
+impl LongBody {
+    #[inline]
+    fn or_short<'a>(&'a self, short: &'a [u128], len: PrivateLen) -> &'a [u8] {
+        let chunks = match self {
+            Self::Block(bytes) => return bytes,
+            Self::Private(chunks) => chunks,
+            Self::None | Self::Lost(_) => short,
+        };
+        &bytemuck::cast_slice(chunks)[..len.get()]
     }
 }
 
@@ -89,8 +114,8 @@ impl Payload {
     #[inline]
     pub fn body(&self) -> &[u8] {
         match &self.extra {
-            Some(extra) if self.is_long => extra.body(self.len),
-            _ => &bytemuck::cast_slice(&self.short)[..self.len as usize],
+            None => &bytemuck::cast_slice(&self.short)[..self.len.get()],
+            Some(extra) => extra.body.or_short(&self.short, self.len),
         }
     }
 
@@ -104,14 +129,10 @@ impl Payload {
     #[inline]
     pub fn parts(&mut self) -> (&[u8], Option<&mut Vec<Attachment>>) {
         let Some(extra) = &mut self.extra else {
-            return (&bytemuck::cast_slice(&self.short)[..self.len as usize], None);
+            return (&bytemuck::cast_slice(&self.short)[..self.len.get()], None);
         };
         let Extra { body, attachments } = &mut **extra;
-        let body = match &*body {
-            LongBody::Block(bytes) => bytes,
-            LongBody::Private(chunks) => &bytemuck::cast_slice(chunks)[..self.len as usize],
-            _ => &bytemuck::cast_slice(&self.short)[..self.len as usize],
-        };
+        let body = body.or_short(&self.short, self.len);
         (body, Some(attachments).filter(|attachments| !attachments.is_empty()))
     }
 
@@ -134,7 +155,7 @@ impl Payload {
     /// Empties it, releasing what it holds.
     #[inline]
     pub fn clear(&mut self) {
-        (self.extra, self.len, self.is_long) = (None, 0, false);
+        (self.extra, self.len) = (None, PrivateLen::default());
     }
 
     /// A second payload with the same contents, unless an attachment is exclusive.
@@ -154,7 +175,7 @@ impl Payload {
     pub(crate) fn as_plain(&self) -> Option<&[u64]> {
         self.extra
             .is_none()
-            .then(|| &bytemuck::cast_slice(&self.short)[..(self.len as usize).div_ceil(8)])
+            .then(|| &bytemuck::cast_slice(&self.short)[..self.len.get().div_ceil(8)])
     }
 
     /// The body if it is in the shared heap; else its words.
@@ -164,7 +185,7 @@ impl Payload {
             Some(LongBody::Private(chunks)) => chunks.as_slice(),
             _ => &self.short,
         };
-        Err(&bytemuck::cast_slice(chunks)[..(self.len as usize).div_ceil(8)])
+        Err(&bytemuck::cast_slice(chunks)[..self.len.get().div_ceil(8)])
     }
 
     /// Lengthens a body in private memory, and returns all the room that it has.
@@ -173,18 +194,18 @@ impl Payload {
         if len > SHORT_LIMIT {
             return self.grow_long(len);
         }
-        self.len = len as u32;
+        self.len = PrivateLen::new(len);
         &mut self.short
     }
 
     fn grow_long(&mut self, len: usize) -> &mut [u128] {
         let chunks = len.max(256).next_power_of_two() / 16;
-        if !self.is_long {
+        if self.len.get() <= SHORT_LIMIT {
             let mut long = Vec::with_capacity(chunks);
             long.extend(self.short);
             self.set_long(LongBody::Private(long));
         }
-        self.len = len as u32;
+        self.len = PrivateLen::new(len);
         let LongBody::Private(long) = &mut self.extra.get_or_insert_default().body else {
             unreachable!("only a private body grows");
         };
@@ -202,7 +223,7 @@ impl Payload {
     }
 
     fn set_long(&mut self, body: LongBody) {
-        (self.len, self.is_long) = (0, true);
+        self.len = PrivateLen::default();
         self.extra.get_or_insert_default().body = body;
     }
 }

@@ -58,7 +58,8 @@ impl Executor {
 
     fn take_job(&self, thread: usize) -> Option<Frame> {
         let mut job = Frame::default();
-        (self.peer.next_work(thread, &mut job) == Work::Job).then_some(job)
+        (self.peer.next_work(thread, &mut job) == Work::Job && self.peer.put_aside(thread))
+            .then_some(job)
     }
 
     fn work(&self, thread: usize, first_jobs: Vec<Frame>) {
@@ -66,6 +67,7 @@ impl Executor {
         ringleader_shm::wait::allow_moves();
         let (mut last_task, mut reply) = (None, Payload::default());
         for mut job in first_jobs {
+            self.peer.note_start(thread, &job.header);
             let outcome = self.run(&mut job, &mut reply, &mut last_task);
             self.peer.answer_only(thread, &job, outcome);
         }
@@ -112,7 +114,10 @@ impl Executor {
         });
         // Before the reply, so that the caller can reuse the arguments' memory while it is warm.
         job.payload.clear();
-        outcome.inspect_err(|_| reply.clear()).map(|()| reply)
+        if outcome.is_err() || job.header.flags & flag::UNWANTED != 0 {
+            reply.clear();
+        }
+        outcome.map(|()| reply)
     }
 }
 

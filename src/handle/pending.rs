@@ -165,11 +165,11 @@ impl<T> Future for Pending<T> {
         let (this, mut payload) = (self.get_mut(), Payload::default());
         let ended = match &this.claim {
             Claim::Direct(peer, call) => {
-                let reply = Reply::new(peer, *call, &mut payload);
+                let reply = &mut Reply::new(peer, *call, &mut payload);
                 this.polling.poll(&peer.node, reply, context).map(|it| from(peer, it))
             }
             Claim::Pooled(pool, key, mailbox) => {
-                let tracked = Tracked::new(pool, *key, *mailbox);
+                let tracked = &mut Tracked::new(pool, *key, *mailbox);
                 this.polling.poll(&pool.node, tracked, context).map(|it| unpack(it, &mut payload))
             }
             Claim::Refused(_) | Claim::Spent => Poll::Ready(this.refusal()),

@@ -101,8 +101,8 @@ pub(crate) async fn call_async<T>(target: impl Target + Sync, job: Job<'_, T>) -
         }
     }
     if !target.seems_to_have_room() {
-        let mut waiting = AsyncWait::default();
-        poll_fn(|context| waiting.poll(target.node(), target.room(), context)).await;
+        let (mut waiting, mut room) = (AsyncWait::default(), target.room());
+        poll_fn(|context| waiting.poll(target.node(), &mut room, context)).await;
     }
     (&mut CancelOnDrop(start(&target, job)).0).await
 }

@@ -8,6 +8,7 @@ use super::pending::undecodable;
 use super::verbs::{Target, define_verbs, submit_to_pool};
 use super::{Claim, Pending};
 use crate::node::{Condition, Node, Peer, Receiver, Reply, Room};
+use crate::protocol::flag;
 use crate::scheduler::Dispatcher;
 use crate::task::{Decode, Request};
 use crate::{Result, WorkerId};
@@ -73,7 +74,7 @@ impl Target for Worker {
         } else if is_awaited {
             self.send(request, 0)
         } else {
-            self.0.submit(request, 0, Receiver::Log)?;
+            self.0.submit(request, flag::UNWANTED, Receiver::Log)?;
             Ok(Claim::Spent)
         }
     }

@@ -42,6 +42,9 @@ pub(crate) enum Receiver {
 pub(crate) trait Sink: Send + Sync {
     /// No peer's lock is held during this call.
     fn complete(self: Arc<Self>, peer: &Peer, completions: Vec<Completion>);
+
+    /// The cluster is shutting down: ends the jobs that are with no peer.
+    fn close(&self);
 }
 
 pub(crate) struct Completion {
@@ -141,16 +144,22 @@ impl Calls {
         Some(call)
     }
 
-    /// Removes an open call if nothing but its caller, who is here, cares about its end.
+    /// Removes an open call that has no options, was not stopped, and has a receiver that `fits`.
+    /// Nothing but that receiver cares about its end.
     #[inline]
-    pub fn remove_if_plain(&mut self, id: CallId) -> bool {
-        let is_plain =
-            self.get_open(id).is_some_and(|call| call.options.is_none() && call.stop.is_none());
-        if is_plain {
-            self.table.remove(id.index());
-            self.open -= 1;
-        }
-        is_plain
+    pub fn remove_if_plain(
+        &mut self,
+        id: CallId,
+        fits: impl Fn(&Receiver) -> bool,
+    ) -> Option<Receiver> {
+        let is_plain = |call: &&mut Open| {
+            call.options.is_none() && call.stop.is_none() && fits(&call.receiver)
+        };
+        let receiver =
+            std::mem::replace(&mut self.get_open(id).filter(is_plain)?.receiver, Receiver::Log);
+        self.table.remove(id.index());
+        self.open -= 1;
+        Some(receiver)
     }
 
     #[inline]

@@ -10,7 +10,7 @@ use ringleader_shm::link::Lane;
 
 use super::calls::{CallId, Receiver};
 use super::peer::Session;
-use super::{Condition, Peer};
+use super::{Condition, Peer, Place};
 use crate::Result;
 use crate::protocol::kind;
 
@@ -72,9 +72,10 @@ impl Condition for Reply<'_> {
         while session.state.calls.get_open(*call).is_some() {
             let Some(header) = session.receive(Lane::Express, payload) else { break };
             let is_ours = header.call == call.0 && header.kind == kind::VALUE;
-            if is_ours && session.state.calls.remove_if_plain(*call) {
+            if is_ours && let Some(_waker) = session.state.calls.remove_if_plain(*call, |_| true) {
                 session.state.has_answered = true;
                 session.update_load();
+                drop(session);
                 return Some(Ok(()));
             }
             session.dispatch(&header, payload);
@@ -102,22 +103,30 @@ impl Condition for Reply<'_> {
 }
 
 /// Room for more, or the knowledge that there never will be.
-pub(crate) struct Room<'a>(Lookout<'a>, fn(&Session<'_>) -> bool);
+pub(crate) struct Room<'a>(Lookout<'a>, fn(&Session<'_>) -> bool, Place);
 
 impl<'a> Room<'a> {
     /// Room in the queue of calls.
     pub fn in_queue(peer: &'a Arc<Peer>) -> Self {
-        Self(Lookout::new(peer), |session| {
-            session.peer.load() < session.peer.node.rules.queue_limit
-                || session.state.refusal.is_some()
-        })
+        Self(
+            Lookout::new(peer),
+            |session| {
+                session.peer.load() < session.peer.node.rules.queue_limit
+                    || session.state.refusal.is_some()
+            },
+            Place::default(),
+        )
     }
 
     /// Room in the express ring for all that has been sent.
     pub(super) fn in_ring(peer: &'a Arc<Peer>) -> Self {
-        Self(Lookout::new(peer), |session| {
-            session.state.link.as_ref().is_none_or(|link| !link.has_backlog(Lane::Express))
-        })
+        Self(
+            Lookout::new(peer),
+            |session| {
+                session.state.link.as_ref().is_none_or(|link| !link.has_backlog(Lane::Express))
+            },
+            Place::default(),
+        )
     }
 }
 
@@ -133,11 +142,22 @@ impl Condition for Room<'_> {
         if self.1(&session) {
             return Some(());
         }
-        session.state.room_waiters.register(waker);
+        session.state.room_waiters.register(&mut self.2, waker);
         None
     }
 
     fn is_stirred(&self) -> bool {
         self.0.is_stirred()
+    }
+}
+
+/// A waiter passes its turn on, because it may have given up, or its job may be refused.
+impl Drop for Room<'_> {
+    fn drop(&mut self) {
+        if self.2.is_taken() {
+            let mut session = self.0.peer.lock();
+            session.state.room_waiters.leave(&mut self.2);
+            session.update_load();
+        }
     }
 }

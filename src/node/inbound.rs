@@ -43,6 +43,19 @@ impl Peer {
         self.node.wait_for(NextWork(Lookout::new(self), executor, job))
     }
 
+    /// Tells the supervisor that `job` starts now.
+    #[inline]
+    pub fn note_start(&self, executor: usize, job: &Header) {
+        let started = if job.flags & flag::TIMED == 0 { 0 } else { monotonic_nanos() };
+        self.port.post_note(executor, Note { call: job.call, started });
+    }
+
+    /// Tells the supervisor that the job which was just taken is not running after all.
+    /// False if the supervisor is killing the worker for it, so that no other job may start.
+    pub fn put_aside(&self, executor: usize) -> bool {
+        self.port.clear_note(executor)
+    }
+
     /// Answers `job`, and replaces it with the next if there is one.
     #[inline]
     pub fn answer(
@@ -178,15 +191,16 @@ impl Session<'_> {
             {
                 link.read_ahead(Lane::Jobs);
             }
-            let started = if flags & flag::TIMED == 0 { 0 } else { monotonic_nanos() };
-            self.peer.port.post_note(executor, Note { call, started });
+            self.peer.note_start(executor, &job.header);
             // A job that was cancelled before this point never runs.
             self.pump();
             let must_move = self.state.inbound.is_retiring && flags & flag::MOVABLE != 0;
             if !(must_move || self.peer.is_cancelled(executor, call)) {
                 return Some(Work::Job);
             }
-            let _ = self.peer.port.clear_note(executor);
+            if !self.peer.put_aside(executor) {
+                return Some(Work::Stop);
+            }
             self.return_job(job);
         }
     }

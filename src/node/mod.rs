@@ -13,9 +13,10 @@ mod peer;
 mod service;
 mod stopping;
 mod wait;
+mod waiters;
 
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 pub(crate) use calls::{CallId, Completion, Ending, Outcome, Receiver, Sink};
@@ -27,8 +28,10 @@ use ringleader_shm::link::Endpoint;
 use ringleader_shm::lock;
 use ringleader_shm::wait::WaitPolicy;
 pub(crate) use service::Reminder;
+use slab::Slab;
 pub(crate) use stopping::Stop;
-pub(crate) use wait::{AsyncWait, Condition, Wakers};
+pub(crate) use wait::{AsyncWait, Condition};
+pub(crate) use waiters::{Place, Waiters};
 
 use crate::{Error, ErrorKind, Result, WorkerId};
 
@@ -59,8 +62,10 @@ pub(crate) struct Node {
     pub id: WorkerId,
     pub rules: Rules,
     pub endpoint: Endpoint,
-    /// How many pools have unfinished jobs. A shutdown waits for them.
-    pub busy_pools: AtomicUsize,
+    /// The pools that have unfinished jobs. They live on without handles, and a shutdown ends them.
+    pub busy_pools: Mutex<Slab<Arc<dyn Sink>>>,
+    /// Where warnings go, if not straight to the log.
+    pub warnings: OnceLock<Box<dyn Fn(Error) + Send + Sync>>,
     is_closed: AtomicBool,
     peers: Mutex<Arc<[Arc<Peer>]>>,
     alarms: wait::Alarms,
@@ -75,7 +80,8 @@ impl Node {
             rules,
             alarms: wait::Alarms::new(endpoint.bells()),
             endpoint,
-            busy_pools: AtomicUsize::new(0),
+            busy_pools: Mutex::default(),
+            warnings: OnceLock::new(),
             is_closed: AtomicBool::new(false),
             peers: Mutex::default(),
             service: service::Service::default(),
@@ -94,6 +100,14 @@ impl Node {
     fn remove_peer(&self, id: WorkerId) {
         let mut peers = lock(&self.peers);
         *peers = peers.iter().filter(|peer| peer.id != id).cloned().collect();
+    }
+
+    /// Logs without blocking, so that a full stderr cannot hold up deaths and timeouts.
+    pub fn warn(&self, error: Error) {
+        match self.warnings.get() {
+            Some(queue) => queue(error),
+            None => crate::log::warn(error),
+        }
     }
 
     /// Refuses users' new jobs from now on. Those already accepted go on.

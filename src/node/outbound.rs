@@ -10,10 +10,10 @@ use ringleader_shm::link::Lane;
 use super::calls::{CallId, Completion, Ending, Open, Receiver};
 use super::peer::Session;
 use super::{Peer, Stop};
+use crate::Error;
 use crate::events::Emission;
 use crate::protocol::{flag, kind};
 use crate::task::{Options, Request};
-use crate::{Error, log};
 
 /// Why a job was not sent.
 pub(crate) enum Refusal {
@@ -153,10 +153,10 @@ impl Session<'_> {
                 return self.later.wake(waker);
             }
             (Receiver::Sink(sink, token), ending) => {
-                self.later.complete(sink, Completion { token, ending });
+                self.later.batch_for(sink).push(Completion { token, ending });
             }
             (Receiver::Log, Ending::Finished(Err(error)) | Ending::Returned(error)) => {
-                self.later.then(move |_| log::warn(error));
+                self.later.then(move |peer| peer.node.warn(error));
             }
             (Receiver::Log, Ending::Finished(Ok(_))) => {}
             (Receiver::Abandoned, _) => self.remove_watcher(),

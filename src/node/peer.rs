@@ -10,9 +10,9 @@ use ringleader_shm::frame::{Header, Payload};
 use ringleader_shm::link::{Lane, Link, Port};
 use ringleader_shm::lock;
 
-use super::calls::{CallId, Calls, Completion, Ending, Sink};
+use super::calls::{CallId, Calls, Completion, Ending, Receiver, Sink};
 use super::inbound::Inbound;
-use super::{Node, Reminder, Wakers};
+use super::{Node, Reminder, Waiters};
 use crate::protocol::{failure, kind};
 use crate::{Error, ErrorKind, WorkerId};
 
@@ -54,7 +54,7 @@ pub(super) struct State {
     pub has_answered: bool,
     pub time_check: Reminder,
     /// Who waits for room in the queue or in a ring.
-    pub room_waiters: Wakers,
+    pub room_waiters: Waiters,
     /// How many want the service thread to read every frame.
     watchers: usize,
 }
@@ -82,7 +82,7 @@ impl Peer {
             kill_reason: None,
             has_answered: false,
             time_check: Reminder::default(),
-            room_waiters: Wakers::default(),
+            room_waiters: Waiters::default(),
             watchers: 0,
         };
         let peer = Arc::new_cyclic(|me| Self {
@@ -156,7 +156,9 @@ impl Peer {
         if state.refusal.as_ref().is_none_or(|refusal| refusal.kind() != ErrorKind::Closed) {
             state.refusal = Some(error.clone());
         }
+        // If it is gone already, replies were lost with it, and any job may have run.
         let link = state.link.take();
+        state.inbound = Inbound::default();
         self.is_alive.store(false, Relaxed);
 
         let running: Vec<_> = self.port.peer_notes().map(|note| CallId(note.call)).collect();
@@ -165,7 +167,7 @@ impl Peer {
         for &call in &unanswered {
             session.finish(
                 call,
-                match running.contains(&call) {
+                match running.contains(&call) || link.is_none() {
                     true => Ending::Finished(Err(error.clone())),
                     false => Ending::Returned(error.clone()),
                 },
@@ -234,13 +236,23 @@ impl Session<'_> {
     /// Handles a frame of the express lane.
     #[inline]
     pub fn dispatch(&mut self, header: &Header, payload: &mut Payload) {
+        self.state.has_answered |= matches!(header.kind, kind::VALUE | kind::FAILURE);
+        let is_sink = |receiver: &Receiver| matches!(receiver, Receiver::Sink(..));
+        if header.kind == kind::VALUE
+            && let Some(Receiver::Sink(sink, token)) =
+                self.state.calls.remove_if_plain(CallId(header.call), is_sink)
+        {
+            self.update_load();
+            let batch = self.later.batch_for(sink);
+            return batch
+                .push(Completion { token, ending: Ending::Finished(Ok(std::mem::take(payload))) });
+        }
         let ending = match header.kind {
             kind::VALUE => Ending::Finished(Ok(std::mem::take(payload))),
             kind::FAILURE => Ending::Finished(Err(failure::decode(payload))),
             kind::RETURNED => Ending::Returned(Error::new(ErrorKind::Cancelled, "taken back")),
             _ => return self.dispatch_control(header, payload),
         };
-        self.state.has_answered = true;
         self.finish(CallId(header.call), ending);
     }
 
@@ -353,12 +365,17 @@ impl Later<'_> {
         self.rare.get_or_insert_default().chores.push(Box::new(chore));
     }
 
-    pub fn complete(&mut self, sink: Arc<dyn Sink>, completion: Completion) {
+    /// The completions that `sink` will be given.
+    #[inline]
+    pub fn batch_for(&mut self, sink: Arc<dyn Sink>) -> &mut Vec<Completion> {
         let batches = &mut self.rare.get_or_insert_default().batches;
-        match batches.last_mut() {
-            Some((last, batch)) if Arc::ptr_eq(last, &sink) => batch.push(completion),
-            _ => batches.push((sink, vec![completion])),
-        }
+        let at =
+            batches.iter().rposition(|batch| Arc::ptr_eq(&batch.0, &sink)).unwrap_or_else(|| {
+                let expected = if batches.is_empty() { self.peer.load() + 1 } else { 1 };
+                batches.push((sink, Vec::with_capacity(expected.min(512))));
+                batches.len() - 1
+            });
+        &mut batches[at].1
     }
 
     #[inline(never)]

@@ -33,32 +33,44 @@ impl Node {
         Ok(())
     }
 
-    /// Ends the thread, and drops the timers unrun.
+    /// Ends the thread once it has run the timers that are due, and drops the others.
     pub fn stop_service(&self) {
-        let stopped = State { is_stopped: true, ..State::default() };
-        let state = std::mem::replace(&mut *lock(&self.service.0), stopped);
+        let mut state = lock(&self.service.0);
+        state.is_stopped = true;
+        let later = state.timers.split_off(&(Instant::now(), u64::MAX));
+        let thread = state.thread.take();
+        drop((state, later));
         self.endpoint.bells().ring(Bell::SERVICE);
-        if let Some(thread) =
-            state.thread.filter(|it| it.thread().id() != std::thread::current().id())
-        {
+        if let Some(thread) = thread.filter(|it| it.thread().id() != std::thread::current().id()) {
             let _ = thread.join();
         }
     }
 
-    /// Runs `action` on the service thread at `time`. It must not block.
+    /// Runs `action` on the service thread at `time`, unless that has ended. It must not block.
     pub fn schedule(&self, time: Instant, action: impl FnOnce() + Send + 'static) {
+        self.try_schedule(time, Box::new(action));
+    }
+
+    /// Runs `action` soon, away from the caller's locks; or at once if the cluster has ended.
+    pub fn defer(&self, action: impl FnOnce() + Send + 'static) {
+        self.try_schedule(Instant::now(), Box::new(action)).into_iter().for_each(|it| it());
+    }
+
+    /// Gives the action back if the thread has ended.
+    fn try_schedule(&self, time: Instant, action: Action) -> Option<Action> {
         let mut state = lock(&self.service.0);
         if state.is_stopped {
-            return;
+            return Some(action);
         }
         let is_first = state.timers.first_key_value().is_none_or(|(first, _)| time < first.0);
         state.serial += 1;
         let key = (time, state.serial);
-        state.timers.insert(key, Box::new(action));
+        state.timers.insert(key, action);
         drop(state);
         if is_first && SERVED_NODE.get() != std::ptr::from_ref(self).addr() {
             self.endpoint.bells().ring(Bell::SERVICE);
         }
+        None
     }
 
     fn serve(&self) {
@@ -72,7 +84,7 @@ impl Node {
                 action();
             }
             let state = lock(&self.service.0);
-            if state.is_stopped {
+            if state.is_stopped && state.timers.is_empty() {
                 return;
             }
             let next = state.timers.first_key_value().map(|(first, _)| first.0);

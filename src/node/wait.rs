@@ -1,6 +1,5 @@
 //! The one function through which threads wait for frames, and its async twin.
 
-use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Wake, Waker};
@@ -104,7 +103,8 @@ impl Node {
         end: Option<Instant>,
     ) -> Option<C::Output> {
         let timeout = end.map(|end| end.saturating_duration_since(Instant::now()));
-        let Some(alarm) = lock(&self.alarms.0).pop() else { return park(condition, timeout) };
+        let alarms = &self.alarms.0[C::LANE as usize];
+        let Some(alarm) = lock(alarms).pop() else { return park(condition, timeout) };
         let peers: smallvec::SmallVec<[_; 4]> = condition.peers().iter().cloned().collect();
         let ticket = alarm.bells.ticket(alarm.bell);
         alarm.is_set.store(true, SeqCst);
@@ -121,7 +121,7 @@ impl Node {
             // We may have absorbed the ring for a frame that another sleeper waits for.
             peer.pump_if_ready();
         }
-        lock(&self.alarms.0).push(alarm);
+        lock(alarms).push(alarm);
         early.or_else(|| condition.poll(None))
     }
 }
@@ -163,13 +163,16 @@ fn poll_watched<C: Condition>(
     }
 }
 
-/// The bells that no thread has borrowed.
-pub(super) struct Alarms(Mutex<Vec<Arc<Alarm>>>);
+/// The bells that no thread has borrowed, by lane. The one thread that waits for jobs has its own,
+/// because the service thread cannot stand in for it.
+pub(super) struct Alarms([Mutex<Vec<Arc<Alarm>>>; 2]);
 
 impl Alarms {
     pub(super) fn new(bells: &Bells) -> Self {
         let alarm = |bell| Arc::new(Alarm { bells: bells.clone(), bell, is_set: false.into() });
-        Self(Mutex::new(Bell::lendable().rev().map(alarm).collect()))
+        let mut express: Vec<_> = Bell::lendable().rev().map(alarm).collect();
+        let jobs = express.drain(..1).collect();
+        Self([jobs, express].map(Mutex::new))
     }
 }
 
@@ -201,7 +204,7 @@ impl AsyncWait {
     pub fn poll<C: Condition>(
         &mut self,
         node: &Node,
-        mut condition: C,
+        condition: &mut C,
         context: &Context<'_>,
     ) -> Poll<C::Output> {
         let vigil = self.vigil.get_or_insert_with(|| match node.rules.wait_policy {
@@ -210,7 +213,7 @@ impl AsyncWait {
         });
         let mut output = condition.poll(None);
         if output.is_none() && self.watches.is_empty() {
-            let crowded = is_crowded(&condition);
+            let crowded = is_crowded(condition);
             // Other tasks have more use for this thread than a call far back in the queue does.
             let is_next = condition.is_next();
             if is_next && vigil.watch(crowded, || condition.is_stirred()) {
@@ -222,7 +225,7 @@ impl AsyncWait {
                 return Poll::Pending;
             }
         }
-        match output.or_else(|| poll_watched(&mut condition, &mut self.watches, context.waker())) {
+        match output.or_else(|| poll_watched(condition, &mut self.watches, context.waker())) {
             None => Poll::Pending,
             Some(output) => {
                 vigil.finish();
@@ -230,33 +233,5 @@ impl AsyncWait {
                 Poll::Ready(output)
             }
         }
-    }
-}
-
-/// The wakers of any number of waiters for one thing.
-#[derive(Default)]
-pub(crate) struct Wakers(VecDeque<Waker>);
-
-impl Wakers {
-    pub fn register(&mut self, waker: Option<&Waker>) {
-        // Only the latest few are compared, so that a million waiters take linear time.
-        let is_new = |waker: &&Waker| !self.0.iter().rev().take(8).any(|it| it.will_wake(waker));
-        self.0.extend(waker.filter(is_new).cloned());
-    }
-
-    #[inline]
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
-
-    pub fn drain(&mut self) -> impl Iterator<Item = Waker> {
-        self.0.drain(..)
-    }
-
-    /// Takes the oldest waiters that a queue with `load` of `limit` has room for. Some of them may
-    /// have left, so all are taken when the queue is empty.
-    pub fn admit(&mut self, load: usize, limit: usize) -> impl Iterator<Item = Waker> {
-        let room = if load == 0 { usize::MAX } else { limit.saturating_sub(load) };
-        self.0.drain(..room.min(self.0.len()))
     }
 }

@@ -165,7 +165,7 @@ impl<T> Feed<T> {
     }
 
     pub fn poll_wait(&mut self, context: &Context<'_>) -> Poll<()> {
-        let mail = Mail::new(&self.pool, self.mailbox, &mut self.arrivals);
+        let mail = &mut Mail::new(&self.pool, self.mailbox, &mut self.arrivals);
         self.polling.poll(&self.pool.node, mail, context).map(|it| self.sort_arrivals(it))
     }
 

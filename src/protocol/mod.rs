@@ -41,6 +41,8 @@ pub(crate) mod flag {
     pub const SETUP: u8 = 8;
     /// On a job: its caller has many in flight, and cares more for their rate than for each one.
     pub const STREAMED: u8 = 16;
+    /// On a job: nobody will read its value, so send an empty one.
+    pub const UNWANTED: u8 = 32;
     /// On a revocation: if the job has started, tell it to stop.
     pub const CANCEL: u8 = 1;
 }

@@ -7,7 +7,7 @@ use std::task::Waker;
 
 use super::dispatcher::{Dispatcher, State};
 use super::{Delivery, JobKey, MailboxId};
-use crate::node::{Condition, Peer};
+use crate::node::{Condition, Peer, Place};
 
 /// Tells whether anything has happened in a pool, or come from some of its peers.
 struct Lookout<'a> {
@@ -119,7 +119,7 @@ impl Condition for Tracked<'_> {
     }
 }
 
-/// Any deliveries to a mailbox that many jobs share. They are moved to a vector.
+/// Any deliveries to a mailbox that many jobs share. They are moved to an empty vector.
 pub(crate) struct Mail<'a> {
     lookout: Lookout<'a>,
     mailbox: MailboxId,
@@ -147,7 +147,7 @@ impl<'a> Mail<'a> {
 }
 
 fn take_mail(state: &mut State, mailbox: MailboxId, into: &mut Vec<Delivery>) -> Appetite {
-    into.extend(state.board.mailboxes[mailbox.0].deliveries.drain(..));
+    std::mem::swap(into, &mut state.board.mailboxes[mailbox.0].deliveries);
     Appetite { room: state.scheduler.room(), workers: state.board.peers.len() }
 }
 
@@ -160,12 +160,12 @@ impl Condition for Mail<'_> {
 
     fn poll(&mut self, waker: Option<&Waker>) -> Option<Appetite> {
         let check = |state: &mut State| {
-            let mailbox = &state.board.mailboxes[self.mailbox.0];
+            let mailbox = &mut state.board.mailboxes[self.mailbox.0];
             if !mailbox.deliveries.is_empty() {
                 return Some(take_mail(state, self.mailbox, self.into));
             }
             self.expected = mailbox.expected;
-            state.board.listeners.register(waker);
+            state.board.listeners.register(&mut mailbox.place, waker);
             None
         };
         self.lookout.poll(check, all_peers)
@@ -183,11 +183,11 @@ impl Condition for Mail<'_> {
 }
 
 /// Room in the pool's queue.
-pub(crate) struct PoolRoom<'a>(Lookout<'a>);
+pub(crate) struct PoolRoom<'a>(Lookout<'a>, Place);
 
 impl<'a> PoolRoom<'a> {
     pub fn new(pool: &'a Dispatcher) -> Self {
-        Self(Lookout::new(pool))
+        Self(Lookout::new(pool), Place::default())
     }
 }
 
@@ -204,7 +204,7 @@ impl Condition for PoolRoom<'_> {
             if state.scheduler.live_jobs() < pool.queue_limit(&state.board) {
                 return Some(());
             }
-            state.board.room_waiters.register(waker);
+            state.board.room_waiters.register(&mut self.1, waker);
             None
         };
         self.0.poll(check, all_peers)
@@ -212,5 +212,14 @@ impl Condition for PoolRoom<'_> {
 
     fn is_stirred(&self) -> bool {
         self.0.is_stirred()
+    }
+}
+
+/// A waiter passes its turn on, because it may have given up, or its job may be refused.
+impl Drop for PoolRoom<'_> {
+    fn drop(&mut self) {
+        if self.1.is_taken() {
+            self.0.pool.update(|_, board| board.room_waiters.leave(&mut self.1));
+        }
     }
 }

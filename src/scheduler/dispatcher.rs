@@ -1,13 +1,13 @@
 //! A pool's shared state, behind one lock.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
 
 use ringleader_shm::lock;
 
 use super::logic::{JobKey, Outlook, Scheduler, Terms};
 use super::switchboard::{Address, Mailbox, MailboxId, Switchboard, Ticket};
-use crate::node::{Completion, Node, Peer, Reminder, Sink, Watch};
+use crate::node::{Completion, Node, Peer, Reminder, Sink, Watch, shut_down};
 use crate::task::Request;
 
 pub(crate) struct Dispatcher {
@@ -16,6 +16,8 @@ pub(crate) struct Dispatcher {
     state: Mutex<State>,
     /// Changes whenever a waiter's condition may have.
     pub(super) progress: AtomicU64,
+    /// Whether jobs have come back since the timer last fired.
+    has_completed: AtomicBool,
 }
 
 pub(super) struct State {
@@ -24,8 +26,8 @@ pub(super) struct State {
     /// Set while replies must be read even if no caller waits for them.
     watches: Vec<Watch>,
     timer: Reminder,
-    /// Set while it has jobs, which must finish even if every handle is dropped.
-    keep_alive: Option<Arc<Dispatcher>>,
+    /// Its place among the node's busy pools, while it has jobs.
+    busy_at: Option<usize>,
 }
 
 impl Dispatcher {
@@ -38,9 +40,10 @@ impl Dispatcher {
                 board: Switchboard::new(me.clone()),
                 watches: Vec::new(),
                 timer: Reminder::default(),
-                keep_alive: None,
+                busy_at: None,
             }),
             progress: AtomicU64::new(0),
+            has_completed: AtomicBool::new(false),
         })
     }
 
@@ -59,9 +62,12 @@ impl Dispatcher {
 
     /// Changes the state, then does what follows from the change.
     #[inline]
-    fn update<R>(&self, change: impl FnOnce(&mut Scheduler<Ticket>, &mut Switchboard) -> R) -> R {
+    pub(super) fn update<R>(
+        &self,
+        change: impl FnOnce(&mut Scheduler<Ticket>, &mut Switchboard) -> R,
+    ) -> R {
         let mut guard = lock(&self.state);
-        let State { scheduler, board, watches, timer, keep_alive } = &mut *guard;
+        let State { scheduler, board, watches, timer, busy_at } = &mut *guard;
         let result = change(scheduler, board);
 
         if !board.room_waiters.is_empty() {
@@ -80,25 +86,28 @@ impl Dispatcher {
             let me = self.me.clone();
             self.node.schedule(time, move || me.upgrade().into_iter().for_each(|it| it.wake(time)));
         }
-        let mut _last_reference = None;
-        if keep_alive.is_none() && scheduler.live_jobs() > 0 {
-            *keep_alive = self.me.upgrade();
-            self.node.busy_pools.fetch_add(1, Relaxed);
-        } else if keep_alive.is_some() && scheduler.live_jobs() == 0 {
-            _last_reference = keep_alive.take();
-            self.node.busy_pools.fetch_sub(1, Relaxed);
+        let is_busy = scheduler.live_jobs() > 0;
+        if let Some(at) = busy_at.take_if(|_| !is_busy) {
+            // The caller has another reference, so this is not the last.
+            lock(&self.node.busy_pools).remove(at);
+        } else if is_busy && busy_at.is_none() {
+            *busy_at = self.me.upgrade().map(|me| lock(&self.node.busy_pools).insert(me));
         }
         if !board.errands.is_empty() {
             let errands = std::mem::take(&mut board.errands);
             drop(guard);
-            errands.run();
+            errands.run(&self.node);
         }
         result
     }
 
     fn wake(&self, time: std::time::Instant) {
         if self.inspect(|state| state.timer.fired(time)) {
-            self.pump();
+            // While another thread reads the replies, doing so here would only get in its way.
+            if !self.has_completed.swap(false, Relaxed) {
+                self.pump();
+                self.has_completed.store(false, Relaxed);
+            }
             self.update(|scheduler, board| scheduler.advance(board));
         }
     }
@@ -114,12 +123,18 @@ impl Dispatcher {
             .for_each(|peer| peer.pump_if_ready());
     }
 
+    /// It runs no other code, so a supervisor may hold its lock.
     pub fn set_workers(&self, workers: &[Arc<Peer>], outlook: Outlook) {
         let ids: Vec<_> = workers.iter().map(|peer| peer.id).collect();
-        self.update(|scheduler, board| {
+        let errands = self.update(|scheduler, board| {
             board.set_peers(board.peers.iter().chain(workers).cloned().collect());
             scheduler.set_workers(&ids, outlook, board);
+            std::mem::take(&mut board.errands)
         });
+        if !errands.is_empty() {
+            let node = self.node.clone();
+            self.node.defer(move || errands.run(&node));
+        }
     }
 
     /// The workers that get new jobs.
@@ -165,6 +180,7 @@ impl Dispatcher {
     pub fn close_mailbox(&self, MailboxId(at): MailboxId, unwanted: impl Iterator<Item = JobKey>) {
         let _contents = self.update(|scheduler, board| {
             let mailbox = &mut board.mailboxes[at];
+            board.listeners.leave(&mut mailbox.place);
             let contents = (std::mem::take(&mut mailbox.deliveries), mailbox.waker.take());
             if mailbox.expected == 0 {
                 board.mailboxes.remove(at);
@@ -180,7 +196,12 @@ impl Dispatcher {
 
 impl Sink for Dispatcher {
     fn complete(self: Arc<Self>, peer: &Peer, completions: Vec<Completion>) {
+        self.has_completed.store(true, Relaxed);
         let endings = completions.into_iter().map(|it| (JobKey(it.token), it.ending));
         self.update(|scheduler, board| scheduler.completed(peer.id, endings, board));
+    }
+
+    fn close(&self) {
+        self.set_workers(&[], Outlook::Hopeless(shut_down()));
     }
 }

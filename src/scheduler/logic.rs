@@ -324,17 +324,8 @@ impl<J> Scheduler<J> {
     fn try_place(&mut self, key: JobKey, world: &mut impl World<J>) -> bool {
         loop {
             let entry = &self.jobs[key.index()];
-            // A retry goes to another worker even if that one is full.
-            let rank =
-                |member: &Member| (Some(member.id) == entry.failed_on, world.load(member.id));
-            let has_room = |member: &&mut Member| match entry.failed_on {
-                Some(_) => member.accepts,
-                None => member.room() > 0,
-            };
-            let Some(member) = self.members.iter_mut().filter(has_room).min_by_key(|it| rank(it))
-            else {
-                return false;
-            };
+            let Some(at) = self.choose(entry.failed_on, world) else { return false };
+            let member = &mut self.members[at];
             let worker = member.id;
             match world.send(worker, key, &entry.job) {
                 Ok(call) => {
@@ -353,6 +344,25 @@ impl<J> Scheduler<J> {
             }
             return true;
         }
+    }
+
+    /// The least loaded worker that has room. A retry goes to another one even if that is full.
+    #[inline]
+    fn choose(&self, failed_on: Option<WorkerId>, world: &impl World<J>) -> Option<usize> {
+        let (mut chosen, mut least) = (None, usize::MAX);
+        for (at, member) in self.members.iter().enumerate() {
+            if member.room() > 0 || member.accepts && failed_on.is_some() {
+                let load = if Some(member.id) == failed_on {
+                    usize::MAX - 1
+                } else {
+                    world.load(member.id)
+                };
+                if load < least {
+                    (chosen, least) = (Some(at), load);
+                }
+            }
+        }
+        chosen
     }
 
     fn deadline_of(&self, key: JobKey) -> Option<Instant> {

@@ -61,11 +61,14 @@ impl Member {
     /// Forgets a job that has come back.
     #[inline]
     pub fn release(&mut self, key: JobKey, has_run: bool) {
-        if self.jobs.front().is_some_and(|placed| placed.key == key) {
-            self.jobs.pop_front();
-        } else if let Some(at) = self.jobs.iter().rposition(|placed| placed.key == key) {
-            self.jobs.remove(at);
-        }
+        let is_it = |placed: &Placed| placed.key == key;
+        // Jobs finish from the front, and are revoked from the back.
+        let at = if has_run {
+            self.jobs.iter().position(is_it)
+        } else {
+            self.jobs.iter().rposition(is_it)
+        };
+        at.and_then(|at| self.jobs.remove(at));
         if has_run {
             self.done_in_period += 1;
             (self.has_progressed, self.is_stalled) = (true, false);

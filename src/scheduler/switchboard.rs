@@ -5,13 +5,12 @@ use std::task::Waker;
 use std::time::Instant;
 
 use slab::Slab;
-use smallvec::SmallVec;
 
 use super::logic::{JobKey, World};
-use crate::node::{CallId, Outcome, Peer, Receiver, Refusal, Sink, Wakers};
+use crate::node::{CallId, Node, Outcome, Peer, Place, Receiver, Refusal, Sink, Waiters};
 use crate::protocol::flag;
 use crate::task::{Options, Request};
-use crate::{Error, WorkerId, log};
+use crate::{Error, WorkerId};
 
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct MailboxId(pub(super) usize);
@@ -33,13 +32,15 @@ pub(crate) struct Delivery {
 
 #[derive(Default)]
 pub(super) struct Mailbox {
-    pub deliveries: SmallVec<[Delivery; 1]>,
+    pub deliveries: Vec<Delivery>,
     /// Jobs that will still deliver here.
     pub expected: usize,
     /// Its owner is gone, and it is removed when nothing more is expected.
     pub is_abandoned: bool,
     /// The waiter for a single job, who must also hear of each move of that job.
     pub waker: Option<Waker>,
+    /// Where the waiter for many jobs stands among the listeners.
+    pub place: Place,
 }
 
 pub(super) struct Ticket {
@@ -68,12 +69,12 @@ impl Errands {
             && self.spent.is_empty()
     }
 
-    pub fn run(self) {
+    pub fn run(self, node: &Node) {
         drop(self.spent);
         self.wakers.into_iter().for_each(Waker::wake);
         self.revocations.into_iter().for_each(|(peer, calls)| peer.revoke(calls));
         self.cancellations.into_iter().for_each(|(peer, call)| peer.cancel(call));
-        self.warnings.into_iter().for_each(log::warn);
+        self.warnings.into_iter().for_each(|error| node.warn(error));
     }
 }
 
@@ -84,8 +85,8 @@ pub(super) struct Switchboard {
     pub mailboxes: Slab<Mailbox>,
     pub abandoned_mailboxes: usize,
     /// Waiters for any delivery or change of peers.
-    pub listeners: Wakers,
-    pub room_waiters: Wakers,
+    pub listeners: Waiters,
+    pub room_waiters: Waiters,
     pub errands: Errands,
     /// Something has happened that a spinning waiter should look at.
     pub is_stirred: bool,
@@ -98,8 +99,8 @@ impl Switchboard {
             peers: Arc::default(),
             mailboxes: Slab::new(),
             abandoned_mailboxes: 0,
-            listeners: Wakers::default(),
-            room_waiters: Wakers::default(),
+            listeners: Waiters::default(),
+            room_waiters: Waiters::default(),
             errands: Errands::default(),
             is_stirred: false,
         }
@@ -136,9 +137,13 @@ impl World<Ticket> for Switchboard {
 
     #[inline]
     fn send(&mut self, worker: WorkerId, key: JobKey, job: &Ticket) -> Result<CallId, Refusal> {
+        let flags = if let Address::Log = job.address {
+            flag::MOVABLE | flag::UNWANTED
+        } else {
+            flag::MOVABLE
+        };
         let sink = self.sink.upgrade().expect("a pool is alive while it is used");
-        let call =
-            self.peer(worker).submit(&job.request, flag::MOVABLE, Receiver::Sink(sink, key.0))?;
+        let call = self.peer(worker).submit(&job.request, flags, Receiver::Sink(sink, key.0))?;
         if let Address::Mailbox(mailbox, _) = job.address {
             self.errands.wakers.extend(self.mailboxes[mailbox.0].waker.take());
         }

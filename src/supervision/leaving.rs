@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 use std::sync::PoisonError;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use ringleader_shm::lock;
@@ -70,7 +69,7 @@ impl Supervisor {
         let began = Instant::now();
         let grace_left = || self.plan.shutdown_grace.saturating_sub(began.elapsed());
         // Until then, workers that die are still replaced.
-        while self.node.busy_pools.load(Relaxed) > 0 && !grace_left().is_zero() {
+        while !lock(&self.node.busy_pools).is_empty() && !grace_left().is_zero() {
             self.node.peers().iter().for_each(|peer| peer.pump_if_ready());
             std::thread::sleep(DRAIN_INTERVAL);
         }
@@ -81,6 +80,9 @@ impl Supervisor {
         state.update_pools();
         let (children, local) = (children_of(&state), state.local.clone());
         drop(state);
+        // Pools of one worker are not among the supervisor's.
+        let busy_pools = lock(&self.node.busy_pools).clone();
+        busy_pools.into_iter().for_each(|(_, pool)| pool.close());
         self.abort.raise();
         for child in &children {
             if child.has_joined() {
@@ -94,7 +96,10 @@ impl Supervisor {
         self.wait_until(grace_left(), |state| state.children.is_empty() && state.local.is_none());
 
         let why = closed("the cluster shut down before the job had finished");
-        local.into_iter().for_each(|peer| drop(peer.close(why.clone())));
+        if let Some(peer) = local {
+            peer.kill(why.clone());
+            peer.close(why.clone());
+        }
         let stragglers = children_of(&self.state());
         stragglers.into_iter().for_each(|child| child.peer.kill(why.clone()));
         self.wait_until(KILL_TIMEOUT, |state| state.children.is_empty() && state.launches == 0);

@@ -2,7 +2,7 @@
 //! link from this process to itself, so that what is debugged is what will run.
 
 use std::os::fd::AsFd;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Instant;
 
 use ringleader_shm::link::{Endpoint, HalfLink, Introduction};
@@ -13,7 +13,10 @@ use crate::executor::{Executor, Retirement, STACK_BYTES};
 use crate::node::{Node, Overseer, Peer, cannot, shut_down};
 use crate::{Error, Result, WorkerId, log};
 
-struct OwnProcess;
+/// A thread cannot be killed, but its end of the link can be closed, so that it takes no more jobs.
+struct OwnProcess {
+    executor_end: Weak<Peer>,
+}
 
 impl Overseer for OwnProcess {
     fn can_kill(&self) -> bool {
@@ -21,7 +24,7 @@ impl Overseer for OwnProcess {
     }
 
     fn kill(&self, why: &Error) {
-        log::warn(why);
+        self.executor_end.upgrade().map(|peer| peer.close(why.clone()));
     }
 }
 
@@ -70,6 +73,9 @@ fn connect(near: &Arc<Node>, far: &Arc<Node>) -> Result<(Arc<Peer>, Arc<Peer>)> 
     let (near_link, far_link) =
         (near_half.join(near_socket, of_far)?, far_half.join(far_socket, of_near)?);
     let who = (WorkerId::LEADER, std::process::id());
-    let peer = |node, link| Peer::new(node, who, link, Box::new(OwnProcess));
-    Ok((peer(near, near_link), peer(far, far_link)))
+    let peer = |node, link, executor_end| {
+        Peer::new(node, who, link, Box::new(OwnProcess { executor_end }))
+    };
+    let far = peer(far, far_link, Weak::new());
+    Ok((peer(near, near_link, Arc::downgrade(&far)), far))
 }

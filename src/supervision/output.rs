@@ -11,7 +11,10 @@ use ringleader_shm::lock;
 
 use super::poller::Poller;
 use crate::launch::{OutputStream, Pipes};
-use crate::{WorkerId, log};
+use crate::{Error, WorkerId, log};
+
+/// While the log blocks, warnings past this many are dropped.
+const MAX_WARNINGS: usize = 1 << 16;
 
 /// A line that a worker printed.
 #[derive(Debug, Clone, Copy)]
@@ -59,6 +62,8 @@ struct Rounds {
     asked: u64,
     done: u64,
     is_last: bool,
+    /// To be logged in the next round.
+    warnings: Vec<Error>,
 }
 
 impl Relay {
@@ -80,6 +85,14 @@ impl Relay {
             self.ask_for_round();
         }
         Ok(())
+    }
+
+    pub fn warn(&self, error: Error) {
+        let mut rounds = lock(&self.rounds);
+        if rounds.warnings.len() < MAX_WARNINGS {
+            rounds.warnings.push(error);
+        }
+        self.poller.nudge();
     }
 
     pub fn ask_for_round(&self) -> u64 {
@@ -109,9 +122,11 @@ impl Relay {
                 ready.iter().for_each(|source| self.relay(source, &mut destination));
                 continue;
             }
-            let rounds = lock(&self.rounds);
-            let (round, is_last) = (rounds.asked, rounds.is_last);
+            let mut rounds = lock(&self.rounds);
+            let (round, is_last, warnings) =
+                (rounds.asked, rounds.is_last, std::mem::take(&mut rounds.warnings));
             drop(rounds);
+            warnings.into_iter().for_each(log::warn);
             self.poller.all().iter().for_each(|source| self.relay(source, &mut destination));
             if is_last {
                 break;

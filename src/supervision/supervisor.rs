@@ -124,6 +124,10 @@ impl Supervisor {
         let failed = |cause| cannot("set up the cluster", cause);
         let (monitor, abort) = (Monitor::new().map_err(failed)?, Flag::new().map_err(failed)?);
         let output = Relay::start(output).map_err(failed)?;
+        let relay = Arc::downgrade(&output);
+        let warn =
+            move |error: Error| relay.upgrade().into_iter().for_each(|it| it.warn(error.clone()));
+        node.warnings.get_or_init(|| Box::new(warn));
         let state = State {
             keeper: Keeper::new(plan.replaces_the_dead),
             children: BTreeMap::new(),

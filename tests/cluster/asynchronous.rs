@@ -2,7 +2,7 @@
 
 use futures::executor::block_on;
 use futures::{FutureExt, StreamExt, channel::mpsc};
-use ringleader::Event;
+use ringleader::{Event, WaitPolicy};
 
 use crate::common::*;
 
@@ -75,4 +75,19 @@ async fn maps_have_stream_forms_that_survive_crashes() {
     let right =
         unordered.filter(|(at, result)| std::future::ready(result.clone().ok() == expected[*at]));
     assert_eq!(right.count().await, 5000);
+}
+
+#[test]
+fn a_waiter_for_room_that_gives_up_does_not_take_the_turn_of_the_next() {
+    let (cluster, gates) = (
+        builder(2).queue_limit(1).wait_policy(WaitPolicy::Sleep).start().unwrap(),
+        [Gate::new(), Gate::new()],
+    );
+    let pool = cluster.pool();
+    let _running = gates.each_ref().map(|gate| pool.spawn(gate.job()));
+    let [_long, short] = gates.each_ref().map(Gate::arrival);
+    assert!(pool.call_async(pid::job()).now_or_never().is_none());
+    let (sum, ()) =
+        block_on(futures::future::join(pool.call_async(add::job(1, 2)), async { drop(short) }));
+    assert_eq!(sum.unwrap(), 3);
 }

@@ -246,3 +246,18 @@ fn a_cluster_that_is_dropped_leaves_no_descriptor_mapping_or_thread() {
         until(|| (descriptors().len() - 1, mappings(), threads()) == before);
     });
 }
+
+#[test]
+fn a_worker_that_once_read_a_buffer_does_not_pin_its_dead_makers_memory() {
+    #[task]
+    fn pinned() -> usize {
+        segment_bytes()
+    }
+    let cluster = start(2);
+    let [maker, reader] = cluster.workers().try_into().unwrap();
+    assert!(
+        reader.call(is_all::job(maker.call(new_buffer::job(16 * MIB, 1)).unwrap(), 1)).unwrap()
+    );
+    kill(&maker);
+    until(|| reader.call(pinned::job()).unwrap() < MIB);
+}

@@ -171,3 +171,14 @@ fn a_cluster_without_workers_runs_jobs_in_the_leader() {
     let worker = cluster.add_workers(1).unwrap().remove(0);
     assert_eq!(pool.call(pid::job()).unwrap(), worker.pid());
 }
+
+#[test]
+fn a_shutdown_ends_a_job_that_is_pausing_before_a_retry() {
+    let ((cluster, worker), log) = (with_worker(builder(1).shutdown_grace(BRIEF)), Log::new());
+    let job =
+        || flaky::job(log.path(), 9, "busy").retries(1).retry_if(|_| true).backoff(NEVER, NEVER);
+    let pending = [worker.spawn(job()), cluster.pool().spawn(job())];
+    worker.call(pid::job()).unwrap();
+    drop(cluster);
+    pending.into_iter().for_each(|it| drop(fails(it.wait(), ErrorKind::Closed, &["shut down"])));
+}

@@ -125,3 +125,13 @@ fn one_thread_of_a_worker_is_cancelled_and_a_crash_costs_all_that_run() {
     fails(worker.call(crash::job()), ErrorKind::WorkerDied, &[]);
     fails(first.wait(), ErrorKind::WorkerDied, &[]);
 }
+
+#[test]
+fn each_init_job_has_its_own_timeout() {
+    #[task]
+    fn wait_until_told(context: &Context) {
+        until_cancelled(context);
+    }
+    let builder = builder(1).init(wait_until_told::job().timeout(BRIEF)).init(names::job());
+    fails(builder.start(), ErrorKind::Launch, &["wait_until_told", "timed out"]);
+}

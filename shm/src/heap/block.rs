@@ -49,12 +49,14 @@ impl Drop for Block {
             Claim::Made(heap, lot) => return heap.free(*lot),
             Claim::Received(inbox, hold) => (&inbox.heap, *hold),
         };
+        let is_orphan = || !heap.roster.is_alive(self.segment.id.maker);
+        // Asked first: a maker that dies after the release may have reused the block's bytes.
+        let was_orphan = is_orphan();
         self.segment.ledger.release(hold);
-        // With its maker dead, the last holder frees a block.
-        if !heap.roster.is_alive(self.segment.id.maker) {
-            if !self.segment.ledger.is_held(hold.card) {
-                self.segment.punch(self.segment.place(hold.card));
-            }
+        if was_orphan && !self.segment.ledger.is_held(hold.card) {
+            self.segment.punch(self.segment.place(hold.card));
+        }
+        if was_orphan || is_orphan() {
             Janitor::summon(heap);
         }
     }

@@ -63,6 +63,8 @@ impl Imports {
         for id in orphans {
             let Ok(Some(segment)) = self.open(id) else { continue };
             if segment.ledger.held_cards().next().is_none() {
+                // A process that has not heard of the death may still have it open.
+                segment.trim();
                 lock(&self.table).remove(&id);
                 continue;
             }

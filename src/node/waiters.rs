@@ -1,0 +1,48 @@
+//! A queue of threads and async tasks that wait for the same thing.
+
+use std::collections::BTreeMap;
+use std::task::Waker;
+
+/// A waiter's own record of where it stands. It must [leave](Waiters::leave) if it has a place.
+#[derive(Default)]
+pub(crate) struct Place(Option<u64>);
+
+impl Place {
+    #[inline]
+    pub fn is_taken(&self) -> bool {
+        self.0.is_some()
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Waiters {
+    queue: BTreeMap<u64, Waker>,
+    serial: u64,
+}
+
+impl Waiters {
+    /// A waiter that comes back keeps its turn.
+    pub fn register(&mut self, place: &mut Place, waker: Option<&Waker>) {
+        let Some(waker) = waker else { return };
+        self.serial += 1;
+        self.queue.insert(*place.0.get_or_insert(self.serial), waker.clone());
+    }
+
+    pub fn leave(&mut self, place: &mut Place) {
+        place.0.take().and_then(|key| self.queue.remove(&key));
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.queue.is_empty()
+    }
+
+    pub fn drain(&mut self) -> impl Iterator<Item = Waker> {
+        std::mem::take(&mut self.queue).into_values()
+    }
+
+    /// Takes the oldest waiters that a queue with `load` of `limit` has room for.
+    pub fn admit(&mut self, load: usize, limit: usize) -> impl Iterator<Item = Waker> {
+        std::iter::from_fn(|| Some(self.queue.pop_first()?.1)).take(limit.saturating_sub(load))
+    }
+}
