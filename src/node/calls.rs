@@ -1,7 +1,6 @@
 //! The calls that this process has made to one peer.
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
 use std::task::Waker;
 use std::time::Instant;
 
@@ -35,13 +34,18 @@ pub(crate) enum Receiver {
     Log,
     /// Nobody any more. The service thread watches for it, to free what it holds.
     Abandoned,
-    Sink(Arc<dyn Sink>, u64),
+    /// One of the node's busy pools, with a number of its choice.
+    Sink(SinkId, u64),
 }
+
+/// A place in [`Node::busy_pools`](super::Node::busy_pools).
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct SinkId(pub usize);
 
 /// Takes outcomes as they come, and may move a job that never started to another peer.
 pub(crate) trait Sink: Send + Sync {
     /// No peer's lock is held during this call.
-    fn complete(self: Arc<Self>, peer: &Peer, completions: Vec<Completion>);
+    fn complete(&self, peer: &Peer, completions: Vec<Completion>);
 
     /// The cluster is shutting down: ends the jobs that are with no peer.
     fn close(&self);

@@ -19,7 +19,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
-pub(crate) use calls::{CallId, Completion, Ending, Outcome, Receiver, Sink};
+pub(crate) use calls::{CallId, Completion, Ending, Outcome, Receiver, Sink, SinkId};
 pub(crate) use conditions::{Reply, Room};
 pub(crate) use inbound::Work;
 pub(crate) use outbound::Refusal;

@@ -10,7 +10,7 @@ use ringleader_shm::frame::{Header, Payload};
 use ringleader_shm::link::{Lane, Link, Port};
 use ringleader_shm::lock;
 
-use super::calls::{CallId, Calls, Completion, Ending, Receiver, Sink};
+use super::calls::{CallId, Calls, Completion, Ending, Receiver, SinkId};
 use super::inbound::Inbound;
 use super::{Node, Reminder, Waiters};
 use crate::protocol::{failure, kind};
@@ -347,7 +347,7 @@ type Chore = Box<dyn FnOnce(&Peer)>;
 struct Rare {
     wakers: Vec<Waker>,
     chores: Vec<Chore>,
-    batches: Vec<(Arc<dyn Sink>, Vec<Completion>)>,
+    batches: Vec<(SinkId, Vec<Completion>)>,
 }
 
 impl Later<'_> {
@@ -367,14 +367,13 @@ impl Later<'_> {
 
     /// The completions that `sink` will be given.
     #[inline]
-    pub fn batch_for(&mut self, sink: Arc<dyn Sink>) -> &mut Vec<Completion> {
+    pub fn batch_for(&mut self, sink: SinkId) -> &mut Vec<Completion> {
         let batches = &mut self.rare.get_or_insert_default().batches;
-        let at =
-            batches.iter().rposition(|batch| Arc::ptr_eq(&batch.0, &sink)).unwrap_or_else(|| {
-                let expected = if batches.is_empty() { self.peer.load() + 1 } else { 1 };
-                batches.push((sink, Vec::with_capacity(expected.min(512))));
-                batches.len() - 1
-            });
+        let at = batches.iter().rposition(|batch| batch.0 == sink).unwrap_or_else(|| {
+            let expected = if batches.is_empty() { self.peer.load() + 1 } else { 1 };
+            batches.push((sink, Vec::with_capacity(expected.min(512))));
+            batches.len() - 1
+        });
         &mut batches[at].1
     }
 
@@ -385,7 +384,11 @@ impl Later<'_> {
         if let Some(rare) = self.rare.take() {
             rare.wakers.into_iter().for_each(Waker::wake);
             rare.chores.into_iter().for_each(|chore| chore(self.peer));
-            rare.batches.into_iter().for_each(|(sink, batch)| sink.complete(self.peer, batch));
+            for (SinkId(at), batch) in rare.batches {
+                // A pool stays busy until it has been told of these jobs.
+                let sink = lock(&self.peer.node.busy_pools)[at].clone();
+                sink.complete(self.peer, batch);
+            }
         }
     }
 }

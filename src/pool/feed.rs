@@ -106,7 +106,7 @@ impl<T> Feed<T> {
     pub fn is_hungry(&self) -> bool {
         let workers = self.appetite.workers.max(1);
         let ahead = self.slots.len();
-        ahead < self.limit.unwrap_or(2 * MAX_WINDOW * workers)
+        ahead < self.limit.unwrap_or(4 * MAX_WINDOW * workers)
             && (self.held_bytes < HELD_BYTES || ahead < 2 * workers)
             // Other callers may keep the pool full for ever.
             && (self.appetite.room > 0 || self.running < workers)

@@ -93,7 +93,7 @@ macro_rules! define_map {
             /// Reads at most `jobs` jobs (and at least one) ahead of the results that have been
             /// yielded. Set it for a live source, which may block while results are ready.
             ///
-            /// The default is 2,048 for each worker, and fewer once 64 MiB of results are waiting.
+            /// The default is 4,096 for each worker, and fewer once 64 MiB of results are waiting.
             pub fn in_flight(mut self, jobs: usize) -> Self {
                 self.0.feed.limit = Some(jobs.max(1));
                 self

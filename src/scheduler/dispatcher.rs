@@ -7,7 +7,7 @@ use ringleader_shm::lock;
 
 use super::logic::{JobKey, Outlook, Scheduler, Terms};
 use super::switchboard::{Address, Mailbox, MailboxId, Switchboard, Ticket};
-use crate::node::{Completion, Node, Peer, Reminder, Sink, Watch, shut_down};
+use crate::node::{Completion, Node, Peer, Reminder, Sink, SinkId, Watch, shut_down};
 use crate::task::Request;
 
 pub(crate) struct Dispatcher {
@@ -26,8 +26,6 @@ pub(super) struct State {
     /// Set while replies must be read even if no caller waits for them.
     watches: Vec<Watch>,
     timer: Reminder,
-    /// Its place among the node's busy pools, while it has jobs.
-    busy_at: Option<usize>,
 }
 
 impl Dispatcher {
@@ -37,10 +35,9 @@ impl Dispatcher {
             me: me.clone(),
             state: Mutex::new(State {
                 scheduler: Scheduler::new(node.rules.threads),
-                board: Switchboard::new(me.clone()),
+                board: Switchboard::default(),
                 watches: Vec::new(),
                 timer: Reminder::default(),
-                busy_at: None,
             }),
             progress: AtomicU64::new(0),
             has_completed: AtomicBool::new(false),
@@ -67,7 +64,7 @@ impl Dispatcher {
         change: impl FnOnce(&mut Scheduler<Ticket>, &mut Switchboard) -> R,
     ) -> R {
         let mut guard = lock(&self.state);
-        let State { scheduler, board, watches, timer, busy_at } = &mut *guard;
+        let State { scheduler, board, watches, timer } = &mut *guard;
         let result = change(scheduler, board);
 
         if !board.room_waiters.is_empty() {
@@ -86,12 +83,9 @@ impl Dispatcher {
             let me = self.me.clone();
             self.node.schedule(time, move || me.upgrade().into_iter().for_each(|it| it.wake(time)));
         }
-        let is_busy = scheduler.live_jobs() > 0;
-        if let Some(at) = busy_at.take_if(|_| !is_busy) {
+        if let Some(SinkId(at)) = board.sink.take_if(|_| scheduler.live_jobs() == 0) {
             // The caller has another reference, so this is not the last.
             lock(&self.node.busy_pools).remove(at);
-        } else if is_busy && busy_at.is_none() {
-            *busy_at = self.me.upgrade().map(|me| lock(&self.node.busy_pools).insert(me));
         }
         if !board.errands.is_empty() {
             let errands = std::mem::take(&mut board.errands);
@@ -160,6 +154,10 @@ impl Dispatcher {
         let terms =
             options.map(|it| Box::new(Terms { retry: it.retry.clone(), deadline: it.deadline }));
         self.update(|scheduler, board| {
+            if board.sink.is_none() {
+                board.sink =
+                    self.me.upgrade().map(|me| SinkId(lock(&self.node.busy_pools).insert(me)));
+            }
             if let Address::Mailbox(mailbox, _) = address {
                 board.mailboxes[mailbox.0].expected += 1;
             }
@@ -195,7 +193,7 @@ impl Dispatcher {
 }
 
 impl Sink for Dispatcher {
-    fn complete(self: Arc<Self>, peer: &Peer, completions: Vec<Completion>) {
+    fn complete(&self, peer: &Peer, completions: Vec<Completion>) {
         self.has_completed.store(true, Relaxed);
         let endings = completions.into_iter().map(|it| (JobKey(it.token), it.ending));
         self.update(|scheduler, board| scheduler.completed(peer.id, endings, board));

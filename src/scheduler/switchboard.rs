@@ -1,13 +1,13 @@
 //! The scheduler's real surroundings: peers that jobs go to, and mailboxes that outcomes go to.
 
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::task::Waker;
 use std::time::Instant;
 
 use slab::Slab;
 
 use super::logic::{JobKey, World};
-use crate::node::{CallId, Node, Outcome, Peer, Place, Receiver, Refusal, Sink, Waiters};
+use crate::node::{CallId, Node, Outcome, Peer, Place, Receiver, Refusal, SinkId, Waiters};
 use crate::protocol::flag;
 use crate::task::{Options, Request};
 use crate::{Error, WorkerId};
@@ -78,8 +78,10 @@ impl Errands {
     }
 }
 
+#[derive(Default)]
 pub(super) struct Switchboard {
-    sink: Weak<dyn Sink>,
+    /// The pool's place among the node's busy ones, while it has jobs.
+    pub sink: Option<SinkId>,
     /// Every worker that the scheduler knows, by id.
     pub peers: Arc<[Arc<Peer>]>,
     pub mailboxes: Slab<Mailbox>,
@@ -93,19 +95,6 @@ pub(super) struct Switchboard {
 }
 
 impl Switchboard {
-    pub fn new(sink: Weak<dyn Sink>) -> Self {
-        Self {
-            sink,
-            peers: Arc::default(),
-            mailboxes: Slab::new(),
-            abandoned_mailboxes: 0,
-            listeners: Waiters::default(),
-            room_waiters: Waiters::default(),
-            errands: Errands::default(),
-            is_stirred: false,
-        }
-    }
-
     #[inline]
     pub fn position(&self, worker: WorkerId) -> Option<usize> {
         self.peers.binary_search_by_key(&worker, |peer| peer.id).ok()
@@ -142,7 +131,7 @@ impl World<Ticket> for Switchboard {
         } else {
             flag::MOVABLE
         };
-        let sink = self.sink.upgrade().expect("a pool is alive while it is used");
+        let sink = self.sink.expect("a pool that has a job is busy");
         let call = self.peer(worker).submit(&job.request, flags, Receiver::Sink(sink, key.0))?;
         if let Address::Mailbox(mailbox, _) = job.address {
             self.errands.wakers.extend(self.mailboxes[mailbox.0].waker.take());

@@ -29,7 +29,7 @@ fn an_endless_source_is_read_lazily_and_a_bounded_way_ahead() {
     let jobs = || (0..).inspect(|&n| read.set(n + 1)).map(|n| add::job(n, 0));
     let results = cluster.pool().map(jobs());
     assert_eq!(read.get(), 0);
-    assert!(results.take(50_000).all(|n| read.get() - n.unwrap() <= 4096));
+    assert!(results.take(50_000).all(|n| read.get() - n.unwrap() <= 8192));
     assert!(
         cluster.pool().map(jobs()).in_flight(3).take(500).all(|n| read.get() - n.unwrap() <= 3)
     );
