@@ -78,26 +78,6 @@ fn a_full_queue_gives_the_job_back_and_spawn_waits_for_room() {
     });
 }
 
-#[test]
-fn a_million_jobs_can_be_spawned_before_any_result_is_read() {
-    let (_cluster, worker) = one_worker();
-    let pending: Vec<_> = (0..1_000_000).map(|n| worker.spawn(add::job(n, 1))).collect();
-    assert!(pending.into_iter().map(|it| it.wait().unwrap()).eq(1..=1_000_000));
-}
-
-#[test]
-fn both_rings_can_be_full_at_once_while_the_caller_does_something_else() {
-    let ((_cluster, worker), gate) = (with_worker(builder(1).queue_limit(10_000)), Gate::new());
-    let pending: Vec<_> =
-        (0..3000).map(|n| worker.spawn(echo_bytes::job([n as u8; 1500]))).collect();
-    worker.cast(gate.job()).unwrap();
-    // No thread of ours is waiting, so only the service threads can move the frames.
-    drop(gate.arrival());
-    for (n, pending) in pending.into_iter().enumerate() {
-        assert_eq!(pending.wait().unwrap(), [n as u8; 1500]);
-    }
-}
-
 fn call_together(threads: u64, calls: u64, policy: WaitPolicy) {
     let cluster = builder(2).wait_policy(policy).start().unwrap();
     let (workers, pool, barrier) =

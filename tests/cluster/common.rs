@@ -194,3 +194,8 @@ pub fn started<T>(
     events.next().unwrap().unwrap();
     pending
 }
+
+/// This process's, as paths.
+pub fn descriptors() -> Vec<PathBuf> {
+    std::fs::read_dir("/proc/self/fd").unwrap().map(|entry| entry.unwrap().path()).collect()
+}

@@ -9,17 +9,41 @@ mod asynchronous;
 mod buffers;
 mod calls;
 mod costs;
-mod deaths;
 mod errors;
 mod events;
 mod launching;
+mod leaks;
 mod maps;
 mod membership;
-mod memory;
 mod output;
 mod pools;
 mod state;
 mod stopping;
 mod values;
+
+// The tests of faults run twice: with jobs given to a worker, and to a pool.
+
+#[path = "faults"]
+mod direct {
+    mod deaths;
+    mod extremes;
+    mod memory;
+
+    fn via(worker: &ringleader::Worker) -> ringleader::Worker {
+        worker.clone()
+    }
+}
+
+#[path = "faults"]
+#[allow(clippy::duplicate_mod)]
+mod pooled {
+    mod deaths;
+    mod extremes;
+    mod memory;
+
+    fn via(worker: &ringleader::Worker) -> ringleader::Pool {
+        worker.clone().into()
+    }
+}
 
 ringleader::init_tests!();

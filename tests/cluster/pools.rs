@@ -163,7 +163,7 @@ fn a_cluster_without_workers_runs_jobs_in_the_leader() {
     assert!(cluster.workers().is_empty());
     assert_eq!(pool.call(pid::job()).unwrap(), std::process::id());
     assert!(pool.call(is_all::job(pool.call(new_buffer::job(MIB, 1)).unwrap(), 1)).unwrap());
-    fails(pool.call(add::job(u64::MAX, 1)), ErrorKind::Panicked, &["worker 1", "overflow"]);
+    fails(pool.call(pass::job("/no/such/gate")), ErrorKind::Panicked, &["worker 1", "NotFound"]);
     let stuck: Pending<_> = pool.spawn(gate.job().timeout(BRIEF));
     let held = gate.arrival();
     fails(stuck.wait(), ErrorKind::TimedOut, &["cannot be enforced"]);

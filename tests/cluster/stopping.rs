@@ -126,11 +126,15 @@ fn a_deadline_counts_queueing_and_a_timeout_does_not() {
 
 #[test]
 fn a_deadline_ends_endless_retries_and_their_pauses() {
+    #[task]
+    fn refuse() -> Result<(), String> {
+        Err("no".into())
+    }
     let cluster = start(1);
     for pause in [Duration::ZERO, Duration::MAX] {
-        let job = add::job(u64::MAX, 1).retries(u32::MAX).retry_if(|_| true).backoff(pause, pause);
+        let job = refuse::job().retries(u32::MAX).retry_if(|_| true).backoff(pause, pause);
         let error = cluster.pool().call(job.deadline(Instant::now() + 10 * BRIEF)).unwrap_err();
-        assert!(matches!(error.kind(), ErrorKind::TimedOut | ErrorKind::Panicked), "{error}");
+        assert!(matches!(error.kind(), ErrorKind::TimedOut | ErrorKind::Failed), "{error}");
     }
 }
 

@@ -5,7 +5,7 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use ringleader::{Archived, Codec, Coded, Serde};
+use ringleader::{Archived, Serde};
 
 use crate::common::*;
 
@@ -38,11 +38,11 @@ enum Tree<T> {
 
 #[data]
 #[derive(Debug, PartialEq)]
-struct Folder(Vec<Entry>);
+pub struct Folder(pub Vec<Entry>);
 
 #[data]
 #[derive(Debug, PartialEq)]
-enum Entry {
+pub enum Entry {
     File,
     Folder(Box<Folder>),
 }
@@ -170,17 +170,6 @@ fn tasks_of_one_name_are_told_apart_and_can_avoid_a_module() {
 }
 
 #[test]
-fn every_size_around_each_limit_arrives_intact() {
-    let (_cluster, worker) = one_worker();
-    // The body is 16 bytes longer. The limits are a line, a short body, a ring and a segment.
-    let sizes = (0..70).chain(2000..2070).chain((4 * MIB - 40..4 * MIB + 9).step_by(8));
-    for len in sizes {
-        let bytes: Vec<_> = (0..251).cycle().skip(len % 251).take(len).collect();
-        assert!(worker.call(echo_bytes::job(&bytes)).unwrap() == bytes, "at {len} bytes");
-    }
-}
-
-#[test]
 fn an_argument_and_a_result_can_pass_four_gibibytes() {
     const LEN: usize = (4 << 30) + 4096;
     #[task]
@@ -224,85 +213,6 @@ fn a_view_outlives_its_worker_and_its_cluster() {
     drop(cluster);
     assert!(small.iter().chain(large.iter()).all(|it| it.name == record().name));
     assert_eq!(large.into_owned().unwrap(), vec![record(); 10_000]);
-}
-
-#[data]
-struct Chain(Option<Box<Chain>>);
-
-impl Chain {
-    fn new(links: usize) -> Self {
-        (0..links).fold(Self(None), |rest, _| Self(Some(Box::new(rest))))
-    }
-}
-
-impl Drop for Chain {
-    fn drop(&mut self) {
-        while let Some(mut next) = self.0.take() {
-            self.0 = next.0.take();
-        }
-    }
-}
-
-#[test]
-fn nesting_past_the_limit_fails_only_its_call() {
-    #[task]
-    fn chain(links: usize) -> Chain {
-        Chain::new(links)
-    }
-    #[task]
-    fn depth(chain: Chain) -> usize {
-        std::iter::successors(chain.0.as_ref(), |link| link.0.as_ref()).count()
-    }
-    let (_cluster, worker) = one_worker();
-    fails(worker.call(chain::job(1_000_000)), ErrorKind::TooLarge, &["chain", "nested", "512"]);
-    fails(worker.call(depth::job(Chain::new(512))), ErrorKind::TooLarge, &["arguments", "nested"]);
-    assert_eq!(worker.call(depth::job(worker.call(chain::job(511)).unwrap())).unwrap(), 511);
-}
-
-#[test]
-fn a_result_too_deep_to_read_is_refused_by_the_caller() {
-    /// Types that contain each other have no guard in the writer.
-    #[task]
-    fn folders(depth: usize) -> Folder {
-        (0..depth).fold(Folder(vec![]), |inner, _| Folder(vec![Entry::Folder(Box::new(inner))]))
-    }
-    let (_cluster, worker) = one_worker();
-    fails(worker.call(folders::job(1000)), ErrorKind::TooLarge, &["folders", "decode", "512"]);
-    fails(worker.call(folders::job(1_000_000)), ErrorKind::WorkerDied, &["overflow"]);
-}
-
-/// Cannot write 1, and cannot read 2.
-struct Picky;
-
-impl Codec<u8> for Picky {
-    type Error = &'static str;
-
-    fn encode(&value: &u8) -> Result<Vec<u8>, Self::Error> {
-        if value == 1 { Err("will not write one") } else { Ok(vec![value]) }
-    }
-
-    fn decode(bytes: &[u8]) -> Result<u8, Self::Error> {
-        if bytes == [2] { Err("will not read two") } else { Ok(bytes[0]) }
-    }
-}
-
-#[test]
-fn a_value_that_cannot_be_encoded_or_decoded_fails_only_its_job() {
-    #[task]
-    fn tenth(value: Coded<u8, Picky>) -> Coded<u8, Picky> {
-        Coded::new(*value / 10)
-    }
-    let cluster = start(1);
-    let mut results = cluster.pool().map([1, 2, 10, 20, 30].map(|it| tenth::job(it.into())));
-    for cause in [
-        "cannot encode its arguments: will not write one",
-        "cannot decode its arguments: will not read two",
-        "cannot encode its result: will not write one",
-        "cannot decode its result: will not read two",
-    ] {
-        fails(results.next().unwrap(), ErrorKind::Invalid, &["tenth", cause]);
-    }
-    assert_eq!(results.next().unwrap().unwrap().into_inner(), 3);
 }
 
 #[test]

@@ -8,6 +8,7 @@ use ringleader::rkyv::rancor::Fallible;
 use ringleader::rkyv::string::{ArchivedString, StringResolver};
 use ringleader::rkyv::with::{ArchiveWith, DeserializeWith, Identity, SerializeWith};
 
+use super::via;
 use crate::common::*;
 
 #[task]
@@ -36,16 +37,19 @@ fn every_way_to_crash_fails_the_pending_calls_with_the_cause() {
         ("0", "exit status: 0"),
     ] {
         let worker = cluster.add_workers(1).unwrap().remove(0);
-        let (before, fatal) = (worker.spawn(add::job(1, 2)), worker.spawn(die::job(how)));
-        let behind = worker.spawn(add::job(3, 4));
+        let target = via(&worker);
+        let gate = Gate::new();
+        let (before, fatal) = (target.spawn(gate.job()), target.spawn(die::job(how)));
+        let behind = via(&worker).spawn(add::job(3, 4));
+        drop(gate.arrival());
         let error = fails(fatal.wait(), ErrorKind::WorkerDied, &["die`", cause]);
         assert_eq!(error.worker(), Some(worker.id()));
         assert_eq!(error.exit_status().unwrap().code(), how.parse().ok());
         assert!(!worker.is_alive() && !cluster.workers().contains(&worker));
-        assert_eq!(before.wait().unwrap(), 3);
+        assert_eq!(before.wait().unwrap(), worker.pid());
         fails(behind.wait(), ErrorKind::WorkerDied, &["add`", cause]);
         fails(worker.cast(pid::job()), ErrorKind::WorkerDied, &[cause]);
-        assert_eq!(bystander.call(add::job(1, 2)).unwrap(), 3);
+        assert_eq!(via(&bystander).call(add::job(1, 2)).unwrap(), 3);
     }
 }
 
@@ -53,7 +57,7 @@ fn every_way_to_crash_fails_the_pending_calls_with_the_cause() {
 fn a_worker_killed_idle_or_in_a_task_reports_the_signal() {
     let (cluster, gate) = (start(2), Gate::new());
     let [idle, busy] = cluster.workers().try_into().unwrap();
-    let pending = busy.spawn(gate.job());
+    let pending = via(&busy).spawn(gate.job());
     let _held = gate.arrival();
     signal(busy.pid(), Signal::KILL);
     signal(idle.pid(), Signal::TERM);
@@ -124,8 +128,8 @@ fn read_halting(value: Halting) -> bool {
 fn a_worker_killed_while_it_reads_or_writes_leaves_nothing_half_done() {
     let (cluster, gates) = (start(2), [Gate::new(), Gate::new()]);
     let [reader, writer] = cluster.workers().try_into().unwrap();
-    let reading = reader.spawn(read_halting::job(write_halting(&gates[0].path())));
-    let writing = writer.spawn(write_halting::job(gates[1].path()));
+    let reading = via(&reader).spawn(read_halting::job(write_halting(&gates[0].path())));
+    let writing = via(&writer).spawn(write_halting::job(gates[1].path()));
     let _held = gates.each_ref().map(Gate::arrival);
     [reader, writer].iter().for_each(kill);
     fails(reading.wait(), ErrorKind::WorkerDied, &["SIGKILL"]);
@@ -136,13 +140,13 @@ fn a_worker_killed_while_it_reads_or_writes_leaves_nothing_half_done() {
 fn a_worker_stopped_while_it_reads_or_writes_loses_nothing() {
     let (cluster, gates) = (start(3), [Gate::new(), Gate::new()]);
     let [reader, writer, other] = cluster.workers().try_into().unwrap();
-    let reading = reader.spawn(read_halting::job(write_halting(&gates[0].path())));
-    let writing = writer.spawn(write_halting::job(gates[1].path()));
+    let reading = via(&reader).spawn(read_halting::job(write_halting(&gates[0].path())));
+    let writing = via(&writer).spawn(write_halting::job(gates[1].path()));
     let held = gates.each_ref().map(Gate::arrival);
     [reader.pid(), writer.pid()].into_iter().for_each(pause);
     drop(held);
     // This would overwrite the argument if its block were taken for free.
-    (0..8).for_each(|_| drop(other.view(echo_bytes::job(vec![9; MIB])).unwrap()));
+    (0..8).for_each(|_| drop(via(&other).view(echo_bytes::job(vec![9; MIB])).unwrap()));
     assert!(reader.is_alive() && !reading.is_ready() && !writing.is_ready());
     [reader.pid(), writer.pid()].into_iter().for_each(|pid| signal(pid, Signal::CONT));
     assert!(reading.wait().unwrap());
@@ -161,14 +165,17 @@ fn a_kill_at_any_moment_of_a_stream_gives_right_results_and_then_errors() {
                     signal(worker.pid(), Signal::KILL);
                 }
             })
-            .map(|n| worker.spawn(echo_bytes::job(bytes(n))))
+            .map(|n| via(&worker).spawn(echo_bytes::job(bytes(n))))
             .collect();
         let mut results = pending.into_iter().map(|it| it.wait()).enumerate().peekable();
         while let Some((n, result)) = results.next_if(|(_, result)| result.is_ok()) {
             assert_eq!(result.unwrap(), bytes(n));
         }
         assert!(results.peek().is_some());
-        results.for_each(|(_, result)| drop(fails(result, ErrorKind::WorkerDied, &["SIGKILL"])));
+        for error in results.map(|(_, result)| result.unwrap_err()) {
+            // A pool of the dead worker is closed.
+            assert!(signal_of(&error) == Some(9) || error.kind() == ErrorKind::Closed, "{error}");
+        }
     }
 }
 
@@ -182,7 +189,7 @@ fn the_tail_of_stderr_survives_floods_bad_bytes_and_half_a_line() {
         std::process::abort();
     }
     let (_cluster, worker) = one_worker();
-    let error = fails(worker.call(last_words::job()), ErrorKind::WorkerDied, &["half a li"]);
+    let error = fails(via(&worker).call(last_words::job()), ErrorKind::WorkerDied, &["half a li"]);
     let tail = error.stderr().unwrap();
     assert!(tail.ends_with("flood\n\u{fffd}\\u{1b}[2J\nhalf a li") && tail.len() < 9000, "{tail}");
 }
@@ -193,7 +200,7 @@ fn a_death_is_seen_in_a_program_that_ignores_sigchld() {
         // SAFETY: ignoring a signal installs no handler.
         unsafe { libc::signal(libc::SIGCHLD, libc::SIG_IGN) };
         let (cluster, worker) = one_worker();
-        fails(worker.call(crash::job()), ErrorKind::WorkerDied, &["status unknown"]);
+        fails(via(&worker).call(crash::job()), ErrorKind::WorkerDied, &["status unknown"]);
         assert_eq!(cluster.pool().call(add::job(1, 2)).unwrap(), 3);
     });
 }
@@ -229,7 +236,7 @@ fn a_worker_that_garbles_its_rings_is_killed_and_harms_nobody() {
             "unknown segment",
         ),
     ] {
-        let pending = cluster.add_workers(1).unwrap()[0].spawn(garble::job(words));
+        let pending = via(&cluster.add_workers(1).unwrap()[0]).spawn(garble::job(words));
         // Nobody rings for these frames.
         until(|| pending.is_ready());
         fails(pending.wait(), kind, &[cause]);

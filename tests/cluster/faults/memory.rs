@@ -5,15 +5,8 @@ use std::os::unix::fs::MetadataExt;
 use ringleader::{heap_usage, set_heap_limit};
 use rustix::process::{Resource, Rlimit, setrlimit};
 
+use super::via;
 use crate::common::*;
-
-fn descriptors() -> Vec<std::path::PathBuf> {
-    std::fs::read_dir("/proc/self/fd").unwrap().map(|entry| entry.unwrap().path()).collect()
-}
-
-fn mappings() -> usize {
-    std::fs::read_to_string("/proc/self/maps").unwrap().matches("ringleader-").count()
-}
 
 /// The memory that the heap segments which this process has open really take.
 fn segment_bytes() -> usize {
@@ -44,7 +37,7 @@ fn what_a_killed_worker_held_can_be_used_again() {
     alone(|| {
         set_heap_limit(10 * MIB).unwrap();
         let (_cluster, worker) = one_worker();
-        worker.call(hoard::job(new_buffer(8 * MIB, 1).unwrap())).unwrap();
+        via(&worker).call(hoard::job(new_buffer(8 * MIB, 1).unwrap())).unwrap();
         fails(new_buffer(8 * MIB, 2), ErrorKind::OutOfMemory, &["10485760"]);
         kill(&worker);
         new_buffer(8 * MIB, 2).unwrap();
@@ -55,10 +48,10 @@ fn what_a_killed_worker_held_can_be_used_again() {
 fn a_worker_gets_back_what_another_worker_died_holding() {
     let cluster = start(2);
     let [maker, holder] = cluster.workers().try_into().unwrap();
-    holder.call(hoard::job(maker.call(new_buffer::job(MIB, 1)).unwrap())).unwrap();
-    assert_eq!(maker.call(held::job()).unwrap(), MIB);
+    via(&holder).call(hoard::job(via(&maker).call(new_buffer::job(MIB, 1)).unwrap())).unwrap();
+    assert_eq!(via(&maker).call(held::job()).unwrap(), MIB);
     kill(&holder);
-    assert_eq!(maker.call(held::job()).unwrap(), 0);
+    assert_eq!(via(&maker).call(held::job()).unwrap(), 0);
 }
 
 #[test]
@@ -66,9 +59,9 @@ fn a_small_result_keeps_its_bytes_and_no_more_of_its_dead_maker() {
     alone(|| {
         let (_cluster, maker) = one_worker();
         // The small one reuses the start of the large one's segment.
-        drop(maker.call(new_buffer::job(64 * MIB, 1)).unwrap());
-        let small = maker.call(new_buffer::job(5000, 2)).unwrap();
-        let middle = maker.call(new_buffer::job(16 * MIB, 3)).unwrap();
+        drop(via(&maker).call(new_buffer::job(64 * MIB, 1)).unwrap());
+        let small = via(&maker).call(new_buffer::job(5000, 2)).unwrap();
+        let middle = via(&maker).call(new_buffer::job(16 * MIB, 3)).unwrap();
         kill(&maker);
         until(|| segment_bytes() < 17 * MIB);
         assert!(is_all(middle, 3));
@@ -79,24 +72,10 @@ fn a_small_result_keeps_its_bytes_and_no_more_of_its_dead_maker() {
 }
 
 #[test]
-fn results_of_many_dead_makers_take_few_descriptors_and_can_be_forwarded() {
-    alone(|| {
-        let cluster = builder(1).recycle_after(1).start().unwrap();
-        let results = cluster.pool().map((0..150).map(|n| new_buffer::job(5000, n)));
-        let buffers: Vec<_> = results.map(Result::unwrap).collect();
-        until(|| descriptors().len() < 70);
-        let (_other, reader) = one_worker();
-        assert!(
-            buffers.into_iter().zip(0..).all(|(it, n)| reader.call(is_all::job(it, n)).unwrap())
-        );
-    });
-}
-
-#[test]
 fn idle_memory_goes_back_to_the_system() {
     alone(|| {
         let (_cluster, worker) = one_worker();
-        worker.view(echo_bytes::job(vec![1; 8 * MIB])).unwrap();
+        via(&worker).view(echo_bytes::job(vec![1; 8 * MIB])).unwrap();
         assert!(segment_bytes() >= 8 * MIB);
         until(|| segment_bytes() < 3 * MIB);
     });
@@ -105,9 +84,9 @@ fn idle_memory_goes_back_to_the_system() {
 #[test]
 fn the_result_of_a_dropped_pending_is_freed() {
     let (cluster, worker) = one_worker();
-    drop((worker.spawn(filled::job(MIB, 1)), cluster.pool().spawn(filled::job(MIB, 1))));
-    assert_eq!(worker.call(add::job(1, 2)).unwrap(), 3);
-    until(|| worker.call(held::job()).unwrap() == 0);
+    drop((via(&worker).spawn(filled::job(MIB, 1)), cluster.pool().spawn(filled::job(MIB, 1))));
+    assert_eq!(via(&worker).call(add::job(1, 2)).unwrap(), 3);
+    until(|| via(&worker).call(held::job()).unwrap() == 0);
 }
 
 #[test]
@@ -120,7 +99,8 @@ fn a_hundred_thousand_views_fit_in_256_descriptors() {
     alone(|| {
         limit(Resource::Nofile, 256);
         let (_cluster, worker) = one_worker();
-        let pending: Vec<_> = (0..100_000).map(|n| worker.spawn(page::job(n))).collect();
+        let target = via(&worker);
+        let pending: Vec<_> = (0..100_000).map(|n| target.spawn(page::job(n))).collect();
         let views: Vec<_> = pending.into_iter().map(|it| it.into_view().unwrap()).collect();
         assert!(views.iter().enumerate().all(|(n, view)| view.as_str() == page(n)));
     });
@@ -129,11 +109,11 @@ fn a_hundred_thousand_views_fit_in_256_descriptors() {
 #[test]
 fn a_limit_on_the_heap_is_exact_and_refuses_only_its_job() {
     let (_cluster, worker) = with_worker(builder(1).heap_limit(MIB));
-    fails(worker.view(filled::job(MIB - 15, 1)), ErrorKind::TooLarge, &["result", "1048576"]);
-    let view = worker.view(filled::job(MIB - 16, 1)).unwrap();
-    fails(worker.view(filled::job(5000, 1)), ErrorKind::OutOfMemory, &["1048576"]);
+    fails(via(&worker).view(filled::job(MIB - 15, 1)), ErrorKind::TooLarge, &["result", "1048576"]);
+    let view = via(&worker).view(filled::job(MIB - 16, 1)).unwrap();
+    fails(via(&worker).view(filled::job(5000, 1)), ErrorKind::OutOfMemory, &["1048576"]);
     drop(view);
-    assert_eq!(worker.view(filled::job(5000, 1)).unwrap().len(), 5000);
+    assert_eq!(via(&worker).view(filled::job(5000, 1)).unwrap().len(), 5000);
     fails(BufferMut::<u64>::zeroed(usize::MAX), ErrorKind::TooLarge, &["overflow"]);
     fails(BufferMut::<u8>::zeroed(usize::MAX), ErrorKind::TooLarge, &["limit"]);
 }
@@ -152,7 +132,7 @@ fn large_payloads_never_touch_dev_shm() {
         maps.lines().find(contains).unwrap().to_owned()
     }
     let (_cluster, worker) = one_worker();
-    let line = worker.call(backing::job(vec![0; 200_000_000])).unwrap();
+    let line = via(&worker).call(backing::job(vec![0; 200_000_000])).unwrap();
     assert_mentions(line, &["r--s", "/memfd:ringleader-heap"]);
 }
 
@@ -161,9 +141,9 @@ fn a_limit_on_file_size_is_an_error_and_not_a_signal() {
     alone(|| {
         limit(Resource::Fsize, 2 * MIB);
         let (_cluster, worker) = one_worker();
-        assert_eq!(worker.view(echo_bytes::job(vec![1; MIB])).unwrap().len(), MIB);
+        assert_eq!(via(&worker).view(echo_bytes::job(vec![1; MIB])).unwrap().len(), MIB);
         fails(
-            worker.call(echo_bytes::job(vec![1; 3 * MIB])),
+            via(&worker).call(echo_bytes::job(vec![1; 3 * MIB])),
             ErrorKind::OutOfMemory,
             &["ulimit -f"],
         );
@@ -181,17 +161,17 @@ fn a_limit_on_address_space_is_an_error_on_either_side() {
     }
     alone(|| {
         let (_cluster, worker) = one_worker();
-        worker.call(tighten::job()).unwrap();
+        via(&worker).call(tighten::job()).unwrap();
         let large = BufferMut::zeroed(1024 * MIB).unwrap().freeze();
         fails(
-            worker.call(is_all::job(large, 0)),
+            via(&worker).call(is_all::job(large, 0)),
             ErrorKind::OutOfMemory,
             &["worker 2", "ulimit -v"],
         );
         assert_eq!(heap_usage().unwrap().held, 0);
         tighten();
         fails(BufferMut::<u8>::zeroed(2048 * MIB), ErrorKind::OutOfMemory, &["ulimit -v"]);
-        assert_eq!(worker.call(add::job(1, 2)).unwrap(), 3);
+        assert_eq!(via(&worker).call(add::job(1, 2)).unwrap(), 3);
     });
 }
 
@@ -201,49 +181,9 @@ fn running_out_of_descriptors_fails_one_call_and_no_later_one() {
         let (_cluster, worker) = one_worker();
         limit(Resource::Nofile, 64);
         let files: Vec<_> = std::iter::from_fn(|| std::fs::File::open("/dev/null").ok()).collect();
-        fails(worker.call(filled::job(5000, 1)), ErrorKind::OutOfMemory, &["ulimit -n"]);
+        fails(via(&worker).call(filled::job(5000, 1)), ErrorKind::OutOfMemory, &["ulimit -n"]);
         drop(files);
-        assert_eq!(worker.call(filled::job(5000, 2)).unwrap(), [2; 5000]);
-    });
-}
-
-#[test]
-fn ten_thousand_crashes_leave_descriptors_mappings_and_memory_flat() {
-    #[task]
-    fn crash_holding(_: Buffer<u8>, n: u64) -> Buffer<u8> {
-        if n.is_multiple_of(11) { new_buffer(5000, 1).unwrap() } else { std::process::abort() }
-    }
-    alone(|| {
-        let cluster = start(2);
-        let resident = || status_of(std::process::id(), "VmRSS").parse::<usize>().unwrap() * 1024;
-        let run = |jobs: u64| {
-            let results = cluster
-                .pool()
-                .map((0..jobs).map(|n| Ok(crash_holding::job(new_buffer(5000, 1)?, n))));
-            let deaths = results
-                .filter(|it| it.as_ref().is_err_and(|it| it.kind() == ErrorKind::WorkerDied));
-            assert_eq!(deaths.count() as u64, jobs / 11 * 10);
-        };
-        run(550);
-        let before = resident();
-        run(10_450);
-        until(|| descriptors().len() < 40 && mappings() < 20 && heap_usage().unwrap().held == 0);
-        assert!(resident() < before + 8 * MIB, "{before} grew to {}", resident());
-    });
-}
-
-#[test]
-fn a_cluster_that_is_dropped_leaves_no_descriptor_mapping_or_thread() {
-    alone(|| {
-        let threads = || threads_of(std::process::id()).len();
-        heap_usage().unwrap();
-        let before = (descriptors().len(), mappings(), threads());
-        for workers in [0, 1, 3] {
-            let cluster = Cluster::builder().workers(workers).start().unwrap();
-            assert_eq!(cluster.pool().call(add::job(1, 2).timeout(NEVER)).unwrap(), 3);
-        }
-        // The executable stays open.
-        until(|| (descriptors().len() - 1, mappings(), threads()) == before);
+        assert_eq!(via(&worker).call(filled::job(5000, 2)).unwrap(), [2; 5000]);
     });
 }
 
@@ -256,8 +196,10 @@ fn a_worker_that_once_read_a_buffer_does_not_pin_its_dead_makers_memory() {
     let cluster = start(2);
     let [maker, reader] = cluster.workers().try_into().unwrap();
     assert!(
-        reader.call(is_all::job(maker.call(new_buffer::job(16 * MIB, 1)).unwrap(), 1)).unwrap()
+        via(&reader)
+            .call(is_all::job(via(&maker).call(new_buffer::job(16 * MIB, 1)).unwrap(), 1))
+            .unwrap()
     );
     kill(&maker);
-    until(|| reader.call(pinned::job()).unwrap() < MIB);
+    until(|| via(&reader).call(pinned::job()).unwrap() < MIB);
 }
