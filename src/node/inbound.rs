@@ -32,6 +32,8 @@ pub(crate) enum Work {
 pub(super) struct Inbound {
     /// Frames taken out of the jobs lane early, so that one of them could be revoked.
     queued: VecDeque<Frame>,
+    /// The call that was taken last, until it starts or is revoked. It is set only under the lock.
+    about_to_start: Option<u64>,
     is_retiring: bool,
     is_stopped: bool,
 }
@@ -192,10 +194,12 @@ impl Session<'_> {
                 link.read_ahead(Lane::Jobs);
             }
             self.peer.note_start(executor, &job.header);
-            // A job that was cancelled before this point never runs.
+            // A job that was revoked before this point never runs.
+            self.state.inbound.about_to_start = Some(call);
             self.pump();
+            let is_revoked = self.state.inbound.about_to_start.take().is_none();
             let must_move = self.state.inbound.is_retiring && flags & flag::MOVABLE != 0;
-            if !(must_move || self.peer.is_cancelled(executor, call)) {
+            if !(must_move || is_revoked) {
                 return Some(Work::Job);
             }
             if !self.peer.put_aside(executor) {
@@ -220,6 +224,7 @@ impl Session<'_> {
             self.state.inbound.queued.push_back(Frame { header, payload });
         }
         self.stir();
+        self.state.inbound.about_to_start.take_if(|call| *call == header.call);
         let queued = &mut self.state.inbound.queued;
         let found = queued.iter().rposition(|frame| frame.header.call == header.call);
         if let Some(mut job) = found.and_then(|at| queued.remove(at)) {
