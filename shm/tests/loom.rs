@@ -69,9 +69,9 @@ fn bell(nth: usize) -> Bell {
 
 #[test]
 fn records_arrive_whole_through_a_full_ring_and_its_wrap() {
-    // Two lines whose second begins like the stamp of the next lap; one line; padding and two.
+    // Two lines, whose second begins like the stamp that follows the last record; two; one.
     fn records() -> [Vec<u64>; 3] {
-        [vec![1 << 63 | 5 << 32; LINE], vec![2], vec![3; LINE]]
+        [vec![1 << 63 | 5 << 32; LINE], vec![2; LINE], vec![3]]
     }
     model(2, || {
         let ((mut producer, mut consumer), door) = (ring(), Door::new());
@@ -184,20 +184,20 @@ fn a_block_that_is_being_forwarded_is_never_taken_for_free() {
         ledger.release(spare);
         let contents = Arc::new(UnsafeCell::new(1));
 
-        let (their_ledger, their_contents) = (ledger.clone(), contents.clone());
-        let holders = thread::spawn(move || {
-            let _forwarded = their_ledger.grant(Card(0), second.key()).unwrap();
-            their_ledger.release(held);
-            // SAFETY: loom fails the model if this races with the maker's write.
-            assert_eq!(their_contents.with(|it| unsafe { *it }), 1);
-            // It dies holding the block.
-            drop(second);
+        let (makers_ledger, makers_contents) = (ledger.clone(), contents.clone());
+        let maker = thread::spawn(move || {
+            if !makers_ledger.is_held(Card(0)) {
+                // SAFETY: loom fails the model if this races with the holder's read.
+                makers_contents.with_mut(|it| unsafe { *it = 2 });
+            }
         });
-        if !ledger.is_held(Card(0)) {
-            // SAFETY: as above.
-            contents.with_mut(|it| unsafe { *it = 2 });
-        }
-        holders.join().unwrap();
+        ledger.grant(Card(0), second.key()).unwrap();
+        ledger.release(held);
+        // SAFETY: as above.
+        assert_eq!(contents.with(|it| unsafe { *it }), 1);
+        // It dies holding the block.
+        drop(second);
+        maker.join().unwrap();
         assert!(!ledger.is_held(Card(0)));
     });
 }

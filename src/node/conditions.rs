@@ -9,7 +9,7 @@ use ringleader_shm::frame::Payload;
 use ringleader_shm::link::Lane;
 
 use super::calls::{CallId, Receiver};
-use super::peer::Session;
+use super::session::Session;
 use super::{Condition, Peer, Place};
 use crate::Result;
 use crate::protocol::kind;

@@ -15,7 +15,7 @@ use ringleader_shm::link::{Lane, Note};
 use ringleader_shm::sys::monotonic_nanos;
 
 use super::conditions::{Lookout, Room};
-use super::peer::Session;
+use super::session::Session;
 use super::{Condition, Peer};
 use crate::protocol::{failure, flag, kind};
 use crate::{Error, Result};

@@ -11,6 +11,7 @@ mod inbound;
 mod outbound;
 mod peer;
 mod service;
+mod session;
 mod stopping;
 mod wait;
 mod waiters;

@@ -8,7 +8,7 @@ use ringleader_shm::frame::Header;
 use ringleader_shm::link::Lane;
 
 use super::calls::{CallId, Completion, Ending, Open, Receiver};
-use super::peer::Session;
+use super::session::Session;
 use super::{Peer, Stop};
 use crate::Error;
 use crate::events::Emission;

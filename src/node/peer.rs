@@ -1,19 +1,14 @@
 //! Another process, as this one sees it: a link, the calls made to it and the jobs from it.
 
-use std::mem::ManuallyDrop;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, Weak};
-use std::task::Waker;
+use std::sync::{Arc, Mutex, Weak};
 
-use ringleader_shm::doorbell::{Bell, Due, Urgency};
-use ringleader_shm::frame::{Header, Payload};
+use ringleader_shm::doorbell::Bell;
 use ringleader_shm::link::{Lane, Link, Port};
-use ringleader_shm::lock;
 
-use super::calls::{CallId, Calls, Completion, Ending, Receiver, SinkId};
+use super::calls::{CallId, Calls, Ending};
 use super::inbound::Inbound;
 use super::{Node, Reminder, Waiters};
-use crate::protocol::{failure, kind};
 use crate::{Error, ErrorKind, WorkerId};
 
 /// What is done about a peer's process. It is called with no lock held.
@@ -32,7 +27,7 @@ pub(crate) struct Peer {
     pub(super) me: Weak<Self>,
     pub(super) port: Port,
     pub(super) overseer: Box<dyn Overseer>,
-    state: Mutex<State>,
+    pub(super) state: Mutex<State>,
     /// Changes whenever a waiter's condition may have, so that waiters can spin without the lock.
     pub(super) progress: AtomicU64,
     /// A copy of the number of open calls.
@@ -56,7 +51,7 @@ pub(super) struct State {
     /// Who waits for room in the queue or in a ring.
     pub room_waiters: Waiters,
     /// How many want the service thread to read every frame.
-    watchers: usize,
+    pub watchers: usize,
 }
 
 /// What a dead peer had been doing.
@@ -100,17 +95,6 @@ impl Peer {
         });
         node.add_peer(&peer);
         peer
-    }
-
-    #[inline]
-    pub(super) fn lock(&self) -> Session<'_> {
-        let later = Later {
-            peer: self,
-            due: Due::default(),
-            waker: ManuallyDrop::new(None),
-            rare: ManuallyDrop::new(None),
-        };
-        Session { peer: self, state: lock(&self.state), later }
     }
 
     pub fn is_alive(&self) -> bool {
@@ -177,228 +161,6 @@ impl Peer {
         drop((session, link));
         self.node.remove_peer(self.id);
         LastDays { error, started_a_job, left_jobs_waiting: !unanswered.is_empty() }
-    }
-}
-
-/// A peer's lock. What must not happen under it happens when it is released.
-pub(super) struct Session<'a> {
-    pub peer: &'a Peer,
-    pub state: MutexGuard<'a, State>,
-    // Declared after the guard, so that it is dropped after it.
-    pub later: Later<'a>,
-}
-
-impl Session<'_> {
-    /// Sends what is waiting for room, and handles every frame in the express lane.
-    #[inline]
-    pub fn pump(&mut self) {
-        self.flush();
-        if self.is_ready(Lane::Express) {
-            self.drain();
-        }
-    }
-
-    #[inline]
-    pub fn flush(&mut self) {
-        if self.state.link.as_mut().is_some_and(Link::flush) {
-            self.wake_room_waiters();
-        }
-    }
-
-    #[inline]
-    pub fn is_ready(&self, lane: Lane) -> bool {
-        self.state.link.as_ref().is_some_and(|link| link.is_ready(lane))
-    }
-
-    fn drain(&mut self) {
-        let mut payload = Payload::default();
-        while let Some(header) = self.receive(Lane::Express, &mut payload) {
-            self.dispatch(&header, &mut payload);
-        }
-    }
-
-    #[inline(always)]
-    pub fn receive(&mut self, lane: Lane, payload: &mut Payload) -> Option<Header> {
-        let State { link, calls, .. } = &mut *self.state;
-        let link = link.as_mut()?;
-        if lane == Lane::Express && calls.is_streaming() {
-            link.read_ahead(lane);
-        }
-        match link.receive(lane, payload) {
-            Ok(header) => header,
-            Err(error) => {
-                self.break_off(&error);
-                None
-            }
-        }
-    }
-
-    /// Handles a frame of the express lane.
-    #[inline]
-    pub fn dispatch(&mut self, header: &Header, payload: &mut Payload) {
-        self.state.has_answered |= matches!(header.kind, kind::VALUE | kind::FAILURE);
-        let is_sink = |receiver: &Receiver| matches!(receiver, Receiver::Sink(..));
-        if header.kind == kind::VALUE
-            && let Some(Receiver::Sink(sink, token)) =
-                self.state.calls.remove_if_plain(CallId(header.call), is_sink)
-        {
-            self.update_load();
-            let batch = self.later.batch_for(sink);
-            return batch
-                .push(Completion { token, ending: Ending::Finished(Ok(std::mem::take(payload))) });
-        }
-        let ending = match header.kind {
-            kind::VALUE => Ending::Finished(Ok(std::mem::take(payload))),
-            kind::FAILURE => Ending::Finished(Err(failure::decode(payload))),
-            kind::RETURNED => Ending::Returned(Error::new(ErrorKind::Cancelled, "taken back")),
-            _ => return self.dispatch_control(header, payload),
-        };
-        self.finish(CallId(header.call), ending);
-    }
-
-    #[cold]
-    fn dispatch_control(&mut self, header: &Header, payload: &mut Payload) {
-        let call = CallId(header.call);
-        match header.kind {
-            kind::REVOKE => self.revoke_inbound(header),
-            kind::STARTED => self.report(call, None),
-            kind::EVENT => self.report(call, Some((header.task, std::mem::take(payload)))),
-            kind::RETIRING => {
-                self.refuse_and_stop(Error::new(ErrorKind::Closed, "the worker was recycled"));
-                self.later.then(|peer| peer.overseer.retire());
-            }
-            other => self.break_off(&format_args!("a frame has the unknown kind {other}")),
-        }
-    }
-
-    /// Gives up on a peer whose frames can no longer be trusted.
-    #[cold]
-    fn break_off(&mut self, why: &dyn std::fmt::Display) {
-        self.state.link = None;
-        self.kill(Error::new(
-            ErrorKind::WorkerDied,
-            format!("killed for breaking the protocol: {why}"),
-        ));
-    }
-
-    pub fn kill(&mut self, why: Error) {
-        self.state.refusal.get_or_insert_with(|| why.clone().on_worker(self.peer.id));
-        self.state.kill_reason.get_or_insert_with(|| why.clone());
-        self.later.then(move |peer| peer.overseer.kill(&why));
-    }
-
-    /// Sends a frame that has no payload, which cannot fail.
-    pub fn signal(&mut self, lane: Lane, header: Header, urgency: Urgency) {
-        if let Some(link) = &mut self.state.link {
-            let _ = link.send(lane, &header, &Payload::default(), urgency);
-        }
-    }
-
-    /// Tells spinning waiters to look again.
-    #[inline]
-    pub fn stir(&mut self) {
-        self.peer.progress.store(self.peer.progress.load(Relaxed) + 1, Relaxed);
-    }
-
-    pub fn wake_room_waiters(&mut self) {
-        self.stir();
-        self.later.wake(self.state.room_waiters.drain());
-    }
-
-    /// The caller must pump afterwards.
-    pub fn add_watcher(&mut self) {
-        self.state.watchers += 1;
-        if self.state.watchers == 1 {
-            self.peer.port.sleepers(Lane::Express).mark(Bell::SERVICE, 0);
-        }
-    }
-
-    pub fn remove_watcher(&mut self) {
-        self.state.watchers -= 1;
-        // Whenever the service bell is rung the service thread pumps, so no ring is absorbed here.
-        if self.state.watchers == 0 {
-            self.peer.port.sleepers(Lane::Express).unmark(Bell::SERVICE);
-        }
-    }
-}
-
-impl Drop for Session<'_> {
-    #[inline(always)]
-    fn drop(&mut self) {
-        if let Some(link) = &mut self.state.link {
-            self.later.due = link.take_due();
-        }
-    }
-}
-
-/// System calls, and calls into other code, that wait for the end of a [`Session`].
-pub(super) struct Later<'a> {
-    peer: &'a Peer,
-    due: Due,
-    /// One is common, and must not cost an allocation.
-    waker: ManuallyDrop<Option<Waker>>,
-    /// `run` empties both, so they need no drop code of their own on the dispatch path.
-    rare: ManuallyDrop<Option<Box<Rare>>>,
-}
-
-type Chore = Box<dyn FnOnce(&Peer)>;
-
-#[derive(Default)]
-struct Rare {
-    wakers: Vec<Waker>,
-    chores: Vec<Chore>,
-    batches: Vec<(SinkId, Vec<Completion>)>,
-}
-
-impl Later<'_> {
-    #[inline]
-    pub fn wake(&mut self, wakers: impl IntoIterator<Item = Waker>) {
-        for waker in wakers {
-            match *self.waker {
-                None => *self.waker = Some(waker),
-                Some(_) => self.rare.get_or_insert_default().wakers.push(waker),
-            }
-        }
-    }
-
-    pub fn then(&mut self, chore: impl FnOnce(&Peer) + 'static) {
-        self.rare.get_or_insert_default().chores.push(Box::new(chore));
-    }
-
-    /// The completions that `sink` will be given.
-    #[inline]
-    pub fn batch_for(&mut self, sink: SinkId) -> &mut Vec<Completion> {
-        let batches = &mut self.rare.get_or_insert_default().batches;
-        let at = batches.iter().rposition(|batch| batch.0 == sink).unwrap_or_else(|| {
-            let expected = if batches.is_empty() { self.peer.load() + 1 } else { 1 };
-            batches.push((sink, Vec::with_capacity(expected.min(512))));
-            batches.len() - 1
-        });
-        &mut batches[at].1
-    }
-
-    #[inline(never)]
-    fn run(&mut self) {
-        self.peer.port.ring(self.due);
-        self.waker.take().into_iter().for_each(Waker::wake);
-        if let Some(rare) = self.rare.take() {
-            rare.wakers.into_iter().for_each(Waker::wake);
-            rare.chores.into_iter().for_each(|chore| chore(self.peer));
-            for (SinkId(at), batch) in rare.batches {
-                // A pool stays busy until it has been told of these jobs.
-                let sink = lock(&self.peer.node.busy_pools)[at].clone();
-                sink.complete(self.peer, batch);
-            }
-        }
-    }
-}
-
-impl Drop for Later<'_> {
-    #[inline(always)]
-    fn drop(&mut self) {
-        if !self.due.is_empty() || self.waker.is_some() || self.rare.is_some() {
-            self.run();
-        }
     }
 }
 

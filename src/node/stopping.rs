@@ -13,7 +13,7 @@ use ringleader_shm::sys::monotonic_nanos;
 
 use super::Peer;
 use super::calls::{CallId, Ending};
-use super::peer::Session;
+use super::session::Session;
 use crate::protocol::{flag, kind};
 use crate::{Error, ErrorKind};
 

@@ -94,13 +94,15 @@ impl Condition for Tracked<'_> {
 
     fn poll(&mut self, waker: Option<&Waker>) -> Option<Delivery> {
         let Self(lookout, key, MailboxId(at)) = self;
-        let mut old_wakers = smallvec::SmallVec::<[_; 2]>::new();
+        let mut _old_waker = None;
         let check = |state: &mut State| {
             let mailbox = &mut state.board.mailboxes[*at];
             if !mailbox.deliveries.is_empty() {
                 return state.board.mailboxes.remove(*at).deliveries.pop();
             }
-            old_wakers.extend(waker.and_then(|waker| mailbox.waker.replace(waker.clone())));
+            // Dropped outside the lock, since that runs the runtime's code.
+            _old_waker =
+                _old_waker.take().or(waker.and_then(|it| mailbox.waker.replace(it.clone())));
             None
         };
         // A queued job has no peer to watch: the service thread moves the queue.

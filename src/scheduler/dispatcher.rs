@@ -5,8 +5,9 @@ use std::sync::{Arc, Mutex, Weak};
 
 use ringleader_shm::lock;
 
-use super::logic::{JobKey, Outlook, Scheduler, Terms};
+use super::logic::Scheduler;
 use super::switchboard::{Address, Mailbox, MailboxId, Switchboard, Ticket};
+use super::world::{JobKey, Outlook, Terms};
 use crate::node::{Completion, Node, Peer, Reminder, Sink, SinkId, Watch, shut_down};
 use crate::task::Request;
 

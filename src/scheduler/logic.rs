@@ -9,44 +9,13 @@ use std::time::{Duration, Instant};
 use slab::Slab;
 
 use super::member::{Member, Placed};
-use crate::node::{CallId, Ending, Outcome, Refusal, Stop};
-use crate::task::Retry;
-use crate::{Error, ErrorKind, WorkerId};
+use super::world::{INDEX_BITS, JobKey, Outlook, Terms, World};
+use crate::node::{CallId, Ending, Refusal, Stop};
+use crate::{Error, WorkerId};
 
 /// How often workers with waiting jobs are looked at, while they make progress and while none does.
 const SHORTEST_TICK: Duration = Duration::from_millis(2);
 const LONGEST_TICK: Duration = Duration::from_millis(64);
-const INDEX_BITS: u32 = 28;
-
-/// A serial number above a place in the table, so keys sort by age and are not reused.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct JobKey(pub u64);
-
-impl JobKey {
-    fn index(self) -> usize {
-        self.0 as usize & ((1 << INDEX_BITS) - 1)
-    }
-}
-
-/// Everything outside the scheduler. No method may call back into it.
-pub(super) trait World<J> {
-    fn now(&self) -> Instant;
-    /// How many jobs the worker has from this process, through any pool or none.
-    fn load(&self, worker: WorkerId) -> usize;
-    /// If it succeeds, [`Scheduler::completed`] will follow once.
-    fn send(&mut self, worker: WorkerId, key: JobKey, job: &J) -> Result<CallId, Refusal>;
-    fn revoke(&mut self, worker: WorkerId, call: CallId);
-    fn cancel(&mut self, worker: WorkerId, call: CallId);
-    fn end(&mut self, job: J, worker: Option<WorkerId>, outcome: Outcome);
-    /// The scheduler will not name this worker again.
-    fn forget(&mut self, worker: WorkerId);
-}
-
-/// The options that outlast one attempt.
-pub(super) struct Terms {
-    pub retry: Retry,
-    pub deadline: Option<Instant>,
-}
 
 struct Entry<J> {
     key: JobKey,
@@ -57,28 +26,6 @@ struct Entry<J> {
     timer: Option<Instant>,
     failed_on: Option<WorkerId>,
     is_cancelled: bool,
-}
-
-/// Whether a pool with no workers can expect some.
-#[derive(Clone)]
-pub(crate) enum Outlook {
-    Hopeful,
-    /// It has only the workers that it was made with.
-    Fixed,
-    Hopeless(Error),
-}
-
-impl Outlook {
-    /// What a job gets while there are no workers.
-    pub fn check(&self) -> Result<(), Error> {
-        match self {
-            Self::Hopeful => Ok(()),
-            Self::Fixed => {
-                Err(Error::new(ErrorKind::Closed, "the pool has no workers, and none coming"))
-            }
-            Self::Hopeless(error) => Err(error.clone()),
-        }
-    }
 }
 
 pub(super) struct Scheduler<J> {

@@ -8,9 +8,10 @@ mod member;
 mod switchboard;
 #[cfg(test)]
 mod tests;
+mod world;
 
 pub(crate) use conditions::{Appetite, Mail, PoolRoom, Tracked};
 pub(crate) use dispatcher::Dispatcher;
-pub(crate) use logic::{JobKey, Outlook};
 pub(crate) use member::MAX_WINDOW;
 pub(crate) use switchboard::{Address, Delivery, MailboxId};
+pub(crate) use world::{JobKey, Outlook};

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use slab::Slab;
 
-use super::logic::{JobKey, World};
+use super::world::{JobKey, World};
 use crate::node::{CallId, Node, Outcome, Peer, Place, Receiver, Refusal, SinkId, Waiters};
 use crate::protocol::flag;
 use crate::task::{Options, Request};

@@ -5,7 +5,8 @@ use std::time::{Duration, Instant};
 
 use proptest::prelude::*;
 
-use super::logic::{JobKey, Outlook, Scheduler, Terms, World};
+use super::logic::Scheduler;
+use super::world::{JobKey, Outlook, Terms, World};
 use crate::node::{CallId, Ending, Outcome, Refusal};
 use crate::task::Retry;
 use crate::{Error, ErrorKind, WorkerId};

@@ -1,0 +1,61 @@
+//! What the scheduler is told, and what it can ask of its surroundings.
+
+use std::time::Instant;
+
+use crate::node::{CallId, Outcome, Refusal};
+use crate::task::Retry;
+use crate::{Error, ErrorKind, WorkerId};
+
+pub(super) const INDEX_BITS: u32 = 28;
+
+/// A serial number above a place in the table, so keys sort by age and are not reused.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct JobKey(pub u64);
+
+impl JobKey {
+    pub(super) fn index(self) -> usize {
+        self.0 as usize & ((1 << INDEX_BITS) - 1)
+    }
+}
+
+/// Everything outside the scheduler. No method may call back into it.
+pub(super) trait World<J> {
+    fn now(&self) -> Instant;
+    /// How many jobs the worker has from this process, through any pool or none.
+    fn load(&self, worker: WorkerId) -> usize;
+    /// If it succeeds, `Scheduler::completed` will follow once.
+    fn send(&mut self, worker: WorkerId, key: JobKey, job: &J) -> Result<CallId, Refusal>;
+    fn revoke(&mut self, worker: WorkerId, call: CallId);
+    fn cancel(&mut self, worker: WorkerId, call: CallId);
+    fn end(&mut self, job: J, worker: Option<WorkerId>, outcome: Outcome);
+    /// The scheduler will not name this worker again.
+    fn forget(&mut self, worker: WorkerId);
+}
+
+/// The options that outlast one attempt.
+pub(super) struct Terms {
+    pub retry: Retry,
+    pub deadline: Option<Instant>,
+}
+
+/// Whether a pool with no workers can expect some.
+#[derive(Clone)]
+pub(crate) enum Outlook {
+    Hopeful,
+    /// It has only the workers that it was made with.
+    Fixed,
+    Hopeless(Error),
+}
+
+impl Outlook {
+    /// What a job gets while there are no workers.
+    pub fn check(&self) -> Result<(), Error> {
+        match self {
+            Self::Hopeful => Ok(()),
+            Self::Fixed => {
+                Err(Error::new(ErrorKind::Closed, "the pool has no workers, and none coming"))
+            }
+            Self::Hopeless(error) => Err(error.clone()),
+        }
+    }
+}
