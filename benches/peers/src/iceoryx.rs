@@ -27,7 +27,8 @@ fn adder(
     name: &str,
     window: usize,
 ) -> PortFactory<ipc::Service, [u64; 2], (), u64, ()> {
-    let builder = node.service_builder(&name.try_into().unwrap()).request_response::<[u64; 2], u64>();
+    let builder =
+        node.service_builder(&name.try_into().unwrap()).request_response::<[u64; 2], u64>();
     let builder = builder.max_active_requests_per_client(window).max_response_buffer_size(1);
     builder.max_clients(1).max_servers(1).open_or_create().unwrap()
 }
