@@ -182,7 +182,7 @@ fn a_block_that_is_being_forwarded_is_never_taken_for_free() {
         let spare = ledger.grant(Card(0), second.key()).unwrap();
         let held = ledger.grant(Card(0), first.key()).unwrap();
         ledger.release(spare);
-        let contents = Arc::new(UnsafeCell::new(1));
+        let contents = std::rc::Rc::new(UnsafeCell::new(1));
 
         let (makers_ledger, makers_contents) = (ledger.clone(), contents.clone());
         let maker = thread::spawn(move || {
