@@ -105,7 +105,7 @@ pub fn expand(options: TokenStream, item: TokenStream) -> syn::Result<TokenStrea
         #[derive(Debug)]
         #visibility struct #jobs {}
 
-        #[allow(clippy::too_many_arguments, clippy::type_complexity, deprecated)]
+        #[allow(clippy::too_many_arguments, clippy::type_complexity, deprecated, unreachable_code, clippy::diverging_sub_expression)]
         const _: () = {
             #(#checks)*
             static __TASK: #private::Task = #private::Task::new(
