@@ -12,6 +12,7 @@
 //! Records never wrap: a padding stamp sends the consumer to the first line. The consumer reports
 //! its progress eight times a lap, and tells its caller when a blocked producer should be woken.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 use crate::sync::{AtomicU64, Atomics, fence, prefetch};
@@ -26,8 +27,6 @@ pub const CONTROL_WORDS: usize = 4 * LINE;
 const FREED: usize = 0;
 /// Set, and cleared, by a producer that waits for room.
 const WANTS_ROOM: usize = 1;
-/// Lines consumed, for the consumer's own [`Probe`]s. Two lines away: CPUs fetch lines in pairs.
-const HEAD: usize = 2 * LINE;
 
 /// How many lines ahead the ends fetch, so that a stream of records does not wait for each line.
 const AHEAD: u64 = 4;
@@ -172,6 +171,8 @@ impl Producer {
 pub struct Consumer {
     ring: Ring,
     head: u64,
+    /// A copy of `head` for probes.
+    shown_head: Arc<AtomicU64>,
     reported: u64,
     room_made: bool,
 }
@@ -179,7 +180,12 @@ pub struct Consumer {
 impl Consumer {
     /// The only consumer of a new ring.
     pub fn new(ring: Ring) -> Self {
-        Self { ring, head: 0, reported: 0, room_made: false }
+        Self { ring, head: 0, shown_head: Arc::default(), reported: 0, room_made: false }
+    }
+
+    /// A probe of this ring.
+    pub fn probe(&self) -> Probe {
+        Probe { ring: self.ring.clone(), head: self.shown_head.clone() }
     }
 
     /// Whether [`pop`](Self::pop) has something to look at.
@@ -225,7 +231,7 @@ impl Consumer {
     #[inline]
     fn advance(&mut self, lines: usize) {
         self.head += lines as u64;
-        self.ring.control[HEAD].store(self.head, Relaxed);
+        self.shown_head.store(self.head, Relaxed);
         if (self.head - self.reported) as usize >= self.ring.lines() / 8 {
             self.reported = self.head;
             // Release: [freed]
@@ -238,17 +244,15 @@ impl Consumer {
 }
 
 /// Lets any thread of the consuming process look for records without taking the [`Consumer`].
-pub struct Probe(Ring);
+pub struct Probe {
+    ring: Ring,
+    head: Arc<AtomicU64>,
+}
 
 impl Probe {
-    /// A probe of `ring`.
-    pub fn new(ring: Ring) -> Self {
-        Self(ring)
-    }
-
     /// Whether a record seems to be waiting. Another thread may take it first.
     #[inline]
     pub fn is_ready(&self) -> bool {
-        self.0.published_at(self.0.control[HEAD].load(Relaxed)).is_some()
+        self.ring.published_at(self.head.load(Relaxed)).is_some()
     }
 }

@@ -14,10 +14,10 @@ use ringleader_shm::frame::{BodyWriter, Payload};
 use rkyv::bytecheck::CheckBytes;
 use rkyv::rancor::{BoxedError, Source, Strategy};
 use rkyv::ser::sharing::Share;
-use rkyv::ser::{Positional, Writer};
+use rkyv::ser::{Positional, Writer, WriterExt};
 use rkyv::validation::archive::ArchiveValidator;
 use rkyv::validation::shared::SharedValidator;
-use rkyv::{Archive, Place, Portable, Serialize};
+use rkyv::{Archive, Place, Portable};
 
 use self::attachments::Outgoing;
 use self::parameters::Parameter;
@@ -122,23 +122,29 @@ impl<P: Parameter> Archive for Root<'_, P> {
     }
 }
 
-impl<P: Parameter> Serialize<Serializer<'_>> for Root<'_, P> {
-    #[inline]
-    fn serialize(&self, serializer: &mut Serializer<'_>) -> Result<P::Resolver, BoxedError> {
-        P::serialize(self.0, serializer)
+#[inline(always)]
+fn write_root<P: Parameter>(
+    source: P::Source<'_>,
+    to: &mut Serializer<'_>,
+) -> Result<usize, BoxedError> {
+    let resolver = P::serialize(source, to)?;
+    if !to.pos().is_multiple_of(align_of::<P::Archived>()) {
+        to.align_for::<P::Archived>()?;
     }
+    // SAFETY: the resolver is this value's, and the position is aligned for its archive.
+    unsafe { to.resolve_aligned(&Root::<P>(source), resolver) }
 }
 
 /// Writes a value into an empty payload. One that is too long for a ring is measured first, and
 /// then written once, straight into the shared heap.
-#[inline]
+#[inline(always)]
 pub fn encode<P: Parameter>(source: P::Source<'_>, payload: &mut Payload) -> Result<Enclosures> {
     let sink = Sink(BodyWriter::new(payload));
     let mut serializer = rkyv::ser::Serializer::new(sink, Scratch, Share::new());
     // A third pass is for a value that grew, through a lock or an atomic, after it was measured.
     for _ in 0..3 {
         let collector = attachments::Collector::new();
-        rkyv::api::serialize_using(&Root::<P>(source), &mut serializer).map_err(explain)?;
+        write_root::<P>(source, Strategy::wrap(&mut serializer)).map_err(explain)?;
         if serializer.writer.0.finish() {
             return Ok(Enclosures(collector.finish()));
         }
@@ -149,7 +155,7 @@ pub fn encode<P: Parameter>(source: P::Source<'_>, payload: &mut Payload) -> Res
 }
 
 /// Writes a value and gives it up.
-#[inline]
+#[inline(always)]
 pub(crate) fn encode_owned<T: parameters::Travels<W>, W: 'static>(
     value: T,
     payload: &mut Payload,
@@ -166,7 +172,7 @@ pub(crate) fn to_payload<T: parameters::Travels>(value: T) -> Result<Payload> {
 }
 
 /// Validates a body. Its attachments must be [lent](attachments::lend).
-#[inline]
+#[inline(always)]
 fn access<A: Checked>(body: &[u8]) -> Result<&A, BoxedError> {
     let bounds = ArchiveValidator::with_max_depth(body, NonZeroUsize::new(MAX_DEPTH + 2));
     let mut validator = rkyv::validation::Validator::new(bounds, SharedValidator::new());
@@ -174,7 +180,7 @@ fn access<A: Checked>(body: &[u8]) -> Result<&A, BoxedError> {
 }
 
 /// Validates a payload and reads its value, which may borrow from it.
-#[inline]
+#[inline(always)]
 pub(crate) fn decode<P: Parameter>(payload: &mut Payload) -> Result<P::Value<'_>> {
     payload.check()?;
     let (body, attachments) = payload.parts();
@@ -184,7 +190,7 @@ pub(crate) fn decode<P: Parameter>(payload: &mut Payload) -> Result<P::Value<'_>
 }
 
 /// Reads a value that owns all its parts.
-#[inline]
+#[inline(always)]
 pub fn decode_owned<T: parameters::Travels<W>, W: 'static>(payload: &mut Payload) -> Result<T> {
     decode::<parameters::Owned<T, W>>(payload)
 }

@@ -92,7 +92,7 @@ impl Executor {
         self.peer.next_work(thread, job)
     }
 
-    #[inline]
+    #[inline(always)]
     fn run<'a>(
         &self,
         job: &mut Frame,

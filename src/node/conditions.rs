@@ -65,7 +65,7 @@ impl Condition for Reply<'_> {
     }
 
     /// It reads no further than its own reply: the next line is likely to be in the peer's cache.
-    #[inline]
+    #[inline(always)]
     fn poll(&mut self, waker: Option<&Waker>) -> Option<Result<()>> {
         let Self(lookout, call, payload) = self;
         let mut session = lookout.peer.lock();
@@ -78,7 +78,7 @@ impl Condition for Reply<'_> {
                 drop(session);
                 return Some(Ok(()));
             }
-            session.dispatch(&header, payload);
+            session.dispatch(header, payload);
         }
         session.flush();
         lookout.catch_up(&session);

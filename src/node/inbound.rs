@@ -250,7 +250,7 @@ impl Condition for NextWork<'_> {
     }
 
     /// It needs no waker: whichever thread moves a job, the job's arrival has rung this one.
-    #[inline]
+    #[inline(always)]
     fn poll(&mut self, _: Option<&Waker>) -> Option<Work> {
         let mut session = self.0.peer.lock();
         let work = session.take_work(self.1, self.2);

@@ -31,7 +31,7 @@ impl From<Refusal> for Error {
 
 impl Peer {
     /// Sends a job, whatever the queue's length. It calls no sink, so a pool may hold its lock.
-    #[inline]
+    #[inline(always)]
     pub fn submit(
         &self,
         request: &Request,

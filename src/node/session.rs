@@ -1,14 +1,13 @@
 //! Work under a peer's lock: reading its frames, and putting off what must happen outside.
 
 use std::mem::ManuallyDrop;
-use std::sync::MutexGuard;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
 
 use ringleader_shm::doorbell::{Bell, Due, Urgency};
 use ringleader_shm::frame::{Header, Payload};
 use ringleader_shm::link::{Lane, Link};
-use ringleader_shm::lock;
+use ringleader_shm::{LatchGuard, lock};
 
 use super::calls::{CallId, Completion, Ending, Receiver, SinkId};
 use super::peer::{Peer, State};
@@ -24,21 +23,21 @@ impl Peer {
             waker: ManuallyDrop::new(None),
             rare: ManuallyDrop::new(None),
         };
-        Session { peer: self, state: lock(&self.state), later }
+        Session { peer: self, state: self.state.lock(), later }
     }
 }
 
 /// A peer's lock. What must not happen under it happens when it is released.
 pub(super) struct Session<'a> {
     pub peer: &'a Peer,
-    pub state: MutexGuard<'a, State>,
+    pub state: LatchGuard<'a, State>,
     // Declared after the guard, so that it is dropped after it.
     pub later: Later<'a>,
 }
 
 impl Session<'_> {
     /// Sends what is waiting for room, and handles every frame in the express lane.
-    #[inline]
+    #[inline(always)]
     pub fn pump(&mut self) {
         self.flush();
         if self.is_ready(Lane::Express) {
@@ -61,7 +60,7 @@ impl Session<'_> {
     fn drain(&mut self) {
         let mut payload = Payload::default();
         while let Some(header) = self.receive(Lane::Express, &mut payload) {
-            self.dispatch(&header, &mut payload);
+            self.dispatch(header, &mut payload);
         }
     }
 
@@ -82,8 +81,7 @@ impl Session<'_> {
     }
 
     /// Handles a frame of the express lane.
-    #[inline]
-    pub fn dispatch(&mut self, header: &Header, payload: &mut Payload) {
+    pub fn dispatch(&mut self, header: Header, payload: &mut Payload) {
         self.state.has_answered |= matches!(header.kind, kind::VALUE | kind::FAILURE);
         let is_sink = |receiver: &Receiver| matches!(receiver, Receiver::Sink(..));
         if header.kind == kind::VALUE
@@ -99,7 +97,7 @@ impl Session<'_> {
             kind::VALUE => Ending::Finished(Ok(std::mem::take(payload))),
             kind::FAILURE => Ending::Finished(Err(failure::decode(payload))),
             kind::RETURNED => Ending::Returned(Error::new(ErrorKind::Cancelled, "taken back")),
-            _ => return self.dispatch_control(header, payload),
+            _ => return self.dispatch_control(&header, payload),
         };
         self.finish(CallId(header.call), ending);
     }

@@ -139,7 +139,7 @@ impl<'a, T> Job<'a, T> {
     }
 
     /// Writes the arguments and drops them.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn write(self, request: &mut Request) -> Result<()> {
         let Self { task, arguments, options, .. } = self;
         request.options = options;

@@ -111,7 +111,10 @@ impl Link {
     #[inline(always)]
     pub fn receive(&mut self, lane: Lane, payload: &mut Payload) -> Result<Option<Header>> {
         let inlet = &mut self.inlets[lane as usize];
-        let popped = inlet.pop(|record| wire::read(record, payload, &mut self.courier));
+        let popped = inlet.pop(
+            #[inline(always)]
+            |record| wire::read(record, payload, &mut self.courier),
+        );
         if inlet.take_room_made() {
             self.due.add(Bell::SERVICE);
         }

@@ -10,7 +10,7 @@ use super::{Lane, Link};
 use crate::Result;
 use crate::doorbell::{Bells, Due, Ringer, Sleepers};
 use crate::heap::{Heap, Inbox};
-use crate::ring::{CONTROL_WORDS, Consumer, LINE, Probe, Producer, Ring};
+use crate::ring::{CONTROL_WORDS, Consumer, LINE, Producer, Ring};
 use crate::roster::Key;
 use crate::sync::{AtomicU64, Atomics};
 use crate::sys::{MemoryFile, Socket};
@@ -98,8 +98,9 @@ impl HalfLink {
         let bells = MemoryFile::adopt(peer.bells, BELL_BYTES)?.map_all()?;
         let (ours, theirs) = (self.side, 1 - self.side);
         let lanes = [Lane::Jobs, Lane::Express];
+        let inlets = lanes.map(|lane| Consumer::new(self.ring(theirs, lane)));
         let port = Port {
-            probes: lanes.map(|lane| Probe::new(self.ring(theirs, lane))),
+            probes: inlets.each_ref().map(Consumer::probe),
             sleepers: lanes.map(|lane| self.sleepers(theirs, lane)),
             peer_bells: Bells::new(Atomics::over(bells)),
             board: self.part(BOARDS_AT + ours * BOARD_WORDS, BOARD_WORDS),
@@ -111,7 +112,7 @@ impl HalfLink {
         };
         let link = Link {
             outlets: lanes.map(outlet),
-            inlets: lanes.map(|lane| Consumer::new(self.ring(theirs, lane))),
+            inlets,
             courier: Courier::new(socket, self.inbox, peer.process, peer.inbox),
             due: Due::default(),
         };

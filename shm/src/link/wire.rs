@@ -79,7 +79,9 @@ pub fn read(record: &[AtomicU64], payload: &mut Payload, courier: &mut Courier) 
     if inline_len <= INLINE_LIMIT && rest.len() == descriptor_words + inline_len.div_ceil(8) {
         let (descriptors, body) = rest.split_at(descriptor_words);
         let words = bytemuck::cast_slice_mut::<_, u64>(payload.grow_to(inline_len));
-        words.iter_mut().zip(body).for_each(|(word, source)| *word = source.load(Relaxed));
+        for (word, source) in words.iter_mut().zip(body) {
+            *word = source.load(Relaxed);
+        }
         if shape >> 48 != 0 {
             read_blocks(shape, descriptors, payload, courier)
                 .unwrap_or_else(|it| payload.set_lost(it));
