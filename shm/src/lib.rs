@@ -17,8 +17,6 @@ compile_error!("ringleader runs only on Linux, on x86-64 or aarch64");
 #[cfg(target_os = "linux")]
 mod error;
 #[cfg(target_os = "linux")]
-mod latch;
-#[cfg(target_os = "linux")]
 mod sync;
 
 #[cfg(target_os = "linux")]
@@ -41,6 +39,5 @@ pub mod wait;
 #[cfg(target_os = "linux")]
 pub use {
     error::{Error, Result},
-    latch::{Latch, LatchGuard},
     sync::{Atomics, lock},
 };

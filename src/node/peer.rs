@@ -1,9 +1,8 @@
 //! Another process, as this one sees it: a link, the calls made to it and the jobs from it.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
-use ringleader_shm::Latch;
 use ringleader_shm::doorbell::Bell;
 use ringleader_shm::link::{Lane, Link, Port};
 
@@ -28,7 +27,7 @@ pub(crate) struct Peer {
     pub(super) me: Weak<Self>,
     pub(super) port: Port,
     pub(super) overseer: Box<dyn Overseer>,
-    pub(super) state: Latch<State>,
+    pub(super) state: Mutex<State>,
     /// Changes whenever a waiter's condition may have, so that waiters can spin without the lock.
     pub(super) progress: AtomicU64,
     /// A copy of the number of open calls.
@@ -88,7 +87,7 @@ impl Peer {
             me: me.clone(),
             port,
             overseer,
-            state: Latch::new(state),
+            state: Mutex::new(state),
             progress: AtomicU64::new(0),
             load: AtomicUsize::new(0),
             is_alive: AtomicBool::new(true),

@@ -1,13 +1,14 @@
 //! Work under a peer's lock: reading its frames, and putting off what must happen outside.
 
 use std::mem::ManuallyDrop;
+use std::sync::MutexGuard;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
 
 use ringleader_shm::doorbell::{Bell, Due, Urgency};
 use ringleader_shm::frame::{Header, Payload};
 use ringleader_shm::link::{Lane, Link};
-use ringleader_shm::{LatchGuard, lock};
+use ringleader_shm::lock;
 
 use super::calls::{CallId, Completion, Ending, Receiver, SinkId};
 use super::peer::{Peer, State};
@@ -23,14 +24,14 @@ impl Peer {
             waker: ManuallyDrop::new(None),
             rare: ManuallyDrop::new(None),
         };
-        Session { peer: self, state: self.state.lock(), later }
+        Session { peer: self, state: lock(&self.state), later }
     }
 }
 
 /// A peer's lock. What must not happen under it happens when it is released.
 pub(super) struct Session<'a> {
     pub peer: &'a Peer,
-    pub state: LatchGuard<'a, State>,
+    pub state: MutexGuard<'a, State>,
     // Declared after the guard, so that it is dropped after it.
     pub later: Later<'a>,
 }

@@ -1,9 +1,9 @@
 //! A pool's shared state, behind one lock.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
-use ringleader_shm::{Latch, lock};
+use ringleader_shm::lock;
 
 use super::logic::Scheduler;
 use super::switchboard::{Address, Mailbox, MailboxId, Switchboard, Ticket};
@@ -14,7 +14,7 @@ use crate::task::Request;
 pub(crate) struct Dispatcher {
     pub node: Arc<Node>,
     me: Weak<Self>,
-    state: Latch<State>,
+    state: Mutex<State>,
     /// Changes whenever a waiter's condition may have.
     pub(super) progress: AtomicU64,
     /// Whether jobs have come back since the timer last fired.
@@ -34,7 +34,7 @@ impl Dispatcher {
         Arc::new_cyclic(|me: &Weak<Self>| Self {
             node: node.clone(),
             me: me.clone(),
-            state: Latch::new(State {
+            state: Mutex::new(State {
                 scheduler: Scheduler::new(node.rules.threads),
                 board: Switchboard::default(),
                 watches: Vec::new(),
@@ -55,7 +55,7 @@ impl Dispatcher {
     /// Reads the state without changing the scheduler.
     #[inline]
     pub(super) fn inspect<R>(&self, look: impl FnOnce(&mut State) -> R) -> R {
-        look(&mut self.state.lock())
+        look(&mut lock(&self.state))
     }
 
     /// Changes the state, then does what follows from the change.
@@ -64,7 +64,7 @@ impl Dispatcher {
         &self,
         change: impl FnOnce(&mut Scheduler<Ticket>, &mut Switchboard) -> R,
     ) -> R {
-        let mut guard = self.state.lock();
+        let mut guard = lock(&self.state);
         let State { scheduler, board, watches, timer } = &mut *guard;
         let result = change(scheduler, board);
 

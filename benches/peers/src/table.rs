@@ -6,7 +6,7 @@
 use crate::measure::Sample;
 use crate::ours;
 
-const ROUNDS: usize = 9;
+const ROUNDS: usize = 11;
 const LONG_MAP: u64 = 100_000_000;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
