@@ -44,7 +44,7 @@ fn message(payload: &(dyn Any + Send)) -> &str {
     text.or(payload.downcast_ref::<&str>().copied()).unwrap_or("a value that is not text")
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn catch<T>(run: impl FnOnce() -> Result<T>) -> Result<T> {
     let result = panic::catch_unwind(AssertUnwindSafe(run));
     let report = LATEST.take();

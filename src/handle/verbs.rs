@@ -38,7 +38,7 @@ pub(crate) fn submit_to_pool(pool: &Arc<Dispatcher>, request: Request, is_awaite
     Claim::Pooled(pool.clone(), pool.submit(request, Address::Mailbox(mailbox, 0)).0, mailbox)
 }
 
-#[inline]
+#[inline(always)]
 fn write<T>(target: &impl Target, job: Job<'_, T>, request: &mut Request) -> Result<()> {
     target.node().check_open().map_err(|error| error.in_task(job.task().name()))?;
     job.write(request)

@@ -104,7 +104,7 @@ impl Calls {
         CallId(u64::from(self.serial + 1) << 32 | self.table.vacant_key() as u64)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn insert(&mut self, call: Open) {
         self.table.insert((self.next_id(), Stage::Open(call)));
         // An id stays below 2⁶³, as notes require.

@@ -82,6 +82,7 @@ impl Session<'_> {
     }
 
     /// Handles a frame of the express lane.
+    #[inline(always)]
     pub fn dispatch(&mut self, header: Header, payload: &mut Payload) {
         self.state.has_answered |= matches!(header.kind, kind::VALUE | kind::FAILURE);
         let is_sink = |receiver: &Receiver| matches!(receiver, Receiver::Sink(..));
@@ -94,6 +95,11 @@ impl Session<'_> {
             return batch
                 .push(Completion { token, ending: Ending::Finished(Ok(std::mem::take(payload))) });
         }
+        self.dispatch_other(header, payload);
+    }
+
+    #[inline(never)]
+    fn dispatch_other(&mut self, header: Header, payload: &mut Payload) {
         let ending = match header.kind {
             kind::VALUE => Ending::Finished(Ok(std::mem::take(payload))),
             kind::FAILURE => Ending::Finished(Err(failure::decode(payload))),
@@ -213,7 +219,7 @@ impl Later<'_> {
     }
 
     /// The completions that `sink` will be given.
-    #[inline]
+    #[inline(always)]
     pub fn batch_for(&mut self, sink: SinkId) -> &mut Vec<Completion> {
         let batches = &mut self.rare.get_or_insert_default().batches;
         let at = batches.iter().rposition(|batch| batch.0 == sink).unwrap_or_else(|| {

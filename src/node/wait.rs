@@ -1,5 +1,6 @@
 //! The one function through which threads wait for frames, and its async twin.
 
+use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Wake, Waker};
@@ -198,15 +199,42 @@ impl Wake for Alarm {
 pub(crate) struct AsyncWait {
     vigil: Option<Vigil>,
     watches: Vec<Watch>,
+    /// How many waits this thread had begun when this one stepped aside.
+    stepped_aside_at: Option<u32>,
+}
+
+thread_local! {
+    static WAITS_BEGUN: Cell<u32> = const { Cell::new(0) };
+    /// Whether other waits began while the latest one stepped aside.
+    static HAS_COMPANY: Cell<bool> = const { Cell::new(false) };
 }
 
 impl AsyncWait {
+    /// A future that polls for its reply straight away keeps the others on its thread from making
+    /// their calls. So it first lets them run, if that has paid lately, and now and then to see.
+    #[inline]
+    fn steps_aside(&mut self) -> bool {
+        if let Some(begun) = self.stepped_aside_at.take() {
+            HAS_COMPANY.set(WAITS_BEGUN.get() != begun);
+        } else if self.vigil.is_none() {
+            let begun = WAITS_BEGUN.get().wrapping_add(1);
+            WAITS_BEGUN.set(begun);
+            self.stepped_aside_at =
+                (HAS_COMPANY.get() || begun.is_multiple_of(256)).then_some(begun);
+        }
+        self.stepped_aside_at.is_some()
+    }
+
     pub fn poll<C: Condition>(
         &mut self,
         node: &Node,
         condition: &mut C,
         context: &Context<'_>,
     ) -> Poll<C::Output> {
+        if self.steps_aside() {
+            context.waker().wake_by_ref();
+            return Poll::Pending;
+        }
         let vigil = self.vigil.get_or_insert_with(|| match node.rules.wait_policy {
             WaitPolicy::Spin => Vigil::new(WaitPolicy::Adaptive),
             policy => Vigil::new(policy),

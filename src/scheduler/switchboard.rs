@@ -152,10 +152,12 @@ impl World<Ticket> for Switchboard {
         self.errands.cancellations.push((self.peer(worker).clone(), call));
     }
 
-    #[inline]
+    #[inline(always)]
     fn end(&mut self, job: Ticket, worker: Option<WorkerId>, outcome: Outcome) {
         let outcome = outcome.map_err(|error| error.in_task(job.request.task.name()));
-        self.errands.spent.extend(job.request.options.map(|options| *options));
+        if let Some(options) = job.request.options {
+            self.errands.spent.push(*options);
+        }
         self.is_stirred = true;
         let Address::Mailbox(MailboxId(at), number) = job.address else {
             return self.errands.warnings.extend(outcome.err());

@@ -120,11 +120,10 @@ pub fn map(micros: u64) -> Sample {
     })
 }
 
-pub fn call_async(window: usize) -> Sample {
+pub fn call_async(load: rpc::Load) -> Sample {
     let (_cluster, worker) = start(1);
-    rpc::drive(&rpc::runtime(), window, || async {
-        worker.call_async(add::job(1, 2)).await.unwrap()
-    })
+    let call = async |worker: &Worker| worker.call_async(add::job(1, 2)).await.unwrap();
+    rpc::drive(&rpc::runtime(), load, &worker, call)
 }
 
 /// The private memory of a worker that has run a job, in bytes.

@@ -3,7 +3,8 @@
 use crate::bare::{Client, Wait};
 use crate::measure::{self, Sample};
 use crate::processes::{self, beside_busy_loops, on_one_core};
-use crate::table::Figure::{Cpu, P50, P99, Rate};
+use crate::rpc::Load;
+use crate::table::Figure::{self, Cpu, P50, P99, Rate};
 use crate::table::Row;
 use crate::{iceoryx, ipc, ours, rpc};
 
@@ -61,6 +62,10 @@ fn map(micros: u64, least: f64) -> Row {
         .against("procspawn pool", move || processes::procspawn_map(micros), &[])
 }
 
+fn asynchronous(name: &str, load: Load, goal: (Figure, f64)) -> Row {
+    Row::new(name, move || ours::call_async(load)).against("tarpc", move || rpc::add(load), &[goal])
+}
+
 pub fn all() -> Vec<Row> {
     vec![
         call("one call", 0).against("ipc-channel", || ipc::bytes(16), &[]),
@@ -114,15 +119,8 @@ pub fn all() -> Vec<Row> {
         ),
         map(10, 0.9),
         map(1, 0.7),
-        Row::new("async call", || ours::call_async(1)).against(
-            "tarpc",
-            || rpc::add(1),
-            &[(P50, 0.25)],
-        ),
-        Row::new("256 async calls in flight", || ours::call_async(256)).against(
-            "tarpc",
-            || rpc::add(256),
-            &[(Rate, 5.0)],
-        ),
+        asynchronous("async call", Load::OneAtATime, (P50, 0.25)),
+        asynchronous("256 async tasks calling", Load::Tasks(256), (Rate, 5.0)),
+        asynchronous("256 async futures in one stream", Load::Futures(256), (Rate, 5.0)),
     ]
 }

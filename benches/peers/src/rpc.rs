@@ -27,30 +27,54 @@ pub fn runtime() -> Runtime {
     Builder::new_current_thread().enable_all().build().unwrap()
 }
 
-/// Makes calls with `window` of them in flight.
-pub fn drive<F: Future<Output = u64>>(
-    runtime: &Runtime,
-    window: usize,
-    call: impl Fn() -> F,
-) -> Sample {
-    const BATCH: u64 = 10_000;
-    if window == 1 {
-        return measure::latency(|| assert_eq!(runtime.block_on(call()), 3));
-    }
-    measure::throughput(BATCH, || {
-        let sums = stream::iter(0..BATCH).map(|_| call()).buffer_unordered(window);
-        assert_eq!(runtime.block_on(sums.fold(0, async |total, sum| total + sum)), 3 * BATCH);
-    })
+/// How async calls are made.
+#[derive(Clone, Copy)]
+pub enum Load {
+    OneAtATime,
+    /// This many tokio tasks, each making one call at a time.
+    Tasks(u64),
+    /// This many futures in one `buffer_unordered`, outside any task.
+    Futures(usize),
 }
 
-pub fn add(window: usize) -> Sample {
+pub fn drive<C: Clone + Send + 'static>(
+    runtime: &Runtime,
+    load: Load,
+    client: &C,
+    call: impl AsyncFn(&C) -> u64 + Copy + 'static,
+) -> Sample {
+    const BATCH: u64 = 256 * 40;
+    match load {
+        Load::OneAtATime => measure::latency(|| assert_eq!(runtime.block_on(call(client)), 3)),
+        Load::Tasks(tasks) => measure::throughput(BATCH, || {
+            let set = tokio::task::LocalSet::new();
+            let calls = |client: C| async move {
+                stream::iter(0..BATCH / tasks)
+                    .fold(0, async |total, _| total + call(&client).await)
+                    .await
+            };
+            let handles: Vec<_> =
+                (0..tasks).map(|_| set.spawn_local(calls(client.clone()))).collect();
+            let totals = stream::iter(handles).fold(0, async |total, it| total + it.await.unwrap());
+            assert_eq!(set.block_on(runtime, totals), 3 * BATCH);
+        }),
+        Load::Futures(window) => measure::throughput(BATCH, || {
+            let sums = stream::iter(0..BATCH).map(|_| call(client)).buffer_unordered(window);
+            assert_eq!(runtime.block_on(sums.fold(0, async |total, sum| total + sum)), 3 * BATCH);
+        }),
+    }
+}
+
+pub fn add(load: Load) -> Sample {
     let (path, runtime) = (unix::TempPathBuf::with_random("ringleader-peers"), runtime());
     let _server = Helper::start(&["tarpc", path.as_ref().to_str().unwrap()]);
     let client = runtime.block_on(async {
         let transport = unix::connect(&path, Bincode::default).await.unwrap();
         AdderClient::new(client::Config::default(), transport).spawn()
     });
-    drive(&runtime, window, || async { client.add(context::current(), 1, 2).await.unwrap() })
+    drive(&runtime, load, &client, async |it: &AdderClient| {
+        it.add(context::current(), 1, 2).await.unwrap()
+    })
 }
 
 pub fn serve(path: &str) {
