@@ -25,11 +25,12 @@ pub enum ErrorKind {
     TimedOut,
     /// The job was cancelled.
     Cancelled,
-    /// The cluster is shut down, the worker was retired, or a pool has no workers and none coming.
+    /// The cluster is shut down, the worker was retired, a pool has no workers and none coming, or
+    /// a channel or pipeline is closed.
     Closed,
     /// A worker did not come up.
     Launch,
-    /// A peer's greeting does not match ours.
+    /// A peer's greeting does not match ours, or the [topology](crate::Topology) has no such link.
     Refused,
     /// A frame, a job or a setting is malformed.
     Invalid,
@@ -55,6 +56,7 @@ struct Details {
     backtrace: Option<String>,
     exit_status: Option<ExitStatus>,
     stderr: Option<String>,
+    origin: Option<Error>,
 }
 
 /// The text of an error from another process, and of those beneath it.
@@ -96,6 +98,12 @@ impl Error {
         self.0.backtrace.as_deref()
     }
 
+    /// Where the trouble began. If a task failed by passing on an `Error`, from a nested call or a
+    /// [`Remote`](crate::Remote), it is the first one of that chain; otherwise it is this error.
+    pub fn origin(&self) -> &Self {
+        self.0.origin.as_ref().unwrap_or(self)
+    }
+
     /// Wraps an error of your own as [`ErrorKind::Failed`], to put it in the place of a job in
     /// [`Pool::map`](crate::Pool::map). Its text, its causes and its backtrace are kept.
     pub fn failed(error: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
@@ -104,12 +112,17 @@ impl Error {
 
     #[cold]
     pub(crate) fn from_dyn(error: &(dyn std::error::Error + 'static)) -> Self {
-        let chain = std::iter::successors(Some(error), |error| error.source());
-        let causes = chain.take(MAX_CAUSES).map(ToString::to_string).collect();
+        // The text of one of ours includes its causes.
+        let chain =
+            std::iter::successors(Some(error), |it| it.source().filter(|_| !it.is::<Self>()));
+        let chain: Vec<_> = chain.take(MAX_CAUSES).collect();
+        let causes = chain.iter().map(ToString::to_string).collect();
+        let origin = chain.last().and_then(|it| it.downcast_ref()).map(Self::origin).cloned();
         // Stable Rust cannot ask an error for its backtrace, but anyhow and eyre print theirs.
         let debug = format!("{error:?}");
         let backtrace = debug.split_once("Stack backtrace:\n").map(|(_, trace)| trace.to_owned());
-        Self::new(ErrorKind::Failed, "failed").with_causes(causes).with_backtrace(backtrace)
+        let failed = Self::new(ErrorKind::Failed, "failed").with_causes(causes);
+        failed.with_backtrace(backtrace).with_origin(origin)
     }
 
     #[cold]
@@ -123,6 +136,7 @@ impl Error {
             backtrace: None,
             exit_status: None,
             stderr: None,
+            origin: None,
         }))
     }
 
@@ -170,6 +184,11 @@ impl Error {
 
     pub(crate) fn with_backtrace(mut self, backtrace: Option<String>) -> Self {
         self.0.backtrace = backtrace;
+        self
+    }
+
+    pub(crate) fn with_origin(mut self, origin: Option<Self>) -> Self {
+        self.0.origin = origin;
         self
     }
 

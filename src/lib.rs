@@ -40,12 +40,16 @@
 //! | `serde` | off | `Serde<T>`, for values that have only serde's traits. |
 //! | `indicatif` | off | `Map::progress`, which drives a progress bar. |
 
+// Lets `#[task]` be used here too.
+extern crate self as ringleader;
+
 // Each module uses only those in the groups before it.
 mod error;
 mod hash;
 mod id;
 mod linked;
 mod log;
+mod topology;
 
 mod cpu;
 mod heap;
@@ -65,15 +69,27 @@ mod executor;
 mod scheduler;
 
 mod handle;
-mod launch;
 
 mod pool;
 
+mod remote;
+
+mod channel;
+mod stage;
+
+mod select;
+mod wiring;
+
+mod launch;
+
 mod supervision;
+
+mod pipeline;
 
 mod cluster;
 
 pub use buffer::{ArchivedBuffer, ArchivedBufferMut, Buffer, BufferMut};
+pub use channel::{Items, Receiver, SendError, Sender};
 pub use cluster::{Cluster, ClusterBuilder, Removal};
 pub use codec::foreign::{Codec, Coded};
 #[cfg(feature = "serde")]
@@ -84,18 +100,23 @@ pub use cpu::pin_current_thread;
 pub use error::{Error, ErrorKind, Result};
 pub use events::{Event, EventSender, Events};
 pub use executor::Context;
-pub use handle::{Full, Pending, View, Worker};
+pub use handle::{ArchivedHandle, Full, Pending, View, Worker};
 pub use heap::{heap_usage, set_heap_limit};
 pub use id::WorkerId;
 pub use launch::OutputStream;
 pub use launch::entry::init;
+pub use pipeline::{Latency, Outputs, Pipeline, PipelineBuilder, PipelineStats, StageStats};
 pub use pool::{IntoJob, Map, MapStream, MapUnordered, MapUnorderedStream, Pool};
+pub use remote::Remote;
 pub use ringleader_macros::{data, main, task};
 pub use ringleader_shm::heap::HeapUsage;
 pub use ringleader_shm::wait::WaitPolicy;
 pub use rkyv::{self, Archived};
+pub use select::{Select, Selectable};
+pub use stage::Stage;
 pub use supervision::{Membership, OutputLine};
 pub use task::Job;
+pub use topology::Topology;
 
 /// What the macros' output refers to. It may change in any release.
 #[doc(hidden)]
@@ -105,10 +126,11 @@ pub mod __private {
     pub use crate::codec::adapters::{Each, Recursive};
     pub use crate::codec::encode;
     pub use crate::codec::parameters::{Borrowed, InPlace, Owned};
-    pub use crate::launch::entry::{WORKER_TESTS, serve_if_worker};
+    pub use crate::launch::entry::{WORKER_TESTS, serve_if_test_worker};
+    pub use crate::stage::glue::*;
     pub use crate::task::glue::*;
     pub use crate::task::registry::{LAYOUTS, TASKS, Task};
-    pub use crate::task::state::{Loan, keep};
+    pub use crate::task::state::{Loan, keep, share};
 }
 
 /// Runs the code in the manual.

@@ -14,8 +14,8 @@ pub enum Parameter<'a> {
     /// A reference to the archive of this type.
     InPlace(&'a Type),
     Context,
-    /// A reference to the thread's state of this type.
-    State(&'a Type),
+    /// A reference to the thread's state.
+    State(&'a TypeReference),
 }
 
 pub fn is_state_marker(attribute: &Attribute) -> bool {
@@ -29,7 +29,7 @@ impl<'a> Parameter<'a> {
             return Err(Error::new_spanned(argument, advice));
         };
         match (bare(&typed.ty), typed.attrs.iter().any(is_state_marker)) {
-            (Type::Reference(reference), true) => Ok(Self::State(&reference.elem)),
+            (Type::Reference(reference), true) => Ok(Self::State(reference)),
             (ty, true) => {
                 Err(Error::new_spanned(ty, "state stays on the worker: take `&T` or `&mut T`"))
             }
@@ -96,11 +96,22 @@ impl<'a> Parameter<'a> {
         Some(Passage { marker, taken, lent })
     }
 
+    /// The type of the items of a stage that has only this parameter.
+    pub fn item_type(&self) -> Option<&'a Type> {
+        match *self {
+            Self::Owned(ty) | Self::InPlace(ty) => Some(ty),
+            _ => None,
+        }
+    }
+
     /// The expression that the function is called with.
     pub fn argument(&self, name: &Ident) -> TokenStream {
         match self {
             Self::Context => quote!(&::ringleader::Context::current()),
-            Self::State(ty) => {
+            Self::State(TypeReference { elem: ty, mutability: None, .. }) => {
+                quote_spanned!(ty.span()=> &*::ringleader::__private::share::<#ty>()?)
+            }
+            Self::State(TypeReference { elem: ty, .. }) => {
                 quote_spanned!(ty.span()=> ::ringleader::__private::Loan::<#ty>::new()?.get())
             }
             _ => quote!(#name),

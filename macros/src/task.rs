@@ -67,7 +67,7 @@ pub fn expand(options: TokenStream, item: TokenStream) -> syn::Result<TokenStrea
     let names = signature.inputs.iter().enumerate().map(|(at, it)| variable_for(at, it, name));
     let (mut markers, mut lent, mut pattern) = (quote!(()), quote!(()), quote!(()));
     let (mut taken, mut arguments, mut travelling) = (Vec::new(), Vec::new(), Vec::new());
-    let mut checks = Vec::new();
+    let (mut checks, mut items) = (Vec::new(), Vec::new());
     for ((parameter, variable), input) in parameters.iter().zip(names).zip(&signature.inputs).rev()
     {
         arguments.insert(0, parameter.argument(&variable));
@@ -83,6 +83,7 @@ pub fn expand(options: TokenStream, item: TokenStream) -> syn::Result<TokenStrea
         pattern = quote!((#variable, #pattern));
         taken.insert(0, quote!(#variable: #ty));
         travelling.insert(0, &input.ty);
+        items.push(parameter.item_type());
     }
     let wire_signature = format!("{} -> {spelled}", canonical(quote!((#(#travelling),*))));
 
@@ -96,6 +97,33 @@ pub fn expand(options: TokenStream, item: TokenStream) -> syn::Result<TokenStrea
         format!(" Makes jobs for the task `{name}`."),
         format!(" A call of `{name}` that a worker can make."),
     );
+    let item_type = items.pop().flatten().filter(|_| items.is_empty() && !options.state);
+    let staged = item_type.map(|item| {
+        quote!(.staged(
+            |__payload, __parts| {
+                #[allow(unused_imports)]
+                use #private::NoParts as _;
+                #private::scatter(#private::Parts::<#value>::SCATTER, || __call(__payload), __parts)
+            },
+            {
+                #[allow(unused_imports)]
+                use #private::NoParts as _;
+                #private::Parts::<#item>::GATHER
+            },
+        ))
+    });
+    let stage_doc = format!(" A stage of a pipeline that calls `{name}` on each item.");
+    let stage = item_type.map(|item| {
+        quote! {
+            #[doc = #stage_doc]
+            #[allow(dead_code)]
+            #visibility fn stage() -> ::ringleader::Stage<#item, #value> {
+                #private::stage::<#item, #value, #wrapper>(&__TASK, |__item, __payload| {
+                    #private::encode::<#markers>((__item, ()), __payload)
+                })
+            }
+        }
+    });
     let original = as_written(item);
     Ok(quote! {
         #original
@@ -108,18 +136,19 @@ pub fn expand(options: TokenStream, item: TokenStream) -> syn::Result<TokenStrea
         #[allow(clippy::too_many_arguments, clippy::type_complexity, deprecated, unreachable_code, clippy::diverging_sub_expression)]
         const _: () = {
             #(#checks)*
+            #[inline(always)]
+            fn __call(__payload: &mut #private::Payload) -> ::ringleader::Result<#value> {
+                #private::with_arguments::<#markers, _>(__payload, |#pattern| {
+                    let __output = #name(#(#arguments),*);
+                    #split #keep
+                })
+            }
             static __TASK: #private::Task = #private::Task::new(
                 || #task_name,
                 (::core::file!(), ::core::line!(), ::core::column!()),
                 #wire_signature,
-                |__payload, __reply| {
-                    let __value = #private::with_arguments::<#markers, _>(__payload, |#pattern| {
-                        let __output = #name(#(#arguments),*);
-                        #split #keep
-                    })?;
-                    #private::reply::<#value, #wrapper>(__value, __reply)
-                },
-            );
+                |__payload, __reply| #private::reply::<#value, #wrapper>(__call(__payload)?, __reply),
+            )#staged;
             ::ringleader::__link!(TASKS, &__TASK);
 
             impl #jobs {
@@ -131,6 +160,8 @@ pub fn expand(options: TokenStream, item: TokenStream) -> syn::Result<TokenStrea
                         #private::encode::<#markers>(#lent, __payload)
                     })
                 }
+
+                #stage
             }
         };
     })

@@ -51,6 +51,9 @@ impl Bell {
 pub struct Due(u32);
 
 impl Due {
+    /// Every bell, for when it is unknown who sleeps.
+    pub const ALL: Self = Self(u32::MAX);
+
     /// Adds a bell.
     #[inline]
     pub fn add(&mut self, bell: Bell) {
@@ -174,6 +177,8 @@ impl Sleepers {
 /// How soon a record must be read.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Urgency {
+    /// Nobody waits for it, so nobody is woken.
+    Silent,
     /// More will follow, so a patient sleeper may sleep on.
     Batchable,
     /// Whoever waits is woken.
@@ -199,6 +204,9 @@ impl Ringer {
     /// Call after publishing a record. Returns the bell that must be rung, if any.
     #[inline(always)]
     pub fn published(&mut self, urgency: Urgency) -> Option<Bell> {
+        if urgency == Urgency::Silent {
+            return None;
+        }
         // SeqCst: [sleep]
         fence(SeqCst);
         let marks = self.sleepers.0[MARKS].load(Relaxed);

@@ -4,9 +4,10 @@
 //! CPU for longer than the rest of a small call takes.
 
 use std::num::NonZeroUsize;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use crate::heap::{Bytes, BytesMut, Heap};
+use crate::heap::{Bytes, BytesMut, Heap, Token};
 use crate::{Error, Result};
 
 /// The longest body that is copied through a ring. Longer ones lie in the sender's heap.
@@ -45,8 +46,26 @@ pub enum Attachment {
     Shared(Bytes),
     /// Bytes that become the receiver's alone.
     Exclusive(BytesMut),
-    /// What is left when an exclusive attachment has been taken out.
+    /// A hold that keeps something alive in another process.
+    Token(Token),
+    /// A descriptor. It travels only in the express lane.
+    File(OwnedFd),
+    /// Numbers for those who pass the frame on without opening its body.
+    Tag([u64; 3]),
+    /// What is left when an attachment has been taken out.
     Taken,
+}
+
+impl Attachment {
+    /// Another attachment for the same thing, if there can be two.
+    pub fn try_clone(&self) -> Option<Self> {
+        match self {
+            Self::Shared(bytes) => Some(Self::Shared(bytes.clone())),
+            Self::Token(token) => Some(Self::Token(token.clone())),
+            Self::Tag(words) => Some(Self::Tag(*words)),
+            Self::Exclusive(_) | Self::File(_) | Self::Taken => None,
+        }
+    }
 }
 
 /// The contents of a frame: the bytes of an encoded value, aligned to 16, and what they refer to.
@@ -102,8 +121,8 @@ impl LongBody {
     fn or_short<'a>(&'a self, short: &'a [u128], len: PrivateLen) -> &'a [u8] {
         let chunks = match self {
             Self::Block(bytes) => return bytes,
-            Self::Private(chunks) => chunks,
-            Self::None | Self::Lost(_) => short,
+            Self::Private(chunks) if len.get() > SHORT_LIMIT => chunks,
+            _ => short,
         };
         &bytemuck::cast_slice(chunks)[..len.get()]
     }
@@ -143,6 +162,21 @@ impl Payload {
         }
     }
 
+    /// Adds an attachment after those that the body refers to.
+    pub fn push(&mut self, attachment: Attachment) {
+        self.extra.get_or_insert_default().attachments.push(attachment);
+    }
+
+    /// Removes the last attachment.
+    pub fn pop(&mut self) -> Option<Attachment> {
+        self.extra.as_mut()?.attachments.pop()
+    }
+
+    /// Whether it can be delivered only once.
+    pub fn is_exclusive(&self) -> bool {
+        self.attachments().iter().any(|it| matches!(it, Attachment::Exclusive(_)))
+    }
+
     /// Fails if a received payload was malformed or could not be mapped.
     #[inline]
     pub fn check(&self) -> Result<()> {
@@ -158,31 +192,50 @@ impl Payload {
         (self.extra, self.len) = (None, PrivateLen::default());
     }
 
-    /// A second payload with the same contents, unless an attachment is exclusive.
-    pub fn try_clone(&self) -> Option<Self> {
-        let Some(extra) = &self.extra else { return Some(Self { extra: None, ..*self }) };
-        let attachments = extra.attachments.iter().map(|attachment| match attachment {
-            Attachment::Shared(bytes) => Some(Attachment::Shared(bytes.clone())),
-            _ => None,
-        });
-        let copy =
-            Extra { attachments: attachments.collect::<Option<_>>()?, body: extra.body.clone() };
-        Some(Self { extra: Some(Box::new(copy)), ..*self })
+    /// Like [`Self::clear`], but keeps private memory for the next body.
+    #[inline]
+    pub fn rewind(&mut self) {
+        self.len = PrivateLen::default();
+        match self.extra.as_deref_mut() {
+            None => {}
+            Some(Extra { body: LongBody::Private(_), attachments }) => attachments.clear(),
+            Some(_) => self.extra = None,
+        }
+    }
+
+    /// A second payload with the same contents, less the attachments of which there can be only one.
+    pub fn share(&self) -> Self {
+        let copy = |extra: &Extra| {
+            let shared =
+                extra.attachments.iter().map(|it| it.try_clone().unwrap_or(Attachment::Taken));
+            Box::new(Extra { attachments: shared.collect(), body: extra.body.clone() })
+        };
+        Self { extra: self.extra.as_deref().map(copy), ..*self }
     }
 
     /// The body's words, if it is short and there is nothing else.
     #[inline]
-    pub(crate) fn as_plain(&self) -> Option<&[u64]> {
+    pub(crate) fn as_short(&self) -> Option<&[u64]> {
         self.extra
             .is_none()
             .then(|| &bytemuck::cast_slice(&self.short)[..self.len.get().div_ceil(8)])
     }
 
+    /// Whether it is nothing but a body in private memory.
+    #[inline]
+    pub fn is_plain(&self) -> bool {
+        self.extra.as_ref().is_none_or(|extra| {
+            extra.attachments.is_empty()
+                && matches!(extra.body, LongBody::None | LongBody::Private(_))
+        })
+    }
+
     /// The body if it is in the shared heap; else its words.
+    #[inline]
     pub(crate) fn place(&self) -> std::result::Result<&Bytes, &[u64]> {
         let chunks = match self.extra.as_ref().map(|extra| &extra.body) {
             Some(LongBody::Block(bytes)) => return Ok(bytes),
-            Some(LongBody::Private(chunks)) => chunks.as_slice(),
+            Some(LongBody::Private(chunks)) if self.len.get() > SHORT_LIMIT => chunks.as_slice(),
             _ => &self.short,
         };
         Err(&bytemuck::cast_slice(chunks)[..self.len.get().div_ceil(8)])
@@ -199,17 +252,18 @@ impl Payload {
     }
 
     fn grow_long(&mut self, len: usize) -> &mut [u128] {
-        let chunks = len.max(256).next_power_of_two() / 16;
-        if self.len.get() <= SHORT_LIMIT {
-            let mut long = Vec::with_capacity(chunks);
-            long.extend(self.short);
-            self.set_long(LongBody::Private(long));
+        let was_short = std::mem::replace(&mut self.len, PrivateLen::new(len)).get() <= SHORT_LIMIT;
+        let body = &mut self.extra.get_or_insert_default().body;
+        if !matches!(body, LongBody::Private(_)) {
+            *body = LongBody::Private(Vec::new());
         }
-        self.len = PrivateLen::new(len);
-        let LongBody::Private(long) = &mut self.extra.get_or_insert_default().body else {
-            unreachable!("only a private body grows");
-        };
-        long.resize(chunks, 0);
+        let LongBody::Private(long) = body else { unreachable!("it has just been made private") };
+        if long.len() * 16 < len {
+            long.resize(len.max(256).next_power_of_two() / 16, 0);
+        }
+        if was_short {
+            long[..self.short.len()].copy_from_slice(&self.short);
+        }
         long
     }
 

@@ -11,12 +11,14 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use crate::sync::{AtomicU64, Atomics};
 use crate::{Error, Result};
 
-/// The seats in the roster of a tree of processes. A worker takes three.
-pub const SEATS: usize = 1 << 15;
+/// The seats in the roster of a tree of processes. A process takes one, and a link two.
+pub const SEATS: usize = 1 << 17;
+/// In a seat: nothing more will be delivered under its key.
+const CLOSED: u64 = 1 << 63;
 /// Chains of parents are shorter than this, unless the table is corrupt.
 const MAX_DEPTH: usize = 64;
 
-/// The name of a holder of blocks. It is not used again until 2³² more have been.
+/// The name of a holder of blocks. It is not used again until 2³¹ more have been.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Key(pub NonZeroU32);
 
@@ -52,21 +54,33 @@ impl Roster {
     /// Seats a new key.
     pub fn admit(&self, parent: Option<Key>) -> Result<Seat> {
         for _ in 0..self.0.len() {
-            let Some(key) = Key::from_word(self.0[0].fetch_add(1, Relaxed)) else { continue };
+            let number = self.0[0].fetch_add(1, Relaxed) % (1 << 31);
+            let Some(key) = Key::from_word(number) else { continue };
             let entry = parent.map_or(0, Key::word) << 32 | key.word();
             // Acquire: [vacated]
             let found = self.seat(key).load(Acquire);
             let taken = Key::from_word(found).is_some_and(|occupant| self.is_alive(occupant));
             // AcqRel: [vacated] passes the last occupant's release on to later readers.
             if !taken && self.seat(key).compare_exchange(found, entry, AcqRel, Relaxed).is_ok() {
-                return Ok(Seat { roster: self.clone(), key, entry });
+                return Ok(Seat { roster: self.clone(), key });
             }
         }
         Err(Error::Exhausted(format!(
-            "all {} seats for holders of shared memory are taken; a living worker takes three, \
-             and a dead one takes one while its results are kept",
+            "all {} seats for holders of shared memory are taken; a process takes one and a link \
+             two, and a dead worker takes one while its results are kept",
             self.0.len() - 1
         )))
+    }
+
+    /// Takes over a seat that another process has [handed over](Seat::hand_over).
+    pub fn adopt(&self, key: Key) -> Seat {
+        Seat { roster: self.clone(), key }
+    }
+
+    /// Whether the seat of a living `key` has been [closed](Seat::close).
+    pub fn is_closed(&self, key: Key) -> bool {
+        // Acquire: [closed]
+        self.seat(key).load(Acquire) & CLOSED != 0
     }
 
     /// Whether `key` may still be using what it holds.
@@ -78,7 +92,7 @@ impl Roster {
             if Key::from_word(entry) != Some(key) {
                 return false;
             }
-            let Some(parent) = Key::from_word(entry >> 32) else { break };
+            let Some(parent) = Key::from_word((entry & !CLOSED) >> 32) else { break };
             key = parent;
         }
         true
@@ -89,7 +103,6 @@ impl Roster {
 pub struct Seat {
     roster: Roster,
     key: Key,
-    entry: u64,
 }
 
 impl Seat {
@@ -97,11 +110,28 @@ impl Seat {
     pub fn key(&self) -> Key {
         self.key
     }
+
+    /// Leaves the seat taken, for another process to [adopt](Roster::adopt).
+    pub fn hand_over(mut self) {
+        // No seat has this key, so the drop changes nothing.
+        self.key = Key(NonZeroU32::MAX);
+    }
+
+    /// Says that the link which delivers under this key is gone.
+    pub fn close(&self) {
+        self.replace(|entry| entry | CLOSED);
+    }
+
+    /// The seat of a key whose parent has died may be someone else's by now.
+    fn replace(&self, change: impl Fn(u64) -> u64) {
+        let if_ours = |entry| (Key::from_word(entry) == Some(self.key)).then(|| change(entry));
+        // Release: [vacated] [closed]
+        let _ = self.roster.seat(self.key).fetch_update(Release, Relaxed, if_ours);
+    }
 }
 
 impl Drop for Seat {
     fn drop(&mut self) {
-        // Release: [vacated]
-        let _ = self.roster.seat(self.key).compare_exchange(self.entry, 0, Release, Relaxed);
+        self.replace(|_| 0);
     }
 }

@@ -72,9 +72,14 @@ unsafe impl<T: Pod, C: Fallible<Error: Source> + ?Sized> Verify<C> for ArchivedB
 }
 
 impl<T: Pod> ArchivedBuffer<T> {
+    fn exposed(&self) -> Option<Bytes> {
+        let mut attachment = find_exposed(std::ptr::from_ref(self).addr(), self.index.into())?;
+        shared::<T>(&mut attachment).cloned()
+    }
+
     /// A handle on the same memory, which may outlive the archive.
     pub fn to_buffer(&self) -> Buffer<T> {
-        let bytes = find_exposed(std::ptr::from_ref(self).addr(), self.index.into());
+        let bytes = self.exposed();
         Buffer::new(bytes.expect("an archived buffer is readable only in a task or a view"))
     }
 }
@@ -121,8 +126,7 @@ impl<T: Pod, D: Fallible<Error: Source> + ?Sized> Deserialize<Buffer<T>, D> for 
     fn deserialize(&self, _: &mut D) -> Result<Buffer<T>, D::Error> {
         let index = self.index.into();
         // The second place is for users who deserialize a part of a view.
-        let bytes = with_incoming(index, |it| shared::<T>(it).cloned())
-            .or_else(|| find_exposed(std::ptr::from_ref(self).addr(), index));
+        let bytes = with_incoming(index, |it| shared::<T>(it).cloned()).or_else(|| self.exposed());
         bytes.map(Buffer::new).ok_or_else(missing)
     }
 }

@@ -5,15 +5,15 @@ use std::fmt;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use ringleader_shm::link::MAX_EXECUTORS;
-
 use super::Cluster;
+use crate::executor::MAX_THREADS;
 use crate::launch::{Command, WorkerSettings};
+use crate::node::Selection;
 use crate::pool::Broadcast;
 use crate::protocol::identity::Agreement;
 use crate::supervision::{Destination, Plan, Supervisor};
 use crate::task::Request;
-use crate::{Error, Job, OutputLine, Result, WaitPolicy};
+use crate::{Error, Job, OutputLine, Pool, Result, Topology, WaitPolicy};
 
 const TIMEOUT_VARIABLE: &str = "RINGLEADER_STARTUP_TIMEOUT";
 const STARTUP_TIMEOUT: Duration = Duration::from_secs(60);
@@ -130,6 +130,12 @@ impl ClusterBuilder {
         self
     }
 
+    /// Which workers may talk to each other. By default any two can.
+    pub fn topology(mut self, topology: Topology) -> Self {
+        self.settings.topology = topology;
+        self
+    }
+
     /// How callers and workers wait for each other.
     pub fn wait_policy(mut self, policy: WaitPolicy) -> Self {
         self.settings.rules.wait_policy = policy;
@@ -207,9 +213,10 @@ impl ClusterBuilder {
     /// Starts the workers, in parallel, and returns when all are ready.
     pub fn start(self) -> Result<Cluster> {
         let rules = self.settings.rules;
-        check_range("threads_per_worker", rules.threads as u64, MAX_EXECUTORS as u64)?;
+        check_range("threads_per_worker", rules.threads as u64, MAX_THREADS as u64)?;
         check_range("queue_limit", rules.queue_limit as u64, MAX_QUEUE_LIMIT as u64)?;
         check_range("recycle_after", self.settings.recycle_after.unwrap_or(1), u64::MAX)?;
+        self.settings.topology.validate()?;
         let plan = Plan {
             agreement: match (self.allows_other_builds, &self.program) {
                 (_, None) => Agreement::Executable,
@@ -225,7 +232,8 @@ impl ClusterBuilder {
             replaces_the_dead: !self.leaves_the_dead,
         };
         let supervisor = Supervisor::start(plan, self.output.unwrap_or(Destination::Prefixed))?;
-        let cluster = Cluster { pool: supervisor.pool(None)?, supervisor };
+        let cluster =
+            Cluster { pool: Pool::of_posts(&supervisor.node, Selection::Shared), supervisor };
         match self.workers.unwrap_or_else(usable_cpus) {
             0 => cluster.supervisor.start_local_executor()?,
             count => drop(cluster.add_workers(count)?),

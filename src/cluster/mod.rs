@@ -9,7 +9,7 @@ use std::time::Duration;
 pub use builder::ClusterBuilder;
 
 use crate::supervision::{Membership, Supervisor};
-use crate::{Job, Pool, Result, Worker, WorkerId, log};
+use crate::{Job, PipelineBuilder, Pool, Result, Worker, WorkerId, log};
 
 /// The workers of this process, its *leader*. No worker outlives it, however it ends.
 ///
@@ -26,7 +26,12 @@ impl Cluster {
         ClusterBuilder::default()
     }
 
-    /// The living workers, by id.
+    /// This process, as a worker: to pass to tasks, or to own references and channels.
+    pub fn leader(&self) -> Worker {
+        Worker(self.supervisor.node.own_peer())
+    }
+
+    /// The living workers, by id. Those of pipelines are not among them.
     pub fn workers(&self) -> Vec<Worker> {
         self.supervisor.workers()
     }
@@ -45,7 +50,13 @@ impl Cluster {
     /// A pool of the given workers (or ids) and their replacements.
     /// It fails as [`worker`](Self::worker) does.
     pub fn pool_of(&self, workers: impl IntoIterator<Item: Into<WorkerId>>) -> Result<Pool> {
-        self.supervisor.pool(Some(&workers.into_iter().map(Into::into).collect::<Vec<_>>()))
+        self.supervisor.pool_of(&workers.into_iter().map(Into::into).collect::<Vec<_>>())
+    }
+
+    /// Begins a [`Pipeline`](crate::Pipeline) that takes items of type `I`. Its stages get workers
+    /// of their own, with this cluster's settings.
+    pub fn pipeline<I>(&self) -> PipelineBuilder<I, I> {
+        PipelineBuilder::new(self.supervisor.clone())
     }
 
     /// Starts more workers, in parallel: all of them, or none. A cluster has at most 4,096.

@@ -1,4 +1,4 @@
-//! Connects the buffers inside a value with the attachments of its frame.
+//! Connects the buffers and handles inside a value with the attachments of its frame.
 //!
 //! The link goes through the thread and not through rkyv's context, so that a buffer can be a field
 //! of any rkyv type, whatever bounds that type puts on its serializer.
@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError, RwLock};
 
 use ringleader_shm::frame::{Attachment, Payload};
-use ringleader_shm::heap::{Bytes, BytesMut};
+use ringleader_shm::heap::{Bytes, BytesMut, Token};
 use ringleader_shm::lock;
 
 use crate::{Error, Result};
@@ -20,6 +20,7 @@ pub(crate) type DropBox = Arc<Mutex<Option<BytesMut>>>;
 
 pub(crate) enum Outgoing {
     Shared(Bytes),
+    Token(Token),
     Moved(DropBox),
 }
 
@@ -27,6 +28,7 @@ pub(crate) enum Outgoing {
 pub(super) fn commit(list: Vec<Outgoing>, payload: &mut Payload) -> Result<()> {
     let attachments = list.into_iter().map(|item| match item {
         Outgoing::Shared(bytes) => Some(Attachment::Shared(bytes)),
+        Outgoing::Token(token) => Some(Attachment::Token(token)),
         Outgoing::Moved(drop_box) => lock(&drop_box).take().map(Attachment::Exclusive),
     });
     let shared = || Error::invalid("a `BufferMut` cannot travel while something else shares it");
@@ -103,7 +105,7 @@ pub(crate) fn with_incoming<R>(
 }
 
 /// A body that is being read in place: where it ends, and its shared attachments.
-type Exposed = (usize, Vec<Option<Bytes>>);
+type Exposed = (usize, Vec<Option<Attachment>>);
 
 /// By the body's address, and a serial number in case it is exposed twice.
 static EXPOSED: RwLock<BTreeMap<(usize, u64), Exposed>> = RwLock::new(BTreeMap::new());
@@ -117,10 +119,7 @@ pub(crate) fn expose(payload: &Payload) -> Exposure {
     if payload.attachments().is_empty() {
         return Exposure(None);
     }
-    let shared = payload.attachments().iter().map(|attachment| match attachment {
-        Attachment::Shared(bytes) => Some(bytes.clone()),
-        _ => None,
-    });
+    let shared = payload.attachments().iter().map(Attachment::try_clone);
     let body = payload.body().as_ptr_range();
     let key = (body.start.addr(), SERIAL.fetch_add(1, Relaxed));
     let entry = (body.end.addr(), shared.collect());
@@ -138,8 +137,8 @@ impl Drop for Exposure {
 }
 
 /// Attachment `index` of the exposed body that contains `address`.
-pub(crate) fn find_exposed(address: usize, index: u32) -> Option<Bytes> {
+pub(crate) fn find_exposed(address: usize, index: u32) -> Option<Attachment> {
     let exposed = EXPOSED.read().unwrap_or_else(PoisonError::into_inner);
     let (_, (end, shared)) = exposed.range(..=(address, u64::MAX)).next_back()?;
-    shared.get(index as usize).filter(|_| address < *end)?.clone()
+    shared.get(index as usize).filter(|_| address < *end)?.as_ref()?.try_clone()
 }

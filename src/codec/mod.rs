@@ -103,6 +103,11 @@ fn explain(error: BoxedError) -> Error {
 pub struct Enclosures(Vec<Outgoing>);
 
 impl Enclosures {
+    /// Whether the value must be dropped before they can be attached.
+    pub(crate) fn has_moves(&self) -> bool {
+        self.0.iter().any(|it| matches!(it, Outgoing::Moved(_)))
+    }
+
     /// Attaches them. Call it after dropping the value that was encoded.
     #[inline]
     pub(crate) fn commit(self, payload: &mut Payload) -> Result<()> {
@@ -193,6 +198,13 @@ pub(crate) fn decode<P: Parameter>(payload: &mut Payload) -> Result<P::Value<'_>
 #[inline(always)]
 pub fn decode_owned<T: parameters::Travels<W>, W: 'static>(payload: &mut Payload) -> Result<T> {
     decode::<parameters::Owned<T, W>>(payload)
+}
+
+/// Like [`decode_owned`], for a body that has no attachments. It must be aligned to 16.
+#[inline(always)]
+pub(crate) fn decode_plain<T: parameters::Travels>(body: &[u8]) -> Result<T> {
+    let mut pool = rkyv::de::Pool::new();
+    access(body).and_then(|it| T::read_copy(it, Strategy::wrap(&mut pool))).map_err(explain)
 }
 
 /// A payload that has been validated as an `A`, to be read in place.

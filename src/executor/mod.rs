@@ -1,42 +1,72 @@
-//! Runs the jobs that a peer sends.
+//! Runs the jobs that peers send.
 
 mod context;
 mod panics;
 mod retirement;
+mod run;
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Once};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
 
 pub use context::Context;
+pub(crate) use panics::catch;
 pub(crate) use retirement::Retirement;
-use ringleader_shm::frame::{Frame, Header, Payload};
+use ringleader_shm::frame::{Frame, Payload};
 use ringleader_shm::lock;
+pub(crate) use run::{find_task, run_nested};
 
-use crate::node::{Peer, Work, cannot};
-use crate::protocol::{flag, kind};
-use crate::task::{Task, registry, state};
-use crate::{Error, Result};
+use crate::node::{Callers, Node, Peer, Work, cannot};
+use crate::protocol::flag;
+use crate::task::state;
+use crate::{Result, WorkerId, log};
 
+/// The most threads that a process runs jobs on.
+pub(crate) const MAX_THREADS: usize = 64;
 /// As much as a main thread usually has.
 pub(crate) const STACK_BYTES: usize = 8 << 20;
+/// How often a worker that has been told to stop looks whether it is still needed.
+const FIRST_LOOK: Duration = Duration::from_millis(1);
+const SLOWEST_LOOK: Duration = Duration::from_millis(100);
 
 pub(crate) struct Executor {
-    peer: Arc<Peer>,
+    node: Arc<Node>,
     retirement: Retirement,
-    /// Held by the one thread that waits on the ring.
+    /// Held by the one idle thread that waits on the rings.
     turn: Mutex<()>,
+    warning: Once,
 }
 
+/// A job that a thread runs before any other, and who sent it.
+type FirstJob = (Arc<Peer>, Frame);
+
 impl Executor {
-    pub fn new(peer: Arc<Peer>, retirement: Retirement) -> Self {
-        Self { peer, retirement, turn: Mutex::new(()) }
+    /// The caller must have [claimed](Node::claim_executor) the node's jobs.
+    pub fn new(node: Arc<Node>, retirement: Retirement) -> Self {
+        Self { node, retirement, turn: Mutex::new(()), warning: Once::new() }
     }
 
-    /// Runs jobs on this thread and as many more as the rules ask for, until the peer says stop.
+    /// Like [`Self::serve`], on a new thread of a leader.
+    pub fn start(
+        node: &Arc<Node>,
+        init_jobs: usize,
+        then: impl FnOnce() + Send + 'static,
+    ) -> Result<JoinHandle<()>> {
+        let executor = Self::new(node.clone(), Retirement::default());
+        let thread = std::thread::Builder::new().name("rl-executor".into()).stack_size(STACK_BYTES);
+        let run = move || {
+            executor.serve(init_jobs);
+            then();
+        };
+        thread.spawn(run).map_err(|cause| cannot("start a thread", cause))
+    }
+
+    /// Runs jobs on this thread and as many more as the rules ask for, until it is told to stop.
     /// Each thread first gets `init_jobs` jobs of its own.
     pub fn serve(&self, init_jobs: usize) {
         panics::install_hook();
-        let mut first_jobs: Vec<Vec<_>> = (0..self.peer.node.rules.threads)
-            .map(|thread| (0..init_jobs).filter_map(|_| self.take_job(thread)).collect())
+        let mut first_jobs: Vec<Vec<_>> = (0..self.node.rules.threads)
+            .map(|thread| (0..init_jobs).filter_map(|_| self.put_aside(thread)).collect())
             .collect();
         std::thread::scope(|scope| {
             while let Some(first) = first_jobs.pop() {
@@ -47,81 +77,112 @@ impl Executor {
                 }
                 let builder = std::thread::Builder::new().stack_size(STACK_BYTES);
                 let started = builder.spawn_scoped(scope, move || self.work(thread, first));
-                if let Err(cause) = started {
-                    // The scope would wait for ever for the threads that did start.
-                    self.peer.kill(cannot("start a thread", cause));
+                if let Err(cause) = started
+                    && let Some(leader) = self.node.member(WorkerId::LEADER)
+                {
+                    // Its init jobs would never be answered.
+                    leader.kill(cannot("start a thread", cause));
                 }
             }
         });
-        self.peer.wait_until_sent();
+        self.node.peers().iter().for_each(Peer::wait_until_sent);
     }
 
-    fn take_job(&self, thread: usize) -> Option<Frame> {
-        let mut job = Frame::default();
-        (self.peer.next_work(thread, &mut job) == Work::Job && self.peer.put_aside(thread))
-            .then_some(job)
+    fn put_aside(&self, thread: usize) -> Option<FirstJob> {
+        let (mut callers, mut job) = (Callers::default(), Frame::default());
+        (self.node.next_work(&mut callers, thread, &mut job) == Work::Job).then(|| {
+            callers.latest().note_end(thread);
+            (callers.latest().clone(), job)
+        })
     }
 
-    fn work(&self, thread: usize, first_jobs: Vec<Frame>) {
-        let _station = context::enter(&self.peer, thread);
+    fn work(&self, thread: usize, first_jobs: Vec<FirstJob>) {
         ringleader_shm::wait::allow_moves();
-        let (mut last_task, mut reply) = (None, Payload::default());
-        for mut job in first_jobs {
-            self.peer.note_start(thread, &job.header);
-            let outcome = self.run(&mut job, &mut reply, &mut last_task);
-            self.peer.answer_only(thread, &job, outcome);
+        for (peer, mut job) in first_jobs {
+            self.node.catch_up();
+            peer.note_start(thread, &job.header);
+            run_nested(&peer, thread, &mut job);
         }
-        let (mut job, mut next) = (Frame::default(), None);
-        while next.unwrap_or_else(|| self.wait(thread, &mut job)) == Work::Job {
-            let outcome = self.run(&mut job, &mut reply, &mut last_task);
-            if job.header.flags & flag::SETUP == 0 && self.retirement.is_due_after_job() {
-                self.peer.announce_retirement();
+        let (mut callers, mut job, mut reply) =
+            (Callers::default(), Frame::default(), Payload::default());
+        let (mut last_task, mut last_peer, mut is_stopped) = (None, std::ptr::null(), false);
+        while self.wait(&mut callers, thread, &mut job, &mut is_stopped) {
+            let peer = callers.latest();
+            if last_peer != Arc::as_ptr(peer) {
+                self.turn_to(peer, &job);
+                last_peer = Arc::as_ptr(peer);
             }
-            next = self.peer.answer(thread, &mut job, outcome);
+            loop {
+                let outcome = run::run(peer, thread, &mut job, &mut reply, &mut last_task);
+                if job.header.flags & flag::SETUP == 0 && self.retirement.is_due_after_job() {
+                    self.node.member(WorkerId::LEADER).inspect(|it| it.announce_retirement());
+                }
+                if callers.has_rival(&self.node) {
+                    break peer.answer(thread, &job, outcome);
+                }
+                if !peer.answer_and_take(thread, &mut job, outcome) {
+                    break;
+                }
+            }
         }
-        state::clear();
+        context::serve(None);
     }
 
+    #[cold]
+    fn turn_to(&self, peer: &Arc<Peer>, job: &Frame) {
+        if context::serve(Some(peer.clone())).is_none() {
+            self.node.catch_up();
+        }
+        if self.node.id == WorkerId::LEADER
+            && job.header.flags & flag::MOVABLE != 0
+            && self.node.is_leader_working()
+        {
+            self.warning.call_once(|| {
+                log::warn(
+                    "this cluster has no workers, so its jobs run in the leader: \
+                     timeouts cannot be enforced there, and a crash ends the program",
+                );
+            });
+        }
+    }
+
+    /// Returns false when the thread is done.
     #[inline]
-    fn wait(&self, thread: usize, job: &mut Frame) -> Work {
+    fn wait(
+        &self,
+        callers: &mut Callers,
+        thread: usize,
+        job: &mut Frame,
+        is_stopped: &mut bool,
+    ) -> bool {
         if job.header.flags & flag::STREAMED != 0 {
             // Polling right behind the caller would take each line from it while it writes there.
             ringleader_shm::wait::lag_behind();
         }
-        let _turn = (self.peer.node.rules.threads > 1).then(|| lock(&self.turn));
-        self.peer.next_work(thread, job)
+        let _turn = (self.node.rules.threads > 1).then(|| lock(&self.turn));
+        *is_stopped = *is_stopped || self.node.next_work(callers, thread, job) == Work::Stop;
+        !*is_stopped || self.linger(callers, thread, job)
     }
 
-    #[inline(always)]
-    fn run<'a>(
-        &self,
-        job: &mut Frame,
-        reply: &'a mut Payload,
-        last_task: &mut Option<&'static Task>,
-    ) -> Result<&'a mut Payload> {
-        let outcome = panics::catch(|| {
-            let task = match *last_task {
-                Some(task) if task.id() == job.header.task => task,
-                _ => last_task.insert(find(job.header.task)?),
-            };
-            if job.header.flags & flag::REPORTED != 0 {
-                let started =
-                    Header { kind: kind::STARTED, call: job.header.call, ..Header::default() };
-                self.peer.notify(&started, &Payload::default())?;
+    /// A worker that leaves while the cluster goes on first sees its own calls answered. One that is
+    /// recycled also stays for as long as others hold its references and channels.
+    #[cold]
+    fn linger(&self, callers: &mut Callers, thread: usize, job: &mut Frame) -> bool {
+        let node = &self.node;
+        let mut pause = Duration::ZERO;
+        while !node.late_job(callers, thread, job, Instant::now() + pause) {
+            node.catch_up();
+            let has_calls = node.peers().iter().any(|peer| peer.load() > 0)
+                || !lock(&node.busy_pools).is_empty();
+            if node.is_closing() || !has_calls {
+                // It may hold handles itself.
+                state::clear();
+                if node.is_closing() || !(node.is_retiring() && node.holds_data()) {
+                    return false;
+                }
             }
-            let _current = context::begin(&job.header);
-            (task.run)(&mut job.payload, reply)
-        });
-        // Before the reply, so that the caller can reuse the arguments' memory while it is warm.
-        job.payload.clear();
-        if outcome.is_err() || job.header.flags & flag::UNWANTED != 0 {
-            reply.clear();
+            pause = (pause * 2).clamp(FIRST_LOOK, SLOWEST_LOOK);
         }
-        outcome.map(|()| reply)
+        true
     }
-}
-
-fn find(id: u64) -> Result<&'static Task> {
-    let task = registry::all().get(&id).copied();
-    task.ok_or_else(|| Error::invalid("the worker's program has no such task"))
 }

@@ -6,7 +6,7 @@ use std::cell::Cell;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Once;
 
-use super::context;
+use crate::node::Level;
 use crate::{Error, ErrorKind, Result, log};
 
 struct Report {
@@ -24,7 +24,7 @@ pub(super) fn install_hook() {
     INSTALL.call_once(|| {
         let previous = panic::take_hook();
         panic::set_hook(Box::new(move |info| {
-            if cfg!(panic = "abort") || !context::is_in_job() {
+            if cfg!(panic = "abort") || Level::current().is_none() {
                 return previous(info);
             }
             let place = info.location().map(|place| format!(" at {place}")).unwrap_or_default();
@@ -45,7 +45,7 @@ fn message(payload: &(dyn Any + Send)) -> &str {
 }
 
 #[inline(always)]
-pub(super) fn catch<T>(run: impl FnOnce() -> Result<T>) -> Result<T> {
+pub(crate) fn catch<T>(run: impl FnOnce() -> Result<T>) -> Result<T> {
     let result = panic::catch_unwind(AssertUnwindSafe(run));
     let report = LATEST.take();
     result.unwrap_or_else(|payload| Err(describe(report.map(|it| *it), &*payload)))

@@ -1,10 +1,12 @@
 //! What users hold: a worker, and the results of jobs.
 
+pub(crate) mod archived;
 mod pending;
 pub(crate) mod verbs;
 mod view;
 mod worker;
 
+pub use archived::ArchivedHandle;
 pub use pending::Pending;
 pub(crate) use pending::{Claim, Finished};
 pub use verbs::Full;

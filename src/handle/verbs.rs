@@ -1,11 +1,11 @@
 //! The verbs that [`Worker`](crate::Worker) and [`Pool`](crate::Pool) share.
 
 use std::fmt;
-use std::future::poll_fn;
+
 use std::sync::Arc;
 
 use super::{Claim, Pending};
-use crate::node::{AsyncWait, Condition, Node};
+use crate::node::{Condition, Node};
 use crate::scheduler::{Address, Dispatcher};
 use crate::task::{Decode, Request};
 use crate::{Error, ErrorKind, Job, Result};
@@ -31,15 +31,15 @@ pub(crate) trait Target {
 
 pub(crate) fn submit_to_pool(pool: &Arc<Dispatcher>, request: Request, is_awaited: bool) -> Claim {
     if !is_awaited {
-        pool.submit(request, Address::Log);
+        pool.accept(request, Address::Log);
         return Claim::Spent;
     }
     let mailbox = pool.open_mailbox();
-    Claim::Pooled(pool.clone(), pool.submit(request, Address::Mailbox(mailbox, 0)).0, mailbox)
+    Claim::Pooled(pool.clone(), pool.accept(request, Address::Mailbox(mailbox, 0)).0, mailbox)
 }
 
 #[inline(always)]
-fn write<T>(target: &impl Target, job: Job<'_, T>, request: &mut Request) -> Result<()> {
+pub(crate) fn write<T>(target: &impl Target, job: Job<'_, T>, request: &mut Request) -> Result<()> {
     target.node().check_open().map_err(|error| error.in_task(job.task().name()))?;
     job.write(request)
 }
@@ -66,7 +66,7 @@ fn start<T>(target: &impl Target, job: Job<'_, T>) -> Pending<T> {
 }
 
 #[inline]
-fn wait_for_room(target: &impl Target) {
+pub(crate) fn wait_for_room(target: &impl Target) {
     if !target.seems_to_have_room() {
         target.node().wait_for(target.room());
     }
@@ -101,19 +101,18 @@ pub(crate) async fn call_async<T>(target: impl Target + Sync, job: Job<'_, T>) -
         }
     }
     if !target.seems_to_have_room() {
-        let (mut waiting, mut room) = (AsyncWait::default(), target.room());
-        poll_fn(|context| waiting.poll(target.node(), &mut room, context)).await;
+        target.node().wait_async(target.room()).await;
     }
     (&mut CancelOnDrop(start(&target, job)).0).await
 }
 
-/// Defines the verbs on a [`Target`].
+/// Defines the verbs on a type whose `target` gives a `Cow` of a [`Target`].
 macro_rules! define_verbs {
     () => {
         /// Runs a job and waits for its result.
         #[inline]
         pub fn call<T>(&self, job: $crate::Job<'_, T>) -> $crate::Result<T> {
-            $crate::handle::verbs::call(self, job)
+            $crate::handle::verbs::call(&*self.target(), job)
         }
 
         /// Runs a job from async code, on any runtime, without blocking the thread. The job is
@@ -123,7 +122,7 @@ macro_rules! define_verbs {
             &self,
             job: $crate::Job<'a, T>,
         ) -> impl Future<Output = $crate::Result<T>> + Send + use<'a, T> {
-            $crate::handle::verbs::call_async(self.clone(), job)
+            $crate::handle::verbs::call_async(self.target().into_owned(), job)
         }
 
         /// Runs a job and gives its result in place, without copying it out of shared memory.
@@ -139,7 +138,7 @@ macro_rules! define_verbs {
         /// If the job is not accepted, the `Pending` holds the error.
         #[inline]
         pub fn spawn<T>(&self, job: $crate::Job<'_, T>) -> $crate::Pending<T> {
-            $crate::handle::verbs::spawn(self, job)
+            $crate::handle::verbs::spawn(&*self.target(), job)
         }
 
         /// Like [`spawn`](Self::spawn), but gives the job back instead of waiting for room.
@@ -147,13 +146,13 @@ macro_rules! define_verbs {
             &self,
             job: $crate::Job<'a, T>,
         ) -> $crate::Result<$crate::Pending<T>, $crate::Full<'a, T>> {
-            $crate::handle::verbs::try_spawn(self, job)
+            $crate::handle::verbs::try_spawn(&*self.target(), job)
         }
 
         /// Submits a job whose result nobody wants, and returns once it is queued. If it fails,
         /// that is logged: through `tracing` if there is a subscriber, else on stderr.
         pub fn cast<T>(&self, job: $crate::Job<'_, T>) -> $crate::Result<()> {
-            $crate::handle::verbs::cast(self, job)
+            $crate::handle::verbs::cast(&*self.target(), job)
         }
     };
 }

@@ -17,7 +17,7 @@ use crate::codec::{self, Checked, Opened};
 pub struct View<T: Archive>(Opened<Archived<T>>);
 
 impl<T: Archive<Archived: Checked>> View<T> {
-    pub(super) fn new(payload: Payload) -> Result<Self> {
+    pub(crate) fn new(payload: Payload) -> Result<Self> {
         Opened::new(payload).map(Self)
     }
 }

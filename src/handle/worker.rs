@@ -1,14 +1,16 @@
 //! A handle on one worker process.
 
+use std::borrow::Cow;
 use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
+use super::archived::{Handle, Words, archive_handle, malformed};
 use super::pending::undecodable;
 use super::verbs::{Target, define_verbs, submit_to_pool};
 use super::{Claim, Pending};
 use crate::node::{Condition, Node, Peer, Receiver, Reply, Room};
-use crate::protocol::flag;
+use crate::protocol::{Card, flag};
 use crate::scheduler::Dispatcher;
 use crate::task::{Decode, Request};
 use crate::{Result, WorkerId};
@@ -17,6 +19,9 @@ use crate::{Result, WorkerId};
 ///
 /// Clones are cheap, and any number of threads may use them at once. Once the process has ended,
 /// every job fails at once; a replacement is another `Worker`.
+///
+/// It can be an argument or a result, and works in any process of its cluster. The leader is a
+/// `Worker` too: its jobs run on threads that start with the first one, and that cannot be killed.
 #[derive(Clone)]
 pub struct Worker(pub(crate) Arc<Peer>);
 
@@ -28,25 +33,36 @@ impl Worker {
 
     /// Its process id.
     pub fn pid(&self) -> u32 {
-        self.0.pid
+        self.0.card.pid
+    }
+
+    /// Whether it shares this process's host, and so its memory.
+    pub fn is_local(&self) -> bool {
+        self.0.card.host == self.0.node.identity.card.host
     }
 
     /// Whether its process exists. One that is stopped in a debugger is alive.
     pub fn is_alive(&self) -> bool {
+        self.0.node.catch_up();
         self.0.is_alive()
     }
 
-    /// [Cancels](crate::Pending::cancel) what it is running, and returns how many jobs that is.
-    /// Queued jobs go on, and an idle worker is left alone.
+    /// [Cancels](crate::Pending::cancel) what it is running for this process, and returns how many
+    /// jobs that is. Queued jobs go on, and an idle worker is left alone.
     pub fn interrupt(&self) -> usize {
         self.0.interrupt()
     }
 
     define_verbs!();
 
+    #[inline]
+    fn target(&self) -> Cow<'_, Self> {
+        Cow::Borrowed(self)
+    }
+
     /// Sends a request that other workers may get too.
     pub(crate) fn send(&self, request: &Request, flags: u8) -> Result<Claim> {
-        let call = self.0.submit(request, flags, Receiver::Caller(None))?;
+        let call = self.0.submit(request, flags, self.0.node.depth(), Receiver::Caller(None))?;
         Ok(Claim::Direct(self.0.clone(), call))
     }
 }
@@ -69,12 +85,16 @@ impl Target for Worker {
     #[inline]
     fn submit(&self, request: &mut Request, is_awaited: bool) -> Result<Claim> {
         // Retrying is the scheduler's work. A dead worker refuses the job below, with the cause.
-        if request.has_retries() && self.is_alive() {
-            Ok(submit_to_pool(&Dispatcher::of_one(&self.0), request.take(), is_awaited))
+        if request.has_retries() && self.0.is_alive() {
+            Ok(submit_to_pool(
+                &Dispatcher::of_one(&self.0, self.0.node.depth()),
+                request.take(),
+                is_awaited,
+            ))
         } else if is_awaited {
             self.send(request, 0)
         } else {
-            self.0.submit(request, flag::UNWANTED, Receiver::Log)?;
+            self.0.submit(request, flag::UNWANTED, self.0.node.depth(), Receiver::Log)?;
             Ok(Claim::Spent)
         }
     }
@@ -85,16 +105,29 @@ impl Target for Worker {
         if request.options.is_some() {
             return Pending::new(request.task, decode, self.submit(request, true)?).wait();
         }
-        let call = self.0.submit(request, 0, Receiver::Caller(None))?;
+        let call = self.0.submit(request, 0, self.0.node.depth(), Receiver::Caller(None))?;
         request.payload.clear();
         self.0.node.wait_for(Reply::new(&self.0, call, &mut request.payload))?;
         decode(&mut request.payload).map_err(|it| undecodable(it, request.task, Some(self.id())))
     }
 }
 
+impl Handle for Worker {
+    fn to_words(&self) -> Result<Vec<u64>> {
+        Ok([&self.0.node.identity.cluster[..], &self.0.card.to_words()].concat())
+    }
+
+    fn from_words(words: Words) -> Result<Self> {
+        let (&cluster, card) = words.numbers.split_first_chunk().ok_or_else(malformed)?;
+        Ok(Self(Node::of(cluster)?.peer_for(Card::from_words(card)?)))
+    }
+}
+
+archive_handle!(Worker);
+
 impl PartialEq for Worker {
     fn eq(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.0, &other.0)
+        self.id() == other.id() && Arc::ptr_eq(&self.0.node, &other.0.node)
     }
 }
 

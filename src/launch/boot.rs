@@ -12,10 +12,12 @@ use rustix::thread::{sched_getaffinity, sched_setaffinity};
 
 use super::WorkerSettings;
 use crate::executor::{Executor, Retirement};
-use crate::node::{Node, Overseer, Peer, cannot};
+use crate::node::{Identity, Node, Overseer, cannot};
+use crate::protocol::Card;
 use crate::protocol::greeting::Greeting;
 use crate::protocol::identity::{self, Agreement};
-use crate::{Error, ErrorKind, Result, WorkerId, heap, log};
+use crate::wiring::HOOKS;
+use crate::{Error, ErrorKind, Result, heap, log};
 
 pub(super) fn serve(socket: Socket) -> ! {
     match run(socket) {
@@ -57,11 +59,25 @@ fn run(socket: Socket) -> Result<()> {
     let Ok([rings, bells, roster]) = <[_; 3]>::try_from(descriptors) else {
         return Err(Error::new(ErrorKind::Refused, "the greeting lacks its descriptors"));
     };
-    let heap = Heap::join(roster, Key(greeting.require("your_key")?))?;
+    let key = Key(greeting.require("your_key")?);
+    let heap = Heap::join(roster, key)?;
     settings.heap_limit.into_iter().for_each(|limit| heap.set_limit(limit));
     heap::install(heap)?;
 
-    let node = Node::new(settings.id, settings.rules)?;
+    let identity = Identity {
+        cluster: [greeting.require("cluster_high")?, greeting.require("cluster_low")?],
+        card: Card {
+            id: settings.id,
+            post: settings.post,
+            serial: 0,
+            host: 0,
+            pid: std::process::id(),
+            key,
+        },
+        topology: settings.topology.clone(),
+    };
+    let node = Node::new(identity, settings.rules, HOOKS)?;
+    node.claim_executor();
     node.start_service()?;
     let retirement = Retirement::new(settings.recycle_after, settings.recycle_above)?;
     confine(&settings)?;
@@ -78,9 +94,10 @@ fn run(socket: Socket) -> Result<()> {
 
     let (process, inbox) = (Key(greeting.require("key")?), Key(greeting.require("inbox")?));
     let link = half.join(socket, Introduction { process, inbox, bells })?;
-    let leader =
-        Peer::new(&node, (WorkerId::LEADER, greeting.require("pid")?), link, Box::new(Leader));
-    Executor::new(leader, retirement).serve(settings.init_jobs);
+    node.add_linked(Card::of_leader(greeting.require("pid")?, process), link, Box::new(Leader));
+    // The leader may have rung before there was a link to read.
+    node.soon(|| {});
+    Executor::new(node, retirement).serve(settings.init_jobs);
     Ok(())
 }
 

@@ -2,8 +2,11 @@
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use std::thread::JoinHandle;
+
 use ringleader_shm::sys::Socket;
 
+use crate::executor::STACK_BYTES;
 use crate::linked::Linked;
 use crate::protocol::greeting::SOCKET_VARIABLE;
 use crate::{Error, ErrorKind, Result};
@@ -20,18 +23,26 @@ pub static WORKER_TESTS: Linked<&str> = Linked::new();
 /// [`init_tests!`](crate::init_tests) does it for tests.
 pub fn init() {
     IS_INITIALISED.store(true, Relaxed);
-    serve_if_worker();
+    if let Some(socket) = inherited_socket() {
+        super::boot::serve(socket);
+    }
 }
 
-/// Returns only if this process was not started as a worker.
-pub fn serve_if_worker() {
+/// Like [`init`], for the test harness, whose threads have small stacks.
+pub fn serve_if_test_worker() {
+    if let Some(socket) = inherited_socket() {
+        let thread = std::thread::Builder::new().name("rl-executor".into()).stack_size(STACK_BYTES);
+        let _ = thread.spawn(|| super::boot::serve(socket)).map(JoinHandle::<()>::join);
+    }
+}
+
+/// There is one only if this process was started as a worker.
+fn inherited_socket() -> Option<Socket> {
     let place = std::env::var(SOCKET_VARIABLE).unwrap_or_default();
     let numbers =
         place.split_once(':').and_then(|(fd, inode)| fd.parse().ok().zip(inode.parse().ok()));
     // The programs that a worker starts inherit the variable, but not the socket.
-    if let Some(socket) = numbers.and_then(|(fd, inode)| Socket::inherited(fd, inode)) {
-        super::boot::serve(socket);
-    }
+    numbers.and_then(|(fd, inode)| Socket::inherited(fd, inode))
 }
 
 /// The test that this executable must be told to run to become a worker, or `None` if its `main`
@@ -60,7 +71,7 @@ macro_rules! init_tests {
         #[test]
         fn ringleader_worker() {
             $crate::__link!(WORKER_TESTS, concat!(module_path!(), "::ringleader_worker"));
-            $crate::__private::serve_if_worker();
+            $crate::__private::serve_if_test_worker();
         }
     };
 }

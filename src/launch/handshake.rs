@@ -134,6 +134,8 @@ impl Starter {
         let (socket, theirs) = Socket::pair().map_err(|cause| cannot("make a socket", cause))?;
         let greeting = settings
             .write(agreement.greeting())
+            .with("cluster_high", node.identity.cluster[0])
+            .with("cluster_low", node.identity.cluster[1])
             .with("pid", std::process::id())
             .with("key", heap.key().0)
             .with("inbox", half.inbox().0)

@@ -1,14 +1,19 @@
 //! What a leader tells a worker in its greeting.
 
+use std::time::Duration;
+
 use ringleader_shm::wait::WaitPolicy;
 
 use crate::node::Rules;
+use crate::protocol::Post;
 use crate::protocol::greeting::Greeting;
-use crate::{Result, WorkerId};
+use crate::{Result, Topology, WorkerId};
 
 #[derive(Debug, Clone)]
 pub(crate) struct WorkerSettings {
     pub id: WorkerId,
+    pub post: Post,
+    pub topology: Topology,
     pub rules: Rules,
     /// Its name in `ps`.
     pub name: String,
@@ -25,6 +30,8 @@ impl Default for WorkerSettings {
     fn default() -> Self {
         Self {
             id: WorkerId::LEADER,
+            post: Post(WorkerId::LEADER),
+            topology: Topology::default(),
             rules: Rules::default(),
             name: String::new(),
             cpu: None,
@@ -41,6 +48,10 @@ impl WorkerSettings {
     pub fn write(&self, greeting: Greeting) -> Greeting {
         greeting
             .with("id", self.id)
+            .with("post", self.post.0)
+            .with("topology", self.topology.describe_for(self.post.0))
+            .with("queue_limit", self.rules.queue_limit)
+            .with("cancel_grace", self.rules.cancel_grace.as_nanos().min(u64::MAX.into()))
             .with("name", &self.name)
             .with("wait", format_args!("{:?}", self.rules.wait_policy))
             .with("threads", self.rules.threads)
@@ -58,9 +69,17 @@ impl WorkerSettings {
             "Sleep" => WaitPolicy::Sleep,
             _ => WaitPolicy::Adaptive,
         };
+        let post = Post(WorkerId(greeting.require("post")?));
         Ok(Self {
             id: WorkerId(greeting.require("id")?),
-            rules: Rules { wait_policy, threads: greeting.require("threads")?, ..Rules::default() },
+            post,
+            topology: Topology::parse_for(post.0, &greeting.require::<String>("topology")?),
+            rules: Rules {
+                wait_policy,
+                threads: greeting.require("threads")?,
+                queue_limit: greeting.require("queue_limit")?,
+                cancel_grace: Duration::from_nanos(greeting.require("cancel_grace")?),
+            },
             name: greeting.require("name")?,
             cpu: greeting.get("cpu"),
             init_jobs: greeting.require("init_jobs")?,

@@ -34,6 +34,8 @@ pub(crate) enum Receiver {
     Log,
     /// Nobody any more. The service thread watches for it, to free what it holds.
     Abandoned,
+    /// It is called with no lock held.
+    Callback(Box<dyn FnOnce(Outcome) + Send>),
     /// One of the node's busy pools, with a number of its choice.
     Sink(SinkId, u64),
 }
@@ -63,9 +65,20 @@ pub(crate) enum Ending {
     Returned(Error),
 }
 
+impl Ending {
+    #[inline]
+    pub fn into_outcome(self) -> Outcome {
+        match self {
+            Self::Finished(outcome) => outcome,
+            Self::Returned(error) => Err(error),
+        }
+    }
+}
+
 /// A call that has not been answered.
 pub(super) struct Open {
     pub task: &'static Task,
+    pub depth: u16,
     pub receiver: Receiver,
     pub options: Option<Box<Options>>,
     /// Why it was told to stop, and when its grace ends.
@@ -82,6 +95,8 @@ pub(super) struct Calls {
     table: Slab<(CallId, Stage)>,
     serial: u32,
     open: usize,
+    /// How many of those have each depth above zero. Empty if none ever had.
+    nested: Vec<usize>,
     /// The open calls that have a time limit or a grace.
     pub timed: BTreeSet<CallId>,
 }
@@ -90,6 +105,27 @@ impl Calls {
     #[inline]
     pub fn open_count(&self) -> usize {
         self.open
+    }
+
+    /// How many open calls have this depth.
+    pub fn open_at(&self, depth: u16) -> usize {
+        match depth {
+            0 => self.open - self.nested.iter().sum::<usize>(),
+            _ => self.nested.get(usize::from(depth)).copied().unwrap_or(0),
+        }
+    }
+
+    #[inline]
+    pub fn has_nested(&self) -> bool {
+        !self.nested.is_empty()
+    }
+
+    #[inline]
+    fn count_closed(&mut self, depth: u16) {
+        self.open -= 1;
+        if depth > 0 {
+            self.nested[usize::from(depth)] -= 1;
+        }
     }
 
     /// Whether so many calls are open that frames come and go in runs.
@@ -106,9 +142,13 @@ impl Calls {
 
     #[inline(always)]
     pub fn insert(&mut self, call: Open) {
+        if let depth @ 1.. = usize::from(call.depth) {
+            self.nested.resize(self.nested.len().max(depth + 1), 0);
+            self.nested[depth] += 1;
+        }
         self.table.insert((self.next_id(), Stage::Open(call)));
-        // An id stays below 2⁶³, as notes require.
-        self.serial = (self.serial + 1) % (1 << 30);
+        // Notes need ids below 2⁶³, and pipelines use the upper half of those.
+        self.serial = (self.serial + 1) % (1 << 29);
         self.open += 1;
     }
 
@@ -141,7 +181,7 @@ impl Calls {
         else {
             return None;
         };
-        self.open -= 1;
+        self.count_closed(call.depth);
         if call.options.is_some() || call.stop.is_some() {
             self.timed.remove(&id);
         }
@@ -159,10 +199,10 @@ impl Calls {
         let is_plain = |call: &&mut Open| {
             call.options.is_none() && call.stop.is_none() && fits(&call.receiver)
         };
-        let receiver =
-            std::mem::replace(&mut self.get_open(id).filter(is_plain)?.receiver, Receiver::Log);
+        let call = self.get_open(id).filter(is_plain)?;
+        let (receiver, depth) = (std::mem::replace(&mut call.receiver, Receiver::Log), call.depth);
         self.table.remove(id.index());
-        self.open -= 1;
+        self.count_closed(depth);
         Some(receiver)
     }
 

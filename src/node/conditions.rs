@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
 
 use ringleader_shm::frame::Payload;
-use ringleader_shm::link::Lane;
+use ringleader_shm::link::{Lane, Port};
 
 use super::calls::{CallId, Receiver};
 use super::session::Session;
@@ -15,7 +15,7 @@ use crate::Result;
 use crate::protocol::kind;
 
 /// Tells whether anything has come from a peer since it was last looked at.
-pub(super) struct Lookout<'a> {
+struct Lookout<'a> {
     pub peer: &'a Arc<Peer>,
     seen: u64,
 }
@@ -103,30 +103,32 @@ impl Condition for Reply<'_> {
 }
 
 /// Room for more, or the knowledge that there never will be.
-pub(crate) struct Room<'a>(Lookout<'a>, fn(&Session<'_>) -> bool, Place);
+pub(crate) struct Room<'a>(Lookout<'a>, Space, Place);
+
+#[derive(Clone, Copy)]
+enum Space {
+    /// Each depth has a queue to itself, because the shallower calls may wait for the deeper.
+    Queue {
+        depth: u16,
+    },
+    Ring,
+    FarEnd,
+}
 
 impl<'a> Room<'a> {
     /// Room in the queue of calls.
     pub fn in_queue(peer: &'a Arc<Peer>) -> Self {
-        Self(
-            Lookout::new(peer),
-            |session| {
-                session.peer.load() < session.peer.node.rules.queue_limit
-                    || session.state.refusal.is_some()
-            },
-            Place::default(),
-        )
+        Self(Lookout::new(peer), Space::Queue { depth: peer.node.depth() }, Place::default())
     }
 
     /// Room in the express ring for all that has been sent.
-    pub(super) fn in_ring(peer: &'a Arc<Peer>) -> Self {
-        Self(
-            Lookout::new(peer),
-            |session| {
-                session.state.link.as_ref().is_none_or(|link| !link.has_backlog(Lane::Express))
-            },
-            Place::default(),
-        )
+    pub fn in_ring(peer: &'a Arc<Peer>) -> Self {
+        Self(Lookout::new(peer), Space::Ring, Place::default())
+    }
+
+    /// The peer's having its end of the link.
+    pub(super) fn at_far_end(peer: &'a Arc<Peer>) -> Self {
+        Self(Lookout::new(peer), Space::FarEnd, Place::default())
     }
 }
 
@@ -139,7 +141,18 @@ impl Condition for Room<'_> {
 
     fn poll(&mut self, waker: Option<&Waker>) -> Option<()> {
         let mut session = self.0.pump();
-        if self.1(&session) {
+        let is_met = match self.1 {
+            Space::Queue { depth } => {
+                session.state.calls.open_at(depth) < session.peer.node.rules.queue_limit
+                    || session.state.refusal.is_some()
+            }
+            Space::Ring => !session.has_backlog(),
+            Space::FarEnd => {
+                session.state.link.is_none()
+                    || session.peer.port.get().is_some_and(Port::is_taken_up)
+            }
+        };
+        if is_met {
             return Some(());
         }
         session.state.room_waiters.register(&mut self.2, waker);

@@ -4,93 +4,115 @@
 //! death, the supervisor therefore knows that every other unanswered job never started.
 
 use std::collections::VecDeque;
-use std::slice;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::task::Waker;
+use std::time::Duration;
 
 use ringleader_shm::doorbell::Urgency;
 use ringleader_shm::frame::{Frame, Header, Payload};
 use ringleader_shm::link::{Lane, Note};
 use ringleader_shm::sys::monotonic_nanos;
+use rustix::process::{Signal, getpid, kill_process};
 
-use super::conditions::{Lookout, Room};
+use super::Peer;
+use super::conditions::Room;
 use super::session::Session;
-use super::{Condition, Peer};
-use crate::protocol::{failure, flag, kind};
+use crate::protocol::{Label, ObjectId, failure, flag, kind};
 use crate::{Error, Result};
 
-/// What an executor thread does next.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Work {
-    /// The job that has been put in its frame.
-    Job,
-    Stop,
-}
+/// How long a condemned worker waits for its kill, which a caller that has died never asks for.
+const REPRIEVE: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub(super) struct Inbound {
-    /// Frames taken out of the jobs lane early, so that one of them could be revoked.
+    /// Frames taken out of the jobs lane early, to revoke one of them or to reach a deeper one.
     queued: VecDeque<Frame>,
     /// The call that was taken last, until it starts or is revoked. It is set only under the lock.
     about_to_start: Option<u64>,
-    is_retiring: bool,
-    is_stopped: bool,
+}
+
+/// The jobs that a waiting task lets its thread start.
+#[derive(Clone, Copy)]
+pub(super) struct Admission {
+    pub least_depth: u16,
+    /// Also the job whose result goes here, whatever its depth.
+    pub awaited: Option<ObjectId>,
+}
+
+impl Admission {
+    fn admits(self, Frame { header, payload }: &Frame) -> bool {
+        let is_awaited = |object| {
+            header.flags & flag::KEPT != 0
+                && Label::at_end_of(payload).is_some_and(|it| it.object == object)
+        };
+        header.kind == kind::JOB
+            && (header.depth >= self.least_depth || self.awaited.is_some_and(is_awaited))
+    }
 }
 
 impl Peer {
-    /// Waits for work for thread number `executor`. Only one thread may wait at a time.
+    /// Whether it may have a job of at least this depth.
     #[inline]
-    pub fn next_work(self: &Arc<Self>, executor: usize, job: &mut Frame) -> Work {
-        self.node.wait_for(NextWork(Lookout::new(self), executor, job))
+    pub(super) fn may_have_job(&self, least_depth: u16) -> bool {
+        self.is_ready(Lane::Jobs) || self.queue_ceiling.load(Relaxed) > least_depth.into()
     }
 
-    /// Tells the supervisor that `job` starts now.
+    /// Tells the peer that `job` starts now.
     #[inline]
-    pub fn note_start(&self, executor: usize, job: &Header) {
+    pub fn note_start(&self, slot: usize, job: &Header) {
         let started = if job.flags & flag::TIMED == 0 { 0 } else { monotonic_nanos() };
-        self.port.post_note(executor, Note { call: job.call, started });
+        self.node.intake.cancelled[slot].store(0, Relaxed);
+        if let Some(port) = self.port.get() {
+            port.post_note(slot, Note { call: job.call, started });
+        }
     }
 
-    /// Tells the supervisor that the job which was just taken is not running after all.
-    /// False if the supervisor is killing the worker for it, so that no other job may start.
-    pub fn put_aside(&self, executor: usize) -> bool {
-        self.port.clear_note(executor)
+    /// Tells the peer that the job in `slot` can no longer time out.
+    pub fn stop_clock(&self, slot: usize) {
+        self.port.get().into_iter().for_each(|port| port.stop_clock(slot));
     }
 
-    /// Answers `job`, and replaces it with the next if there is one.
+    /// Tells the peer that the job in `slot` is not running. If the peer is having this process
+    /// killed for that job, it does not return, so that no other job can start.
     #[inline]
-    pub fn answer(
+    pub fn note_end(&self, slot: usize) {
+        if self.port.get().is_some_and(|port| !port.clear_note(slot)) {
+            await_kill();
+        }
+    }
+
+    /// Answers `job`, and replaces it with this peer's next. False if there is none.
+    #[inline]
+    pub fn answer_and_take(
         self: &Arc<Self>,
-        executor: usize,
+        slot: usize,
         job: &mut Frame,
         outcome: Result<&mut Payload>,
-    ) -> Option<Work> {
-        let mut session = self.answer_and_lock(executor, &job.header, outcome);
-        session.take_work(executor, job)
+    ) -> bool {
+        let mut session = self.answer_and_lock(slot, &job.header, outcome);
+        let has_next = self.may_have_job(0) && session.take_job(slot, None, job);
+        if !has_next {
+            session.end_batch();
+        }
+        has_next
     }
 
     /// Answers `job`, and takes no other.
-    pub fn answer_only(
-        self: &Arc<Self>,
-        executor: usize,
-        job: &Frame,
-        outcome: Result<&mut Payload>,
-    ) {
-        self.answer_and_lock(executor, &job.header, outcome).end_batch();
+    pub fn answer(self: &Arc<Self>, slot: usize, job: &Frame, outcome: Result<&mut Payload>) {
+        self.answer_and_lock(slot, &job.header, outcome).end_batch();
     }
 
     #[inline(always)]
     fn answer_and_lock(
         self: &Arc<Self>,
-        executor: usize,
+        slot: usize,
         job: &Header,
         outcome: Result<&mut Payload>,
     ) -> Session<'_> {
         let mut session = self.lock();
-        // The end of a reported job ends its events, which someone may be waiting for.
-        let urgency =
-            if job.flags & flag::REPORTED == 0 { Urgency::Batchable } else { Urgency::Urgent };
+        // Such a job's end also ends its events, or its hold on a reference.
+        let is_urgent = job.flags & (flag::REPORTED | flag::KEPT) != 0;
+        let urgency = if is_urgent { Urgency::Urgent } else { Urgency::Batchable };
         let reply = Header { kind: kind::VALUE, call: job.call, ..Header::default() };
         let sent = outcome.and_then(|payload| {
             let sent = session.send(&reply, payload, urgency);
@@ -102,18 +124,12 @@ impl Peer {
             self.send_failure(job.call, &error);
             session = self.lock();
         }
-        if session.state.link.as_ref().is_some_and(|link| link.has_backlog(Lane::Express)) {
+        if session.has_backlog() {
             drop(session);
             self.wait_until_sent();
             session = self.lock();
         }
-        if !self.port.clear_note(executor) {
-            drop(session);
-            // Our supervisor is killing us.
-            loop {
-                std::thread::park();
-            }
-        }
+        self.note_end(slot);
         session
     }
 
@@ -133,32 +149,28 @@ impl Peer {
 
     /// Waits until nothing that was sent could be lost with this process.
     pub fn wait_until_sent(self: &Arc<Self>) {
-        self.node.wait_for(Room::in_ring(self));
-    }
-
-    /// Whether the caller has told `call`, on thread number `executor`, to stop.
-    #[inline]
-    pub fn is_cancelled(&self, executor: usize, call: u64) -> bool {
-        self.cancelled[executor].load(Relaxed) == call
+        self.node.wait_alone(Room::in_ring(self), None);
     }
 
     /// Asks to be replaced, and returns movable jobs from now on.
     pub fn announce_retirement(&self) {
         let mut session = self.lock();
-        if !std::mem::replace(&mut session.state.inbound.is_retiring, true) {
+        if !self.node.intake.is_retiring.swap(true, Relaxed) {
             let header = Header { kind: kind::RETIRING, ..Header::default() };
             session.signal(Lane::Express, header, Urgency::Urgent);
         }
     }
 }
 
-impl Session<'_> {
-    #[inline(always)]
-    fn send(&mut self, header: &Header, payload: &Payload, urgency: Urgency) -> Result<()> {
-        let Some(link) = &mut self.state.link else { return Ok(()) };
-        Ok(link.send(Lane::Express, header, payload, urgency)?)
+#[cold]
+fn await_kill() -> ! {
+    loop {
+        std::thread::sleep(REPRIEVE);
+        let _ = kill_process(getpid(), Signal::KILL);
     }
+}
 
+impl Session<'_> {
     #[inline]
     fn end_batch(&mut self) {
         if let Some(link) = &mut self.state.link {
@@ -166,26 +178,26 @@ impl Session<'_> {
         }
     }
 
+    /// Puts the next job in `job`, and notes it in `slot`. False if there is none.
     #[inline(always)]
-    fn take_work(&mut self, executor: usize, job: &mut Frame) -> Option<Work> {
+    pub(super) fn take_job(
+        &mut self,
+        slot: usize,
+        only: Option<Admission>,
+        job: &mut Frame,
+    ) -> bool {
         loop {
-            if !self.state.inbound.queued.is_empty() {
-                *job = self.state.inbound.queued.pop_front()?;
+            if only.is_some() || !self.state.inbound.queued.is_empty() {
+                let Some(frame) = self.take_queued(only) else { return false };
+                *job = frame;
             } else if let Some(header) = self.receive(Lane::Jobs, &mut job.payload) {
                 job.header = header;
             } else {
-                self.end_batch();
-                self.pump();
-                let is_over = self.state.inbound.is_stopped || self.state.link.is_none();
-                match self.state.inbound.queued.is_empty() {
-                    true => return is_over.then_some(Work::Stop),
-                    false => continue,
-                }
+                return false;
             }
             let Header { kind, call, flags, .. } = job.header;
             if kind != kind::JOB {
-                self.state.inbound.is_stopped = true;
-                self.stir();
+                self.later.then(|peer| peer.node.stop_executor());
                 continue;
             }
             if flags & flag::STREAMED != 0
@@ -193,19 +205,66 @@ impl Session<'_> {
             {
                 link.read_ahead(Lane::Jobs);
             }
-            self.peer.note_start(executor, &job.header);
-            // A job that was revoked before this point never runs.
-            self.state.inbound.about_to_start = Some(call);
-            self.pump();
-            let is_revoked = self.state.inbound.about_to_start.take().is_none();
-            let must_move = self.state.inbound.is_retiring && flags & flag::MOVABLE != 0;
-            if !(must_move || is_revoked) {
-                return Some(Work::Job);
+            self.peer.note_start(slot, &job.header);
+            let must_move =
+                flags & flag::MOVABLE != 0 && self.peer.node.intake.is_retiring.load(Relaxed);
+            if !(must_move || self.is_ready(Lane::Express) && self.is_revoked(call)) {
+                return true;
             }
-            if !self.peer.put_aside(executor) {
-                return Some(Work::Stop);
-            }
+            self.peer.note_end(slot);
             self.return_job(job);
+        }
+    }
+
+    /// A job that was revoked before this point never runs.
+    fn is_revoked(&mut self, call: u64) -> bool {
+        self.state.inbound.about_to_start = Some(call);
+        self.pump();
+        self.state.inbound.about_to_start.take().is_none()
+    }
+
+    fn take_queued(&mut self, only: Option<Admission>) -> Option<Frame> {
+        if only.is_some() {
+            self.queue_jobs();
+        }
+        let queued = &mut self.state.inbound.queued;
+        let at = queued.iter().position(|frame| only.is_none_or(|only| only.admits(frame)));
+        let job = at.and_then(|at| queued.remove(at));
+        if job.is_none() || queued.is_empty() {
+            self.measure_queue();
+        }
+        job
+    }
+
+    fn measure_queue(&self) {
+        let depths =
+            self.state.inbound.queued.iter().map(|frame| u32::from(frame.header.depth) + 1);
+        self.peer.queue_ceiling.store(depths.max().unwrap_or(0), Relaxed);
+    }
+
+    /// Moves all jobs from the ring to the private queue, where any thread can choose among them.
+    pub(super) fn queue_jobs(&mut self) {
+        let (mut payload, before) = (Payload::default(), self.state.inbound.queued.len());
+        while let Some(header) = self.receive(Lane::Jobs, &mut payload) {
+            self.peer.queue_ceiling.fetch_max(u32::from(header.depth) + 1, Relaxed);
+            let payload = std::mem::take(&mut payload);
+            self.state.inbound.queued.push_back(Frame { header, payload });
+        }
+        if self.state.inbound.queued.len() > before {
+            self.later.wake(self.peer.node.intake.stir());
+            if !self.peer.node.intake.has_executor.load(Relaxed) {
+                self.later.then(|peer| peer.node.need_executor());
+            }
+        }
+    }
+
+    /// Drops the jobs of a peer that has ended, and tells those that are running to stop.
+    pub(super) fn drop_inbound(&mut self) {
+        self.queue_jobs();
+        self.state.inbound = Inbound::default();
+        self.measure_queue();
+        for (slot, call) in self.peer.port.get().into_iter().flat_map(|port| port.own_notes()) {
+            self.peer.node.intake.cancelled[slot].store(call, Relaxed);
         }
     }
 
@@ -218,48 +277,20 @@ impl Session<'_> {
     }
 
     pub(super) fn revoke_inbound(&mut self, header: &Header) {
-        let mut payload = Payload::default();
-        while let Some(header) = self.receive(Lane::Jobs, &mut payload) {
-            let payload = std::mem::take(&mut payload);
-            self.state.inbound.queued.push_back(Frame { header, payload });
-        }
-        self.stir();
+        self.queue_jobs();
         self.state.inbound.about_to_start.take_if(|call| *call == header.call);
         let queued = &mut self.state.inbound.queued;
         let found = queued.iter().rposition(|frame| frame.header.call == header.call);
         if let Some(mut job) = found.and_then(|at| queued.remove(at)) {
+            if queued.is_empty() {
+                self.measure_queue();
+            }
             self.return_job(&mut job);
         } else if header.flags & flag::CANCEL != 0
-            && let Some(executor) = self.peer.port.executor_of(header.call)
-            && let Some(cancelled) = self.peer.cancelled.get(executor)
+            && let Some(port) = self.peer.port.get()
+            && let Some((slot, call)) = port.own_notes().find(|note| note.1 == header.call)
         {
-            cancelled.store(header.call, Relaxed);
+            self.peer.node.intake.cancelled[slot].store(call, Relaxed);
         }
-    }
-}
-
-struct NextWork<'a>(Lookout<'a>, usize, &'a mut Frame);
-
-impl Condition for NextWork<'_> {
-    type Output = Work;
-    const LANE: Lane = Lane::Jobs;
-
-    #[inline]
-    fn peers(&self) -> &[Arc<Peer>] {
-        slice::from_ref(self.0.peer)
-    }
-
-    /// It needs no waker: whichever thread moves a job, the job's arrival has rung this one.
-    #[inline(always)]
-    fn poll(&mut self, _: Option<&Waker>) -> Option<Work> {
-        let mut session = self.0.peer.lock();
-        let work = session.take_work(self.1, self.2);
-        self.0.catch_up(&session);
-        work
-    }
-
-    #[inline]
-    fn is_stirred(&self) -> bool {
-        self.0.peer.port.is_ready(Lane::Jobs) || self.0.is_stirred()
     }
 }

@@ -3,13 +3,23 @@
 //! A thread that waits for a frame reads the rings itself. The service thread reads them only for
 //! urgent frames, for full rings and for async tasks, and runs the timers.
 //!
-//! Locks are taken in one order: a supervisor's, a pool's, a peer's, then the node's own.
+//! Locks are taken in one order: a pipeline's, a supervisor's, the desk's, a pool's, a peer's, the
+//! leader's as a peer, an object's, then the node's own.
 
 mod calls;
 mod conditions;
+mod desk;
+mod directory;
 mod inbound;
+mod intake;
+mod linking;
+mod messages;
+mod nesting;
+mod objects;
 mod outbound;
 mod peer;
+mod posts;
+mod questions;
 mod service;
 mod session;
 mod stopping;
@@ -17,14 +27,22 @@ mod wait;
 mod waiters;
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::Duration;
 
 pub(crate) use calls::{CallId, Completion, Ending, Outcome, Receiver, Sink, SinkId};
 pub(crate) use conditions::{Reply, Room};
-pub(crate) use inbound::Work;
+pub(crate) use desk::{Follower, News};
+pub(crate) use directory::Fate;
+pub(crate) use intake::{Callers, Work};
+pub(crate) use messages::{Effects, Message};
+pub(crate) use nesting::Level;
+pub(crate) use objects::Object;
 pub(crate) use outbound::Refusal;
-pub(crate) use peer::{LastDays, Overseer, Peer, Watch};
+pub(crate) use peer::{LastDays, Overseer, Peer, Peers, Watch};
+pub(crate) use posts::{Outlook, Posts, Selection, Standing};
+pub(crate) use questions::{Answer, Question};
+use ringleader_shm::frame::{Frame, Payload};
 use ringleader_shm::link::Endpoint;
 use ringleader_shm::lock;
 use ringleader_shm::wait::WaitPolicy;
@@ -34,7 +52,8 @@ pub(crate) use stopping::Stop;
 pub(crate) use wait::{AsyncWait, Condition};
 pub(crate) use waiters::{Place, Waiters};
 
-use crate::{Error, ErrorKind, Result, WorkerId};
+use crate::protocol::{Card, ClusterId};
+use crate::{Error, ErrorKind, Result, Topology, WorkerId};
 
 /// The settings that every member of a cluster shares.
 #[derive(Debug, Clone, Copy)]
@@ -59,48 +78,95 @@ impl Default for Rules {
     }
 }
 
+/// What the modules above do for a node.
+#[derive(Clone, Copy)]
+pub(crate) struct Hooks {
+    /// Starts threads that run jobs, in a process that has none.
+    pub start_executor: fn(&Arc<Node>) -> Result<()>,
+    /// Runs and answers a job that a waiting task has taken, with its slot.
+    pub run_nested: fn(&Arc<Peer>, usize, &mut Frame),
+    /// Makes the object that a message is for, if that message is one that may.
+    pub create: fn(&Arc<Node>, Message, &Payload) -> Result<Option<Arc<dyn Object>>>,
+}
+
+/// Who a node is.
+pub(crate) struct Identity {
+    pub cluster: ClusterId,
+    pub card: Card,
+    pub topology: Topology,
+}
+
+/// This process's nodes, for the handles that arrive to find theirs.
+static NODES: Mutex<Vec<Weak<Node>>> = Mutex::new(Vec::new());
+
 pub(crate) struct Node {
     pub id: WorkerId,
+    pub identity: Identity,
     pub rules: Rules,
     pub endpoint: Endpoint,
     /// The pools that have unfinished jobs. They live on without handles, and a shutdown ends them.
     pub busy_pools: Mutex<Slab<Arc<dyn Sink>>>,
     /// Where warnings go, if not straight to the log.
     pub warnings: OnceLock<Box<dyn Fn(Error) + Send + Sync>>,
+    hooks: Hooks,
     is_closed: AtomicBool,
-    peers: Mutex<Arc<[Arc<Peer>]>>,
+    /// Those that have a link. A member can have two: one proposed by each side.
+    peers: Mutex<Peers>,
+    directory: Mutex<directory::Directory>,
+    desk: desk::Desk,
+    objects: objects::Objects,
+    intake: intake::Intake,
     alarms: wait::Alarms,
     service: service::Service,
 }
 
 impl Node {
-    pub fn new(id: WorkerId, rules: Rules) -> Result<Arc<Self>> {
+    /// It must be [dissolved](Self::dissolve), unless it lasts as long as the process.
+    pub fn new(identity: Identity, rules: Rules, hooks: Hooks) -> Result<Arc<Self>> {
         let endpoint = Endpoint::new(crate::heap::get()?.clone())?;
-        Ok(Arc::new(Self {
-            id,
+        endpoint.heap().on_last_handle(objects::report_last_handle);
+        let node = Arc::new(Self {
+            id: identity.card.id,
+            directory: Mutex::new(directory::Directory::new(identity.card)),
+            identity,
             rules,
             alarms: wait::Alarms::new(endpoint.bells()),
             endpoint,
             busy_pools: Mutex::default(),
             warnings: OnceLock::new(),
+            hooks,
             is_closed: AtomicBool::new(false),
             peers: Mutex::default(),
+            desk: desk::Desk::default(),
+            objects: objects::Objects::new(),
+            intake: intake::Intake::new(),
             service: service::Service::default(),
-        }))
+        });
+        let mut nodes = lock(&NODES);
+        nodes.retain(|node| node.strong_count() > 0);
+        nodes.push(Arc::downgrade(&node));
+        Ok(node)
     }
 
-    pub fn peers(&self) -> Arc<[Arc<Peer>]> {
+    /// This process's node in a cluster.
+    pub fn of(cluster: ClusterId) -> Result<Arc<Self>> {
+        let nodes: smallvec::SmallVec<[_; 4]> =
+            lock(&NODES).iter().filter_map(Weak::upgrade).collect();
+        let node = nodes.into_iter().find(|node| node.identity.cluster == cluster);
+        node.ok_or_else(|| Error::invalid("a handle can be used only in its own cluster"))
+    }
+
+    /// Ends what is left when the workers are gone: the link to itself, and the objects.
+    pub fn dissolve(self: &Arc<Self>, why: &Error) {
+        self.stop_executor();
+        self.sever(self.id, why);
+        self.drop_objects();
+        self.stop_service();
+        let _peers = lock(&self.directory).clear();
+    }
+
+    pub fn peers(&self) -> Peers {
         lock(&self.peers).clone()
-    }
-
-    fn add_peer(&self, peer: &Arc<Peer>) {
-        let mut peers = lock(&self.peers);
-        *peers = peers.iter().chain([peer]).cloned().collect();
-    }
-
-    fn remove_peer(&self, id: WorkerId) {
-        let mut peers = lock(&self.peers);
-        *peers = peers.iter().filter(|peer| peer.id != id).cloned().collect();
     }
 
     /// Logs without blocking, so that a full stderr cannot hold up deaths and timeouts.

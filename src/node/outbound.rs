@@ -36,6 +36,7 @@ impl Peer {
         &self,
         request: &Request,
         mut flags: u8,
+        depth: u16,
         receiver: Receiver,
     ) -> Result<CallId, Refusal> {
         let Request { task, payload, options } = request;
@@ -45,9 +46,15 @@ impl Peer {
             flags |= flags_for(options);
             check_at = first_check(options).map_err(|error| Refusal::Failed(describe(error)))?;
         }
+        if depth > 0 {
+            self.node.check_depth(depth).map_err(|error| Refusal::Failed(describe(error)))?;
+        }
         let task_id = task.id();
 
         let mut session = self.lock();
+        if session.state.link.is_none() && session.state.refusal.is_none() {
+            session.connect().map_err(|error| Refusal::Failed(describe(error)))?;
+        }
         let state = &mut *session.state;
         let (None, Some(link)) = (&state.refusal, &mut state.link) else {
             let refusal = state.refusal.clone().unwrap_or_else(super::shut_down);
@@ -57,13 +64,15 @@ impl Peer {
             flags |= flag::STREAMED;
         }
         let call = state.calls.next_id();
-        let header = Header { kind: kind::JOB, flags, depth: 0, call: call.0, task: task_id };
-        if let Err(error) = link.send(Lane::Jobs, &header, payload, Urgency::Prompt) {
+        let header = Header { kind: kind::JOB, flags, depth, call: call.0, task: task_id };
+        let urgency = if state.is_first_call { Urgency::Urgent } else { Urgency::Prompt };
+        if let Err(error) = link.send(Lane::Jobs, &header, payload, urgency) {
             return Err(Refusal::Failed(describe(
                 Error::from(error).during("cannot send the job"),
             )));
         }
-        state.calls.insert(Open { task, receiver, options: options.clone(), stop: None });
+        state.is_first_call = false;
+        state.calls.insert(Open { task, depth, receiver, options: options.clone(), stop: None });
         self.load.store(state.calls.open_count(), Relaxed);
         if let Some(time) = check_at {
             session.check_time_of(call, time);
@@ -143,14 +152,11 @@ impl Session<'_> {
         }
         match (call.receiver, ending) {
             (Receiver::Caller(waker), ending) => {
-                self.state.calls.keep(
-                    id,
-                    match ending {
-                        Ending::Finished(outcome) => outcome,
-                        Ending::Returned(error) => Err(error),
-                    },
-                );
+                self.state.calls.keep(id, ending.into_outcome());
                 return self.later.wake(waker);
+            }
+            (Receiver::Callback(callback), ending) => {
+                self.later.then(move |_| callback(ending.into_outcome()));
             }
             (Receiver::Sink(sink, token), ending) => {
                 self.later.batch_for(sink).push(Completion { token, ending });
@@ -171,7 +177,11 @@ impl Session<'_> {
         self.peer.load.store(load, Relaxed);
         self.stir();
         if !self.state.room_waiters.is_empty() {
-            let limit = self.peer.node.rules.queue_limit;
+            // Waiters at different depths cannot take turns.
+            let limit = match self.state.calls.has_nested() {
+                true => usize::MAX,
+                false => self.peer.node.rules.queue_limit,
+            };
             self.later.wake(self.state.room_waiters.admit(load, limit));
         }
     }

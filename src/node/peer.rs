@@ -1,15 +1,22 @@
 //! Another process, as this one sees it: a link, the calls made to it and the jobs from it.
 
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, Weak};
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use ringleader_shm::doorbell::Bell;
-use ringleader_shm::link::{Lane, Link, Port};
+use ringleader_shm::frame::Payload;
+use ringleader_shm::link::{Lane, Link, Note, Port};
 
 use super::calls::{CallId, Calls, Ending};
 use super::inbound::Inbound;
-use super::{Node, Reminder, Waiters};
+use super::messages::Letter;
+use super::questions::Slot;
+use super::{Node, Object, Reminder, Waiters};
+use crate::protocol::{Card, ObjectId};
 use crate::{Error, ErrorKind, WorkerId};
+
+pub(crate) type Peers = Arc<[Arc<Peer>]>;
 
 /// What is done about a peer's process. It is called with no lock held.
 pub(crate) trait Overseer: Send + Sync {
@@ -22,31 +29,44 @@ pub(crate) trait Overseer: Send + Sync {
 
 pub(crate) struct Peer {
     pub id: WorkerId,
-    pub pid: u32,
+    pub card: Card,
     pub node: Arc<Node>,
     pub(super) me: Weak<Self>,
-    pub(super) port: Port,
+    /// Unset until there is a link.
+    pub(super) port: OnceLock<Port>,
     pub(super) overseer: Box<dyn Overseer>,
     pub(super) state: Mutex<State>,
     /// Changes whenever a waiter's condition may have, so that waiters can spin without the lock.
     pub(super) progress: AtomicU64,
     /// A copy of the number of open calls.
     pub(super) load: AtomicUsize,
+    /// Above the depth of every job in its private queue, and zero if there is none.
+    pub(super) queue_ceiling: AtomicU32,
+    /// Messages that were written under an object's lock, in that order.
+    pub(super) outbox: Mutex<VecDeque<Letter>>,
     is_alive: AtomicBool,
-    /// For each executor thread, the latest call that was told to stop.
-    pub(super) cancelled: Box<[AtomicU64]>,
 }
 
 pub(super) struct State {
-    /// `None` once the peer is dead or has broken the protocol.
+    /// `None` before it is first used, and once the peer is dead or has broken the protocol.
     pub link: Option<Link>,
     pub calls: Calls,
     pub inbound: Inbound,
     /// Why new calls are refused.
     pub refusal: Option<Error>,
+    /// Why it is no longer alive.
+    pub end: Option<Error>,
     /// Why we killed it.
     pub kill_reason: Option<Error>,
     pub has_answered: bool,
+    /// Whether the next job must wake the peer's service thread, to start its executor.
+    pub is_first_call: bool,
+    /// The unanswered ones, by their numbers.
+    pub questions: BTreeMap<u64, Arc<Slot>>,
+    /// The object that the latest message was for. The next is likely to be for it too.
+    pub addressee: Option<(ObjectId, Weak<dyn Object>)>,
+    /// For reading the express lane into. It keeps its memory between frames.
+    pub scratch: Payload,
     pub time_check: Reminder,
     /// Who waits for room in the queue or in a ring.
     pub room_waiters: Waiters,
@@ -63,38 +83,79 @@ pub(crate) struct LastDays {
 }
 
 impl Peer {
-    pub fn new(
-        node: &Arc<Node>,
-        (id, pid): (WorkerId, u32),
-        (link, port): (Link, Port),
-        overseer: Box<dyn Overseer>,
-    ) -> Arc<Self> {
+    /// A peer with no link yet.
+    pub(super) fn new(node: &Arc<Node>, card: Card, overseer: Box<dyn Overseer>) -> Arc<Self> {
         let state = State {
-            link: Some(link),
+            link: None,
             calls: Calls::default(),
             inbound: Inbound::default(),
-            refusal: None,
+            refusal: node.check_route(&card).err(),
+            end: None,
             kill_reason: None,
             has_answered: false,
+            is_first_call: card.id == WorkerId::LEADER,
+            questions: BTreeMap::new(),
+            addressee: None,
+            scratch: Payload::default(),
             time_check: Reminder::default(),
             room_waiters: Waiters::default(),
             watchers: 0,
         };
-        let peer = Arc::new_cyclic(|me| Self {
-            id,
-            pid,
+        Arc::new_cyclic(|me| Self {
+            id: card.id,
+            card,
             node: node.clone(),
             me: me.clone(),
-            port,
+            port: OnceLock::new(),
             overseer,
             state: Mutex::new(state),
             progress: AtomicU64::new(0),
             load: AtomicUsize::new(0),
+            queue_ceiling: AtomicU32::new(0),
+            outbox: Mutex::default(),
             is_alive: AtomicBool::new(true),
-            cancelled: (0..node.rules.threads).map(|_| AtomicU64::new(0)).collect(),
-        });
-        node.add_peer(&peer);
+        })
+    }
+
+    /// A peer that has ended.
+    pub(super) fn ended(
+        node: &Arc<Node>,
+        card: Card,
+        overseer: Box<dyn Overseer>,
+        why: Error,
+    ) -> Arc<Self> {
+        let peer = Self::new(node, card, overseer);
+        peer.is_alive.store(false, Relaxed);
+        let (mut session, why) = (peer.lock(), Some(why.on_worker(card.id)));
+        (session.state.refusal, session.state.end) = (why.clone(), why);
+        drop(session);
         peer
+    }
+
+    pub fn handle(&self) -> Arc<Self> {
+        self.me.upgrade().expect("a peer lives in an `Arc`")
+    }
+
+    /// Whether it is this very process.
+    #[inline]
+    pub fn is_self(&self) -> bool {
+        self.id == self.node.id
+    }
+
+    /// What it is running for this process, or was when it died.
+    pub fn notes(&self) -> Vec<Note> {
+        self.port.get().into_iter().flat_map(Port::peer_notes).collect()
+    }
+
+    /// Whether it last waited on the CPU that this thread runs on.
+    #[inline]
+    pub fn shares_cpu(&self) -> bool {
+        self.port.get().is_some_and(Port::shares_cpu)
+    }
+
+    #[inline]
+    pub(super) fn is_ready(&self, lane: Lane) -> bool {
+        self.port.get().is_some_and(|port| port.is_ready(lane))
     }
 
     pub fn is_alive(&self) -> bool {
@@ -110,7 +171,12 @@ impl Peer {
     /// Whether a frame seems to be waiting in the express lane.
     #[inline]
     pub fn has_mail(&self) -> bool {
-        self.port.is_ready(Lane::Express)
+        self.is_ready(Lane::Express)
+    }
+
+    /// Reads the express lane. Frames that another thread has taken are handled when it returns.
+    pub fn pump(&self) {
+        self.lock().pump();
     }
 
     /// Reads the express lane, unless it is empty or another thread has emptied it.
@@ -124,28 +190,31 @@ impl Peer {
     /// The service thread's turn.
     pub(super) fn serve(&self) {
         let mut session = self.lock();
-        if session.state.watchers > 0 {
-            self.port.sleepers(Lane::Express).mark(Bell::SERVICE, 0);
-        }
+        session.mark_if_watched();
         session.pump();
+        drop(session);
+        if self.is_ready(Lane::Jobs) {
+            self.node.need_executor();
+        }
     }
 
     /// Records the end of the process and fails every call that it has not answered.
     pub fn close(&self, death: Error) -> LastDays {
         let mut session = self.lock();
         session.pump();
+        session.drop_inbound();
         let state = &mut *session.state;
         let error = state.kill_reason.take().map_or(death.clone(), |it| it.with_exit_of(&death));
         let error = error.on_worker(self.id);
         if state.refusal.as_ref().is_none_or(|refusal| refusal.kind() != ErrorKind::Closed) {
             state.refusal = Some(error.clone());
         }
+        state.end = Some(error.clone());
         // If it is gone already, replies were lost with it, and any job may have run.
         let link = state.link.take();
-        state.inbound = Inbound::default();
         self.is_alive.store(false, Relaxed);
 
-        let running: Vec<_> = self.port.peer_notes().map(|note| CallId(note.call)).collect();
+        let running: Vec<_> = self.notes().iter().map(|note| CallId(note.call)).collect();
         let unanswered = state.calls.open_ids();
         let started_a_job = state.has_answered || !running.is_empty();
         for &call in &unanswered {
@@ -157,10 +226,16 @@ impl Peer {
                 },
             );
         }
+        session.fail_questions(&error);
         session.wake_room_waiters();
         drop((session, link));
-        self.node.remove_peer(self.id);
+        self.node.remove_peer(self);
         LastDays { error, started_a_job, left_jobs_waiting: !unanswered.is_empty() }
+    }
+
+    /// Why it is no longer alive.
+    pub fn end(&self) -> Option<Error> {
+        self.lock().state.end.clone()
     }
 }
 

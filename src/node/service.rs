@@ -8,7 +8,10 @@ use std::time::Instant;
 use ringleader_shm::doorbell::Bell;
 use ringleader_shm::lock;
 
-use super::{Node, cannot};
+use ringleader_shm::wait::{Vigil, WaitPolicy};
+
+use super::messages::questions_handled;
+use super::{Node, Peer, cannot};
 use crate::Result;
 
 type Action = Box<dyn FnOnce() + Send>;
@@ -51,6 +54,11 @@ impl Node {
         self.try_schedule(time, Box::new(action));
     }
 
+    /// Runs `action` on the service thread, unless that has ended. Any lock may be held.
+    pub fn soon(&self, action: impl FnOnce() + Send + 'static) {
+        self.schedule(Instant::now(), action);
+    }
+
     /// Runs `action` soon, away from the caller's locks; or at once if the cluster has ended.
     pub fn defer(&self, action: impl FnOnce() + Send + 'static) {
         self.try_schedule(Instant::now(), Box::new(action)).into_iter().for_each(|it| it());
@@ -78,7 +86,8 @@ impl Node {
         let bells = self.endpoint.bells();
         loop {
             let ticket = bells.ticket(Bell::SERVICE);
-            self.peers().iter().for_each(|peer| peer.serve());
+            let (peers, questions_before) = (self.peers(), questions_handled());
+            peers.iter().for_each(|peer| peer.serve());
             let now = Instant::now();
             while let Some(action) = self.take_timer(now) {
                 action();
@@ -89,9 +98,27 @@ impl Node {
             }
             let next = state.timers.first_key_value().map(|(first, _)| first.0);
             drop(state);
+            if questions_handled() != questions_before && self.expect_more(&peers) {
+                continue;
+            }
+            drop(peers);
             let timeout = next.map(|time| time.saturating_duration_since(Instant::now()));
             bells.sleep(Bell::SERVICE, ticket, timeout);
         }
+    }
+
+    /// One question is often followed by another, whose asker then need not wake this thread.
+    fn expect_more(&self, peers: &[Arc<Peer>]) -> bool {
+        let mut vigil = Vigil::new(match self.rules.wait_policy {
+            WaitPolicy::Sleep => WaitPolicy::Sleep,
+            _ => WaitPolicy::Adaptive,
+        });
+        while !vigil.watch(false, || peers.iter().any(|peer| peer.has_mail())) {
+            if !vigil.stay_awake(false) {
+                return false;
+            }
+        }
+        true
     }
 
     fn take_timer(&self, now: Instant) -> Option<Action> {
@@ -118,6 +145,10 @@ impl Reminder {
             self.0 = Some(time);
         }
         is_earlier
+    }
+
+    pub fn is_set(&self) -> bool {
+        self.0.is_some()
     }
 
     /// Whether the timer for `time`, which has fired, is the one in force.

@@ -13,7 +13,7 @@ use ringleader_shm::lock;
 use super::calls::{CallId, Completion, Ending, Receiver, SinkId};
 use super::peer::{Peer, State};
 use crate::protocol::{failure, kind};
-use crate::{Error, ErrorKind};
+use crate::{Error, ErrorKind, Result};
 
 impl Peer {
     #[inline]
@@ -58,11 +58,18 @@ impl Session<'_> {
         self.state.link.as_ref().is_some_and(|link| link.is_ready(lane))
     }
 
+    #[inline]
+    pub fn has_backlog(&self) -> bool {
+        self.state.link.as_ref().is_some_and(|link| link.has_backlog(Lane::Express))
+    }
+
     fn drain(&mut self) {
-        let mut payload = Payload::default();
+        let mut payload = std::mem::take(&mut self.state.scratch);
         while let Some(header) = self.receive(Lane::Express, &mut payload) {
             self.dispatch(header, &mut payload);
         }
+        payload.rewind();
+        self.state.scratch = payload;
     }
 
     #[inline(always)]
@@ -104,6 +111,9 @@ impl Session<'_> {
             kind::VALUE => Ending::Finished(Ok(std::mem::take(payload))),
             kind::FAILURE => Ending::Finished(Err(failure::decode(payload))),
             kind::RETURNED => Ending::Returned(Error::new(ErrorKind::Cancelled, "taken back")),
+            kind::MESSAGE | kind::QUESTION | kind::ANSWER => {
+                return self.deliver(header, payload);
+            }
             _ => return self.dispatch_control(&header, payload),
         };
         self.finish(CallId(header.call), ending);
@@ -120,6 +130,9 @@ impl Session<'_> {
                 self.refuse_and_stop(Error::new(ErrorKind::Closed, "the worker was recycled"));
                 self.later.then(|peer| peer.overseer.retire());
             }
+            kind::NUDGE => {}
+            kind::NOTICE => self.receive_notice(*header, std::mem::take(payload)),
+            kind::LINKED => self.complete_link(payload),
             other => self.break_off(&format_args!("a frame has the unknown kind {other}")),
         }
     }
@@ -138,6 +151,13 @@ impl Session<'_> {
         self.state.refusal.get_or_insert_with(|| why.clone().on_worker(self.peer.id));
         self.state.kill_reason.get_or_insert_with(|| why.clone());
         self.later.then(move |peer| peer.overseer.kill(&why));
+    }
+
+    /// Sends a frame in the express lane. One for a peer that has ended is dropped.
+    #[inline(always)]
+    pub fn send(&mut self, header: &Header, payload: &Payload, urgency: Urgency) -> Result<()> {
+        let Some(link) = &mut self.state.link else { return Ok(()) };
+        Ok(link.send(Lane::Express, header, payload, urgency)?)
     }
 
     /// Sends a frame that has no payload, which cannot fail.
@@ -162,15 +182,21 @@ impl Session<'_> {
     pub fn add_watcher(&mut self) {
         self.state.watchers += 1;
         if self.state.watchers == 1 {
-            self.peer.port.sleepers(Lane::Express).mark(Bell::SERVICE, 0);
+            self.mark_if_watched();
+        }
+    }
+
+    pub fn mark_if_watched(&self) {
+        if let Some(port) = self.peer.port.get().filter(|_| self.state.watchers > 0) {
+            port.sleepers(Lane::Express).mark(Bell::SERVICE, 0);
         }
     }
 
     pub fn remove_watcher(&mut self) {
         self.state.watchers -= 1;
         // Whenever the service bell is rung the service thread pumps, so no ring is absorbed here.
-        if self.state.watchers == 0 {
-            self.peer.port.sleepers(Lane::Express).unmark(Bell::SERVICE);
+        if let Some(port) = self.peer.port.get().filter(|_| self.state.watchers == 0) {
+            port.sleepers(Lane::Express).unmark(Bell::SERVICE);
         }
     }
 }
@@ -232,7 +258,7 @@ impl Later<'_> {
 
     #[inline(never)]
     fn run(&mut self) {
-        self.peer.port.ring(self.due);
+        self.peer.port.get().into_iter().for_each(|port| port.ring(self.due));
         self.waker.take().into_iter().for_each(Waker::wake);
         if let Some(rare) = self.rare.take() {
             rare.wakers.into_iter().for_each(Waker::wake);

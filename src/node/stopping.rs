@@ -43,7 +43,7 @@ impl Stop {
         Error::new(error.kind(), format!("{}, {sequel}", error.message()))
     }
 
-    pub(super) fn error_after_kill(self, death: &Error) -> Error {
+    pub fn error_after_kill(self, death: &Error) -> Error {
         self.error_and("and the worker was killed").with_exit_of(death)
     }
 }
@@ -58,9 +58,19 @@ impl Peer {
     /// Cancels what the peer is running for this process, and returns how many jobs that is.
     pub fn interrupt(&self) -> usize {
         let mut session = self.lock();
-        let running: Vec<_> = self.port.peer_notes().collect();
+        let running = self.notes();
         session.pump();
         running.iter().filter(|note| session.stop(CallId(note.call), Stop::Cancel)).count()
+    }
+
+    /// Tells work that the peer has noted as `call`, and that is no call of this process, to stop.
+    pub fn cancel_noted(&self, call: CallId) {
+        self.lock().revoke(call, flag::CANCEL);
+    }
+
+    /// Kills the peer if it is still running what it has noted as `call`.
+    pub fn kill_if_running(&self, call: CallId, why: Stop, task: &str) {
+        self.lock().kill_if_running(call, why, task);
     }
 
     /// Asks for jobs back. Each is returned unless it has started.
@@ -111,7 +121,7 @@ impl Session<'_> {
 
     fn check_times(&mut self) {
         let now = Instant::now();
-        let notes: Vec<_> = self.peer.port.peer_notes().collect();
+        let notes = self.peer.notes();
         self.pump();
         let mut next = None;
         for id in self.state.calls.timed.clone() {
@@ -151,15 +161,24 @@ impl Session<'_> {
         None
     }
 
-    fn end_grace(&mut self, id: CallId, why: Stop, task: &str) {
-        self.state.calls.timed.remove(&id);
-        if self.peer.overseer.can_kill() && self.peer.port.condemn(id.0) {
+    fn kill_if_running(&mut self, id: CallId, why: Stop, task: &str) -> bool {
+        let is_condemned = self.peer.overseer.can_kill()
+            && self.peer.port.get().is_some_and(|port| port.condemn(id.0));
+        if is_condemned {
             let reason =
                 format!("the worker was killed because `{task}` {}", why.error().message());
-            return self.kill(Error::new(ErrorKind::WorkerDied, reason));
+            self.kill(Error::new(ErrorKind::WorkerDied, reason));
+        }
+        is_condemned
+    }
+
+    fn end_grace(&mut self, id: CallId, why: Stop, task: &str) {
+        self.state.calls.timed.remove(&id);
+        if self.kill_if_running(id, why, task) {
+            return;
         }
         self.pump();
-        let is_running = self.peer.port.peer_notes().any(|note| note.call == id.0);
+        let is_running = self.peer.notes().iter().any(|note| note.call == id.0);
         let Some(call) = self.state.calls.get_open(id) else { return };
         call.stop = None;
         let error = match is_running {

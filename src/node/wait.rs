@@ -7,12 +7,15 @@ use std::task::{Context, Poll, Wake, Waker};
 use std::thread::Thread;
 use std::time::{Duration, Instant};
 
-use ringleader_shm::doorbell::{Bell, Bells};
+use ringleader_shm::doorbell::{Bell, Bells, Sleepers};
 use ringleader_shm::link::Lane;
 use ringleader_shm::lock;
 use ringleader_shm::wait::{Vigil, WaitPolicy};
 
+use smallvec::SmallVec;
+
 use super::{Node, Peer, Watch};
+use crate::protocol::ObjectId;
 
 /// The longest that a finished job can go unnoticed by a thread that waits for a batch.
 const BATCH_TIMEOUT: Duration = Duration::from_millis(1);
@@ -20,9 +23,8 @@ const BATCH_TIMEOUT: Duration = Duration::from_millis(1);
 /// Something to wait for, which frames from some peers bring about.
 pub(crate) trait Condition {
     type Output;
-    const LANE: Lane = Lane::Express;
 
-    /// The peers whose frames matter. If they change, the registered waker must be woken.
+    /// The peers whose express frames matter. If they change, the registered waker must be woken.
     fn peers(&self) -> &[Arc<Peer>];
 
     /// Reads the peers' frames and checks. Until it is met, another thread that brings it about
@@ -41,17 +43,87 @@ pub(crate) trait Condition {
     fn is_next(&self) -> bool {
         true
     }
+
+    /// Whether a peer that could meet it needs this CPU to do so.
+    #[inline]
+    fn is_crowded(&self) -> bool {
+        self.peers().iter().any(|peer| peer.shares_cpu())
+    }
+
+    /// Like [`Self::peers`], for jobs.
+    #[inline]
+    fn callers(&self) -> &[Arc<Peer>] {
+        &[]
+    }
+
+    fn is_idle_executor(&self) -> bool {
+        false
+    }
+
+    /// The reference of this process whose job would meet it.
+    fn awaited_job(&self) -> Option<ObjectId> {
+        None
+    }
 }
 
-#[inline]
-fn is_crowded(condition: &impl Condition) -> bool {
-    condition.peers().iter().any(|peer| peer.port.shares_cpu())
+#[deny(clippy::missing_trait_methods)]
+impl<C: Condition + ?Sized> Condition for &mut C {
+    type Output = C::Output;
+
+    fn peers(&self) -> &[Arc<Peer>] {
+        (**self).peers()
+    }
+
+    fn poll(&mut self, waker: Option<&Waker>) -> Option<C::Output> {
+        (**self).poll(waker)
+    }
+
+    fn is_stirred(&self) -> bool {
+        (**self).is_stirred()
+    }
+
+    fn patience(&self) -> u32 {
+        (**self).patience()
+    }
+
+    fn is_next(&self) -> bool {
+        (**self).is_next()
+    }
+
+    fn is_crowded(&self) -> bool {
+        (**self).is_crowded()
+    }
+
+    fn callers(&self) -> &[Arc<Peer>] {
+        (**self).callers()
+    }
+
+    fn is_idle_executor(&self) -> bool {
+        (**self).is_idle_executor()
+    }
+
+    fn awaited_job(&self) -> Option<ObjectId> {
+        (**self).awaited_job()
+    }
 }
 
 impl Node {
-    /// Waits for `condition`, until `deadline` if there is one.
+    /// Waits for `condition`, until `deadline` if there is one. In a task it runs deeper jobs.
     #[inline(always)]
     pub fn wait<C: Condition>(
+        &self,
+        mut condition: C,
+        deadline: Option<Instant>,
+    ) -> Option<C::Output> {
+        match self.level() {
+            None => self.wait_alone(condition, deadline),
+            Some(level) => self.wait_helping(&mut condition, level, deadline),
+        }
+    }
+
+    /// Like [`Self::wait`], but runs no job.
+    #[inline(always)]
+    pub fn wait_alone<C: Condition>(
         &self,
         mut condition: C,
         deadline: Option<Instant>,
@@ -70,7 +142,7 @@ impl Node {
             }
         }
         let output = loop {
-            let crowded = is_crowded(&condition);
+            let crowded = condition.is_crowded();
             if vigil.watch(crowded, || condition.is_stirred())
                 && let Some(output) = condition.poll(None)
             {
@@ -104,27 +176,43 @@ impl Node {
         end: Option<Instant>,
     ) -> Option<C::Output> {
         let timeout = end.map(|end| end.saturating_duration_since(Instant::now()));
-        let alarms = &self.alarms.0[C::LANE as usize];
+        let alarms = &self.alarms.0[usize::from(condition.is_idle_executor())];
         let Some(alarm) = lock(alarms).pop() else { return park(condition, timeout) };
-        let peers: smallvec::SmallVec<[_; 4]> = condition.peers().iter().cloned().collect();
+        let keep = |peers: &[Arc<Peer>]| peers.iter().cloned().collect::<SmallVec<[_; 4]>>();
+        let (peers, callers) = (keep(condition.peers()), keep(condition.callers()));
+        // A peer that gets its link after this rings every bell.
         let ticket = alarm.bells.ticket(alarm.bell);
         alarm.is_set.store(true, SeqCst);
-        peers.iter().for_each(|peer| peer.port.sleepers(C::LANE).mark(alarm.bell, patience));
+        sleepers(&peers, Lane::Express).for_each(|it| it.mark(alarm.bell, patience));
+        sleepers(&callers, Lane::Jobs).for_each(|it| it.mark(alarm.bell, 0));
 
         let early = condition.poll(Some(&Waker::from(alarm.clone())));
-        if early.is_none() && same_peers(&peers, condition.peers()) {
+        if early.is_none()
+            && same_peers(&peers, condition.peers())
+            && same_peers(&callers, condition.callers())
+        {
             vigil.woke_after(alarm.bells.sleep(alarm.bell, ticket, timeout));
         }
 
         alarm.is_set.store(false, SeqCst);
-        for peer in &peers {
-            peer.port.sleepers(C::LANE).unmark(alarm.bell);
-            // We may have absorbed the ring for a frame that another sleeper waits for.
-            peer.pump_if_ready();
+        sleepers(&peers, Lane::Express)
+            .chain(sleepers(&callers, Lane::Jobs))
+            .for_each(|it| it.unmark(alarm.bell));
+        // We may have absorbed the ring for a frame that another sleeper waits for.
+        peers.iter().for_each(|peer| peer.pump_if_ready());
+        if self.rules.threads > 1 {
+            callers
+                .iter()
+                .filter(|it| it.is_ready(Lane::Jobs))
+                .for_each(|it| it.lock().queue_jobs());
         }
         lock(alarms).push(alarm);
         early.or_else(|| condition.poll(None))
     }
+}
+
+fn sleepers(peers: &[Arc<Peer>], lane: Lane) -> impl Iterator<Item = &Sleepers> {
+    peers.iter().filter_map(move |peer| Some(peer.port.get()?.sleepers(lane)))
 }
 
 fn same_peers(before: &[Arc<Peer>], after: &[Arc<Peer>]) -> bool {
@@ -142,7 +230,9 @@ fn park<C: Condition>(condition: &mut C, timeout: Option<Duration>) -> Option<C:
     let waker = Waker::from(Arc::new(Unpark(std::thread::current())));
     let mut watches = Vec::new();
     poll_watched(condition, &mut watches, &waker).or_else(|| {
-        std::thread::park_timeout(timeout.unwrap_or(Duration::MAX));
+        // The service thread does not watch for jobs.
+        let longest = if condition.callers().is_empty() { Duration::MAX } else { BATCH_TIMEOUT };
+        std::thread::park_timeout(timeout.map_or(longest, |it| it.min(longest)));
         condition.poll(None)
     })
 }
@@ -164,8 +254,8 @@ fn poll_watched<C: Condition>(
     }
 }
 
-/// The bells that no thread has borrowed, by lane. The one thread that waits for jobs has its own,
-/// because the service thread cannot stand in for it.
+/// The bells that no thread has borrowed. The second list is for the one idle thread that waits for
+/// jobs, because the service thread cannot stand in for it.
 pub(super) struct Alarms([Mutex<Vec<Arc<Alarm>>>; 2]);
 
 impl Alarms {
@@ -173,7 +263,7 @@ impl Alarms {
         let alarm = |bell| Arc::new(Alarm { bells: bells.clone(), bell, is_set: false.into() });
         let mut express: Vec<_> = Bell::lendable().rev().map(alarm).collect();
         let jobs = express.drain(..1).collect();
-        Self([jobs, express].map(Mutex::new))
+        Self([express, jobs].map(Mutex::new))
     }
 }
 
@@ -190,6 +280,14 @@ impl Wake for Alarm {
         if self.is_set.swap(false, SeqCst) {
             self.bells.ring(self.bell);
         }
+    }
+}
+
+impl Node {
+    /// [`Self::wait_for`] for async code.
+    pub async fn wait_async<C: Condition>(&self, mut condition: C) -> C::Output {
+        let mut waiting = AsyncWait::default();
+        std::future::poll_fn(|context| waiting.poll(self, &mut condition, context)).await
     }
 }
 
@@ -241,7 +339,7 @@ impl AsyncWait {
         });
         let mut output = condition.poll(None);
         if output.is_none() && self.watches.is_empty() {
-            let crowded = is_crowded(condition);
+            let crowded = condition.is_crowded();
             // Other tasks have more use for this thread than a call far back in the queue does.
             let is_next = condition.is_next();
             if is_next && vigil.watch(crowded, || condition.is_stirred()) {

@@ -37,7 +37,7 @@ impl Waiters {
         self.queue.is_empty()
     }
 
-    pub fn drain(&mut self) -> impl Iterator<Item = Waker> {
+    pub fn drain(&mut self) -> impl Iterator<Item = Waker> + use<> {
         std::mem::take(&mut self.queue).into_values()
     }
 

@@ -41,7 +41,7 @@ impl Pool {
     /// result is that error. [`Cluster::broadcast_and_replay`](crate::Cluster::broadcast_and_replay)
     /// also reaches workers that join later.
     pub fn broadcast<T>(&self, job: Job<'_, T>) -> Vec<Result<T>> {
-        let checked = self.0.node.check_open().and_then(|()| self.0.check_hope());
+        let checked = self.0.node.check_open().and_then(|()| self.target().check_hope());
         match checked.and_then(|()| Broadcast::new(job)) {
             Ok(job) => job.send(&self.workers(), 0).into_iter().map(Pending::wait).collect(),
             Err(error) => vec![Err(error)],

@@ -119,7 +119,7 @@ impl<T> Feed<T> {
             let (task, decode) = (job.task(), job.decoder());
             self.pool.node.check_open().map_err(|error| error.in_task(task.name()))?;
             let address = Address::Mailbox(self.mailbox, slot);
-            let (key, room) = self.pool.submit(job.into_request()?, address);
+            let (key, room) = self.pool.accept(job.into_request()?, address);
             self.appetite.room = room;
             self.running += 1;
             Ok(Stage::Running(key, task, decode))
@@ -190,7 +190,7 @@ fn size_of_payload(payload: &Payload) -> usize {
     let attached = payload.attachments().iter().map(|attachment| match attachment {
         Attachment::Shared(bytes) => bytes.len(),
         Attachment::Exclusive(bytes) => bytes.len(),
-        Attachment::Taken => 0,
+        _ => 0,
     });
     payload.body().len() + attached.sum::<usize>()
 }

@@ -50,7 +50,7 @@ impl<'a, I: Iterator<Item: IntoJob<'a, Output = T>>, T> Runner<I, T> {
     fn new(pool: &Pool, jobs: I, is_ordered: bool) -> Self {
         Self {
             jobs: jobs.fuse(),
-            feed: Feed::new(&pool.0, is_ordered),
+            feed: Feed::new(&pool.target(), is_ordered),
             #[cfg(feature = "indicatif")]
             bar: None,
         }

@@ -16,7 +16,7 @@ impl Pool {
     where
         S: Stream<Item: IntoJob<'a, Output = T>>,
     {
-        MapStream::new(jobs, Feed::new(&self.0, true))
+        MapStream::new(jobs, Feed::new(&self.target(), true))
     }
 
     /// [`map_unordered`](Self::map_unordered) for async code.
@@ -24,7 +24,7 @@ impl Pool {
     where
         S: Stream<Item: IntoJob<'a, Output = T>>,
     {
-        MapUnorderedStream::new(jobs, Feed::new(&self.0, false))
+        MapUnorderedStream::new(jobs, Feed::new(&self.target(), false))
     }
 }
 

@@ -1,46 +1,109 @@
 //! An error as the body of a frame.
 
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
+
 use ringleader_shm::frame::Payload;
 use rkyv::with::Identity;
+use rkyv::{Archive, Deserialize, Serialize};
 
 use crate::error::MAX_CAUSES;
-use crate::{Error, ErrorKind, codec};
+use crate::task::registry;
+use crate::{Error, ErrorKind, WorkerId, codec};
 
-/// A kind, by its place in this list; a message; its causes; a backtrace.
-type Wire = (u8, String, Vec<String>, Option<String>);
+/// How many bytes of its text, and of a worker's stderr, a short error keeps.
+const SHORT: usize = 800;
 
-const KINDS: [ErrorKind; 5] = [
+const KINDS: [ErrorKind; 12] = [
     ErrorKind::Invalid,
     ErrorKind::Failed,
     ErrorKind::Panicked,
     ErrorKind::TooLarge,
     ErrorKind::OutOfMemory,
+    ErrorKind::WorkerDied,
+    ErrorKind::TimedOut,
+    ErrorKind::Cancelled,
+    ErrorKind::Closed,
+    ErrorKind::Launch,
+    ErrorKind::Refused,
+    ErrorKind::Full,
 ];
 
-fn code(error: &Error) -> u8 {
-    KINDS.iter().position(|&kind| kind == error.kind()).unwrap_or(0) as u8
+/// An error without its origin.
+#[derive(Archive, Serialize, Deserialize)]
+pub(crate) struct Report {
+    /// Its place in [`KINDS`].
+    kind: u8,
+    message: String,
+    causes: Vec<String>,
+    backtrace: Option<String>,
+    task: Option<u64>,
+    worker: Option<u64>,
+    /// If a process ended with it: the status that `waitpid` gave, and the tail of its stderr.
+    exit: Option<(Option<i32>, String)>,
 }
 
+impl Report {
+    fn new(error: &Error) -> Self {
+        let named = |name| registry::all().iter().find(|(_, task)| task.name() == name);
+        Self {
+            kind: KINDS.iter().position(|&kind| kind == error.kind()).unwrap_or(0) as u8,
+            message: error.message().into(),
+            causes: error.causes().map(str::to_owned).collect(),
+            backtrace: error.backtrace().map(str::to_owned),
+            task: error.task().and_then(named).map(|(&id, _)| id),
+            worker: error.worker().map(WorkerId::get),
+            exit: error
+                .stderr()
+                .map(|it| (error.exit_status().map(ExitStatus::into_raw), it.into())),
+        }
+    }
+
+    /// One that fits in a ring, and so needs no room in the heap.
+    pub fn short(error: &Error) -> Self {
+        let mut report = Self { backtrace: None, ..Self::new(error) };
+        let parts: Vec<_> = [report.message].into_iter().chain(report.causes.drain(..)).collect();
+        report.message = parts.join(": ");
+        let cut = |text: &str, at| (0..=at).rfind(|&at| text.is_char_boundary(at)).unwrap_or(0);
+        report.message.truncate(cut(&report.message, SHORT));
+        if let Some((_, tail)) = &mut report.exit {
+            tail.drain(..cut(tail, tail.len().saturating_sub(SHORT)));
+        }
+        report
+    }
+
+    pub fn into_error(mut self) -> Error {
+        self.causes.truncate(MAX_CAUSES);
+        let kind = KINDS.get(usize::from(self.kind)).copied().unwrap_or(ErrorKind::Invalid);
+        let mut error =
+            Error::new(kind, self.message).with_causes(self.causes).with_backtrace(self.backtrace);
+        if let Some(task) = self.task.and_then(|id| registry::all().get(&id)) {
+            error = error.in_task(task.name());
+        }
+        if let Some((status, stderr)) = self.exit {
+            error = error.with_exit(status.map(ExitStatus::from_raw), stderr);
+        }
+        self.worker.map(WorkerId).into_iter().fold(error, Error::on_worker)
+    }
+}
+
+/// An error, and its origin if that is another.
+type Wire = (Report, Option<Report>);
+
 pub(crate) fn encode(error: &Error) -> Payload {
-    let causes = error.causes().map(str::to_owned).collect();
-    let wire = (code(error), error.message().into(), causes, error.backtrace().map(str::to_owned));
+    let origin = Some(error.origin()).filter(|&origin| !std::ptr::eq(origin, error));
+    let wire = (Report::new(error), origin.map(Report::new));
     codec::to_payload::<Wire>(wire).unwrap_or_else(|_| encode_short(error))
 }
 
-/// Only the start of the text, so that it needs no room in the heap.
 pub(crate) fn encode_short(error: &Error) -> Payload {
-    let text = error.to_string().chars().take(400).collect();
-    codec::to_payload::<Wire>((code(error), text, Vec::new(), None)).unwrap_or_default()
+    codec::to_payload::<Wire>((Report::short(error), None)).unwrap_or_default()
 }
 
 #[cold]
 pub(crate) fn decode(payload: &mut Payload) -> Error {
     match codec::decode_owned::<Wire, Identity>(payload) {
         Err(error) => error.during("cannot decode its error"),
-        Ok((code, message, mut causes, backtrace)) => {
-            causes.truncate(MAX_CAUSES);
-            let kind = KINDS.get(usize::from(code)).copied().unwrap_or(ErrorKind::Invalid);
-            Error::new(kind, message).with_causes(causes).with_backtrace(backtrace)
-        }
+        Ok((report, origin)) => report.into_error().with_origin(origin.map(Report::into_error)),
     }
 }

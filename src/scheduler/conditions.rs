@@ -8,6 +8,7 @@ use std::task::Waker;
 use super::dispatcher::{Dispatcher, State};
 use super::{Delivery, JobKey, MailboxId};
 use crate::node::{Condition, Peer, Place};
+use crate::{Result, WorkerId};
 
 /// Tells whether anything has happened in a pool, or come from some of its peers.
 struct Lookout<'a> {
@@ -181,6 +182,53 @@ impl Condition for Mail<'_> {
     fn patience(&self) -> u32 {
         let half = self.expected / (2 * self.peers().len().max(1));
         if half >= 8 { half as u32 } else { 0 }
+    }
+}
+
+/// The pool's least busy worker, or the reason why it will have none.
+pub(crate) struct Staffed<'a>(PoolRoom<'a>, &'a [WorkerId]);
+
+impl<'a> Staffed<'a> {
+    pub fn new(pool: &'a Dispatcher, except: &'a [WorkerId]) -> Self {
+        Self(PoolRoom::new(pool), except)
+    }
+}
+
+impl Condition for Staffed<'_> {
+    type Output = Result<Arc<Peer>>;
+
+    fn peers(&self) -> &[Arc<Peer>] {
+        &[]
+    }
+
+    fn poll(&mut self, waker: Option<&Waker>) -> Option<Self::Output> {
+        let PoolRoom(lookout, place) = &mut self.0;
+        lookout.pool.pump();
+        let check = |State { scheduler, board, .. }: &mut State| {
+            let workers = scheduler
+                .workers()
+                .filter(|id| !self.1.contains(id))
+                .map(|id| board.peer(id))
+                .filter(|peer| peer.is_alive());
+            let found = workers.min_by_key(|peer| peer.load()).cloned().map(Ok);
+
+            found.or_else(|| scheduler.outlook.check().err().map(Err)).or_else(|| {
+                board.listeners.register(place, waker);
+                None
+            })
+        };
+        lookout.poll(check, |_| 0..0)
+    }
+
+    fn is_stirred(&self) -> bool {
+        self.0.is_stirred()
+    }
+}
+
+impl Drop for Staffed<'_> {
+    fn drop(&mut self) {
+        let PoolRoom(lookout, place) = &mut self.0;
+        lookout.pool.inspect(|state| state.board.listeners.leave(place));
     }
 }
 

@@ -7,12 +7,17 @@ use ringleader_shm::lock;
 
 use super::logic::Scheduler;
 use super::switchboard::{Address, Mailbox, MailboxId, Switchboard, Ticket};
-use super::world::{JobKey, Outlook, Terms};
-use crate::node::{Completion, Node, Peer, Reminder, Sink, SinkId, Watch, shut_down};
+use super::world::{JobKey, Terms};
+use crate::node::{
+    Completion, Follower, Node, Outlook, Peer, Reminder, Selection, Sink, SinkId, Watch, shut_down,
+};
 use crate::task::Request;
 
+/// Its jobs all have one depth, so that none waits here behind a job that waits for it.
 pub(crate) struct Dispatcher {
     pub node: Arc<Node>,
+    /// `None` if its one worker is fixed.
+    selection: Option<Selection>,
     me: Weak<Self>,
     state: Mutex<State>,
     /// Changes whenever a waiter's condition may have.
@@ -30,13 +35,14 @@ pub(super) struct State {
 }
 
 impl Dispatcher {
-    pub fn new(node: &Arc<Node>) -> Arc<Self> {
+    fn new(node: &Arc<Node>, selection: Option<Selection>, depth: u16) -> Arc<Self> {
         Arc::new_cyclic(|me: &Weak<Self>| Self {
             node: node.clone(),
+            selection,
             me: me.clone(),
             state: Mutex::new(State {
                 scheduler: Scheduler::new(node.rules.threads),
-                board: Switchboard::default(),
+                board: Switchboard { depth, ..Switchboard::default() },
                 watches: Vec::new(),
                 timer: Reminder::default(),
             }),
@@ -45,10 +51,17 @@ impl Dispatcher {
         })
     }
 
+    /// A pool of whoever holds some posts.
+    pub fn of_posts(node: &Arc<Node>, selection: Selection, depth: u16) -> Arc<Self> {
+        let dispatcher = Self::new(node, Some(selection), depth);
+        node.add_follower(dispatcher.me.clone());
+        dispatcher
+    }
+
     /// A pool of one worker, which is not replaced.
-    pub fn of_one(peer: &Arc<Peer>) -> Arc<Self> {
-        let dispatcher = Self::new(&peer.node);
-        dispatcher.set_workers(std::slice::from_ref(peer), Outlook::Fixed);
+    pub fn of_one(peer: &Arc<Peer>, depth: u16) -> Arc<Self> {
+        let dispatcher = Self::new(&peer.node, None, depth);
+        dispatcher.set_workers(vec![peer.clone()], Outlook::Fixed);
         dispatcher
     }
 
@@ -119,10 +132,18 @@ impl Dispatcher {
     }
 
     /// It runs no other code, so a supervisor may hold its lock.
-    pub fn set_workers(&self, workers: &[Arc<Peer>], outlook: Outlook) {
+    fn set_workers(&self, mut workers: Vec<Arc<Peer>>, mut outlook: Outlook) {
+        let out_of_reach = workers.iter().find_map(|peer| self.node.check_route(&peer.card).err());
+        workers.retain(|peer| self.node.check_route(&peer.card).is_ok());
+        if let Some(error) = out_of_reach.filter(|_| workers.is_empty()) {
+            outlook = Outlook::Hopeless(error);
+        }
+        // Among equals a worker chooses itself, and then not the same as every other worker.
+        let own_place = workers.partition_point(|peer| peer.id < self.node.id);
+        workers.rotate_left(own_place);
         let ids: Vec<_> = workers.iter().map(|peer| peer.id).collect();
         let errands = self.update(|scheduler, board| {
-            board.set_peers(board.peers.iter().chain(workers).cloned().collect());
+            board.set_peers(board.peers.iter().chain(&workers).cloned().collect());
             scheduler.set_workers(&ids, outlook, board);
             std::mem::take(&mut board.errands)
         });
@@ -130,14 +151,6 @@ impl Dispatcher {
             let node = self.node.clone();
             self.node.defer(move || errands.run(&node));
         }
-    }
-
-    /// The workers that get new jobs.
-    pub fn workers(&self) -> Vec<Arc<Peer>> {
-        self.inspect(|state| {
-            let peers = state.scheduler.workers().map(|id| state.board.peer(id));
-            peers.filter(|peer| peer.is_alive()).cloned().collect()
-        })
     }
 
     /// Fails if it has no workers and cannot expect any.
@@ -150,7 +163,7 @@ impl Dispatcher {
 
     /// Takes a job, however many it has. Returns its key, and how many more would be sent at once.
     #[inline]
-    pub fn submit(&self, request: Request, address: Address) -> (JobKey, usize) {
+    pub fn accept(&self, request: Request, address: Address) -> (JobKey, usize) {
         let options = request.options.as_ref();
         let terms =
             options.map(|it| Box::new(Terms { retry: it.retry.clone(), deadline: it.deadline }));
@@ -201,6 +214,14 @@ impl Sink for Dispatcher {
     }
 
     fn close(&self) {
-        self.set_workers(&[], Outlook::Hopeless(shut_down()));
+        self.set_workers(Vec::new(), Outlook::Hopeless(shut_down()));
+    }
+}
+
+impl Follower for Dispatcher {
+    fn posts_changed(&self) {
+        if let Some((workers, outlook)) = self.selection.as_ref().map(|it| self.node.staff(it)) {
+            self.set_workers(workers, outlook);
+        }
     }
 }

@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 use slab::Slab;
 
 use super::member::{Member, Placed};
-use super::world::{INDEX_BITS, JobKey, Outlook, Terms, World};
-use crate::node::{CallId, Ending, Refusal, Stop};
+use super::world::{INDEX_BITS, JobKey, Terms, World};
+use crate::node::{CallId, Ending, Outlook, Refusal, Stop};
 use crate::{Error, WorkerId};
 
 /// How often workers with waiting jobs are looked at, while they make progress and while none does.

@@ -10,8 +10,8 @@ mod switchboard;
 mod tests;
 mod world;
 
-pub(crate) use conditions::{Appetite, Mail, PoolRoom, Tracked};
+pub(crate) use conditions::{Appetite, Mail, PoolRoom, Staffed, Tracked};
 pub(crate) use dispatcher::Dispatcher;
 pub(crate) use member::MAX_WINDOW;
 pub(crate) use switchboard::{Address, Delivery, MailboxId};
-pub(crate) use world::{JobKey, Outlook};
+pub(crate) use world::JobKey;

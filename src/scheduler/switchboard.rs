@@ -82,6 +82,8 @@ impl Errands {
 pub(super) struct Switchboard {
     /// The pool's place among the node's busy ones, while it has jobs.
     pub sink: Option<SinkId>,
+    /// That of all its jobs.
+    pub depth: u16,
     /// Every worker that the scheduler knows, by id.
     pub peers: Arc<[Arc<Peer>]>,
     pub mailboxes: Slab<Mailbox>,
@@ -132,7 +134,12 @@ impl World<Ticket> for Switchboard {
             flag::MOVABLE
         };
         let sink = self.sink.expect("a pool that has a job is busy");
-        let call = self.peer(worker).submit(&job.request, flags, Receiver::Sink(sink, key.0))?;
+        let call = self.peer(worker).submit(
+            &job.request,
+            flags,
+            self.depth,
+            Receiver::Sink(sink, key.0),
+        )?;
         if let Address::Mailbox(mailbox, _) = job.address {
             self.errands.wakers.extend(self.mailboxes[mailbox.0].waker.take());
         }

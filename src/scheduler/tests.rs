@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 use proptest::prelude::*;
 
 use super::logic::Scheduler;
-use super::world::{JobKey, Outlook, Terms, World};
-use crate::node::{CallId, Ending, Outcome, Refusal};
+use super::world::{JobKey, Terms, World};
+use crate::node::{CallId, Ending, Outcome, Outlook, Refusal};
 use crate::task::Retry;
 use crate::{Error, ErrorKind, WorkerId};
 

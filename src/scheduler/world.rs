@@ -2,9 +2,9 @@
 
 use std::time::Instant;
 
+use crate::WorkerId;
 use crate::node::{CallId, Outcome, Refusal};
 use crate::task::Retry;
-use crate::{Error, ErrorKind, WorkerId};
 
 pub(super) const INDEX_BITS: u32 = 28;
 
@@ -36,26 +36,4 @@ pub(super) trait World<J> {
 pub(super) struct Terms {
     pub retry: Retry,
     pub deadline: Option<Instant>,
-}
-
-/// Whether a pool with no workers can expect some.
-#[derive(Clone)]
-pub(crate) enum Outlook {
-    Hopeful,
-    /// It has only the workers that it was made with.
-    Fixed,
-    Hopeless(Error),
-}
-
-impl Outlook {
-    /// What a job gets while there are no workers.
-    pub fn check(&self) -> Result<(), Error> {
-        match self {
-            Self::Hopeful => Ok(()),
-            Self::Fixed => {
-                Err(Error::new(ErrorKind::Closed, "the pool has no workers, and none coming"))
-            }
-            Self::Hopeless(error) => Err(error.clone()),
-        }
-    }
 }

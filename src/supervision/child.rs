@@ -13,6 +13,7 @@ use ringleader_shm::sys::Process;
 use super::poller::Poller;
 use crate::launch::{Launched, Pipes};
 use crate::node::{LastDays, Node, Overseer, Peer};
+use crate::protocol::{Card, Post};
 use crate::{Error, ErrorKind};
 
 pub(super) struct Child {
@@ -47,13 +48,15 @@ impl Child {
     pub fn new(
         node: &Arc<Node>,
         launched: Launched,
+        (post, serial): (Post, u64),
         on_retirement: impl Fn() + Send + Sync + 'static,
     ) -> Arc<Self> {
         let Launched { id, process, pipes, seat, link } = launched;
+        let card = Card { id, post, serial, host: 0, pid: process.pid(), key: seat.key() };
         Arc::new_cyclic(|child| {
             let overseer = Box::new(ChildOverseer { child: child.clone(), on_retirement });
             Self {
-                peer: Peer::new(node, (id, process.pid()), link, overseer),
+                peer: node.add_linked(card, link, overseer),
                 pipes: Arc::new(pipes),
                 has_joined: AtomicBool::new(false),
                 process,
@@ -74,9 +77,7 @@ impl Child {
         lock(&self.seat).take();
         let how = status.map_or("status unknown".to_owned(), |status| status.to_string());
         let death = Error::new(ErrorKind::WorkerDied, format!("the worker died ({how})"));
-        let last_days = self.peer.close(death.with_exit(status, self.pipes.finish()));
-        self.peer.node.endpoint.heap().tidy();
-        last_days
+        self.peer.close(death.with_exit(status, self.pipes.finish()))
     }
 }
 

@@ -1,14 +1,13 @@
 //! Decides when a worker is replaced, and when pools should stop hoping for one.
 //!
-//! A *post* is held by a worker and then by each of its replacements. A death during or after a job
-//! is the job's fault, and the post is refilled at once. Any other early end is a setback, and each
-//! setback in a row doubles the pause.
+//! A death during or after a job is the job's fault, and the worker's post is refilled at once. Any
+//! other early end is a setback, and each setback in a row doubles the pause.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use crate::node::LastDays;
-use crate::scheduler::Outlook;
+use crate::node::{LastDays, Standing};
+use crate::protocol::Post;
 use crate::{Error, ErrorKind, WorkerId};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(25);
@@ -19,10 +18,6 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 const INFANCY: Duration = Duration::from_secs(1);
 /// After this many workers in a row have failed to run a job, jobs stop waiting for the post.
 const MAX_FAILURES: u32 = 5;
-
-/// Named after its first holder.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Post(pub WorkerId);
 
 /// Start a worker for this post, after this pause.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -115,23 +110,28 @@ impl Keeper {
         self.post_of(worker).and_then(|post| self.posts.remove(&post));
     }
 
+    pub fn has(&self, post: Post) -> bool {
+        self.posts.contains_key(&post)
+    }
+
+    pub fn abolish(&mut self, post: Post) {
+        self.posts.remove(&post);
+    }
+
     pub fn dismiss_all(&mut self) {
         self.posts.clear();
     }
 
-    /// The holders of some posts, or of all, and what a pool of those posts can expect.
-    pub fn staff(&self, only: Option<&[Post]>) -> (Vec<WorkerId>, Outlook) {
-        let chosen = self.posts.iter().filter(|(post, _)| only.is_none_or(|it| it.contains(post)));
-        let mut records = chosen.map(|(_, record)| record);
-        let holders = records.clone().filter_map(|record| Some(record.holder?.0)).collect();
-        if records.clone().any(|record| !record.is_hopeless()) {
-            return (holders, Outlook::Hopeful);
-        }
+    pub fn standings(&self) -> impl Iterator<Item = (Post, Standing)> {
         let hopeless = |error: Error| {
             let action = format!("{MAX_FAILURES} replacements in a row have failed; the last");
-            Outlook::Hopeless(error.during(&action).with_kind(ErrorKind::Launch))
+            Standing::Hopeless(error.during(&action).with_kind(ErrorKind::Launch))
         };
-        (holders, records.find_map(|it| it.last_failure.clone()).map_or(Outlook::Fixed, hopeless))
+        self.posts.iter().map(move |(&post, record)| {
+            let failure = record.last_failure.as_ref().filter(|_| record.is_hopeless());
+            let vacancy = || failure.cloned().map_or(Standing::Vacant, hopeless);
+            (post, record.holder.map_or_else(vacancy, |(holder, _)| Standing::Held(holder)))
+        })
     }
 }
 

@@ -8,7 +8,8 @@ use ringleader_shm::lock;
 
 use super::child::Child;
 use super::supervisor::{State, Supervisor};
-use crate::node::shut_down;
+use crate::node::{News, Peer, shut_down};
+use crate::protocol::Post;
 use crate::{Error, ErrorKind, Result, WorkerId};
 
 /// How long killed workers get to disappear. Only one that is stuck in the kernel needs more.
@@ -28,9 +29,28 @@ impl Supervisor {
         let mut state = self.state();
         workers.iter().try_for_each(|&id| state.find(id).map(drop))?;
         workers.iter().for_each(|&id| state.keeper.dismiss(id));
-        state.update_pools();
-        let peers: Vec<_> = workers.iter().map(|id| state.children[id].peer.clone()).collect();
+        self.publish(&state, Vec::new());
+        let peers = workers.iter().map(|id| state.children[id].peer.clone()).collect();
         drop(state);
+        self.send_away(peers);
+        Ok(())
+    }
+
+    /// Abolishes a pipeline's posts, and begins to remove their holders.
+    pub fn abolish(&self, posts: &[Post]) {
+        let mut state = self.state();
+        for post in posts {
+            state.keeper.abolish(*post);
+            state.roles.remove(post);
+        }
+        self.publish(&state, Vec::new());
+        let peers = state.children.values().map(|child| &child.peer);
+        let holders = peers.filter(|peer| posts.contains(&peer.card.post)).cloned().collect();
+        drop(state);
+        self.send_away(holders);
+    }
+
+    fn send_away(&self, peers: Vec<Arc<Peer>>) {
         peers.iter().for_each(|peer| peer.stop(closed("the worker was removed")));
         if let Some(grace_end) = Instant::now().checked_add(self.plan.shutdown_grace) {
             let peers: Vec<_> = peers.iter().map(Arc::downgrade).collect();
@@ -39,7 +59,6 @@ impl Supervisor {
                 peers.iter().filter_map(|peer| peer.upgrade()).for_each(|it| it.kill(why.clone()));
             });
         }
-        Ok(())
     }
 
     /// Waits for `workers` to end. The error names those that have not.
@@ -60,6 +79,21 @@ impl Supervisor {
         drop(waited.unwrap_or_else(PoisonError::into_inner));
     }
 
+    /// Whether all that this process has submitted has ended.
+    fn has_run_dry(&self) -> bool {
+        let state = self.state();
+        let (lodgers, children) = (state.lodgers.clone(), children_of(&state));
+        drop(state);
+        let busy_lodgers =
+            lodgers.iter().filter_map(|it| it.upgrade()).filter(|it| !it.wind_down()).count();
+        self.node.peers().iter().for_each(|peer| peer.pump_if_ready());
+        let is_busy = |child: &Arc<Child>| child.has_joined() && child.peer.load() > 0;
+        busy_lodgers == 0
+            && lock(&self.node.busy_pools).is_empty()
+            && !children.iter().any(is_busy)
+            && self.node.own_peer().load() == 0
+    }
+
     pub fn shut_down(&self) -> Result<()> {
         let mut is_shut_down = lock(&self.is_shut_down);
         if std::mem::replace(&mut *is_shut_down, true) {
@@ -68,19 +102,18 @@ impl Supervisor {
         self.node.close();
         let began = Instant::now();
         let grace_left = || self.plan.shutdown_grace.saturating_sub(began.elapsed());
-        // Until then, workers that die are still replaced.
-        while !lock(&self.node.busy_pools).is_empty() && !grace_left().is_zero() {
-            self.node.peers().iter().for_each(|peer| peer.pump_if_ready());
+        // Until then, workers that die are still replaced, and all can be called by each other.
+        while !self.has_run_dry() && !grace_left().is_zero() {
             std::thread::sleep(DRAIN_INTERVAL);
         }
 
         let mut state = self.state();
         state.is_closing = true;
         state.keeper.dismiss_all();
-        state.update_pools();
-        let (children, local) = (children_of(&state), state.local.clone());
+        self.publish(&state, vec![News::Closing]);
+        let children = children_of(&state);
         drop(state);
-        // Pools of one worker are not among the supervisor's.
+        // Pools of one worker do not follow the news.
         let busy_pools = lock(&self.node.busy_pools).clone();
         busy_pools.into_iter().for_each(|(_, pool)| pool.close());
         self.abort.raise();
@@ -92,14 +125,12 @@ impl Supervisor {
             }
         }
         drop(children);
-        local.iter().for_each(|peer| peer.stop(shut_down()));
-        self.wait_until(grace_left(), |state| state.children.is_empty() && state.local.is_none());
+        self.node.stop_executor();
+        self.wait_until(grace_left(), |state| {
+            state.children.is_empty() && !state.has_local_executor
+        });
 
         let why = closed("the cluster shut down before the job had finished");
-        if let Some(peer) = local {
-            peer.kill(why.clone());
-            peer.close(why.clone());
-        }
         let stragglers = children_of(&self.state());
         stragglers.into_iter().for_each(|child| child.peer.kill(why.clone()));
         self.wait_until(KILL_TIMEOUT, |state| state.children.is_empty() && state.launches == 0);
@@ -107,7 +138,7 @@ impl Supervisor {
         let survivors = children_of(&self.state());
         survivors.iter().for_each(|child| drop(child.peer.close(why.clone())));
         self.monitor.stop();
-        self.node.stop_service();
+        self.node.dissolve(&why);
         self.output.stop(grace_left().max(OUTPUT_TIMEOUT));
         self.state().subscribers.clear();
         let survivors: Vec<_> = survivors.iter().map(|child| child.peer.id).collect();

@@ -13,4 +13,4 @@ mod supervisor;
 pub(crate) use output::Destination;
 pub use output::OutputLine;
 pub use supervisor::Membership;
-pub(crate) use supervisor::{Plan, Supervisor};
+pub(crate) use supervisor::{Lodger, Plan, Role, Supervisor};

@@ -6,27 +6,54 @@ use std::sync::{Arc, MutexGuard};
 use std::time::{Duration, Instant};
 
 use super::child::Child;
-use super::keeper::{Order, Post};
-use super::supervisor::{Membership, State, Supervisor};
+use super::keeper::Order;
+use super::supervisor::{Membership, Role, State, Supervisor};
 use crate::launch::{Launched, WorkerSettings, launch};
-use crate::node::{Peer, cannot, shut_down};
+use crate::node::{Peer, Selection, cannot, shut_down};
 use crate::pool::Broadcast;
-use crate::protocol::flag;
+use crate::protocol::{Post, flag};
 use crate::task::{Options, Request};
-use crate::{Error, ErrorKind, Job, Pending, Result, Worker, WorkerId};
+use crate::{Context, Error, ErrorKind, Job, Pending, Result, Topology, Worker, WorkerId};
 
 /// The most workers that a cluster has at once.
 const MAX_WORKERS: usize = 4096;
 
+/// A post to fill.
+enum Opening {
+    New(Option<Arc<Role>>),
+    Vacant(Post),
+}
+
+struct Hire {
+    id: WorkerId,
+    post: Post,
+    role: Option<Arc<Role>>,
+}
+
+#[crate::task(name = "ringleader::link_to_elders")]
+fn link_to_elders(context: &Context) -> Result<()> {
+    context.node()?.elders().iter().try_for_each(Peer::link_eagerly)
+}
+
 impl Supervisor {
     /// Starts `count` workers in new posts: all of them, or none.
     pub fn add_workers(&self, count: usize) -> Result<Vec<Worker>> {
+        self.check_room(count)?;
+        self.recruit((0..count).map(|_| Opening::New(None)))
+    }
+
+    /// Like [`Self::add_workers`], with one for each role.
+    pub fn add_roles(&self, roles: Vec<Role>) -> Result<Vec<Worker>> {
+        self.recruit(roles.into_iter().map(|role| Opening::New(Some(Arc::new(role)))))
+    }
+
+    pub fn check_room(&self, count: usize) -> Result<()> {
         self.node.check_open()?;
         if count.saturating_add(self.state().children.len()) > MAX_WORKERS {
             let why = format!("{count} more workers would pass the limit of {MAX_WORKERS}");
             return Err(Error::new(ErrorKind::TooLarge, why));
         }
-        self.recruit(&vec![None; count])
+        Ok(())
     }
 
     /// Carries out an order of the keeper, on a thread of its own.
@@ -39,7 +66,7 @@ impl Supervisor {
                 .schedule(Instant::now() + pause, move || me.fill(now, &mut me.state()));
         }
         let replace = move || {
-            if let Err(error) = me.recruit(&[Some(post)]) {
+            if let Err(error) = me.recruit([Opening::Vacant(post)]) {
                 me.launch_failed(post, error, &mut me.state());
             }
         };
@@ -50,20 +77,25 @@ impl Supervisor {
 
     fn launch_failed(&self, post: Post, error: Error, state: &mut State) {
         let order = state.keeper.launch_failed(post, error);
-        state.update_pools();
+        self.publish(state, Vec::new());
         self.fill(order, state);
     }
 
-    /// Starts a worker for each post; `None` founds one.
-    fn recruit(&self, posts: &[Option<Post>]) -> Result<Vec<Worker>> {
+    fn recruit(&self, openings: impl IntoIterator<Item = Opening>) -> Result<Vec<Worker>> {
         let mut state = self.state();
         if state.is_closing {
             return Err(shut_down());
         }
-        let ids = (state.next_id..).map(WorkerId);
-        let hires: Vec<_> =
-            ids.zip(posts).map(|(id, post)| (id, post.unwrap_or(Post(id)))).collect();
-        state.next_id += posts.len() as u64;
+        let hire = |(id, opening)| match opening {
+            Opening::New(role) => Ok(Hire { id, post: Post(id), role }),
+            Opening::Vacant(post) if state.keeper.has(post) => {
+                Ok(Hire { id, post, role: state.roles.get(&post).cloned() })
+            }
+            Opening::Vacant(_) => Err(abolished()),
+        };
+        let hires =
+            (state.next_id..).map(WorkerId).zip(openings).map(hire).collect::<Result<Vec<_>>>()?;
+        state.next_id += hires.len() as u64;
         state.launches += 1;
         drop(state);
 
@@ -77,71 +109,105 @@ impl Supervisor {
         joined.map(|()| children.iter().map(|child| Worker(child.peer.clone())).collect())
     }
 
-    fn bring_up(&self, hires: &[(WorkerId, Post)], children: &mut Vec<Arc<Child>>) -> Result<()> {
+    fn bring_up(&self, hires: &[Hire], children: &mut Vec<Arc<Child>>) -> Result<()> {
         let plan = &self.plan;
         let deadline = Instant::now().checked_add(plan.startup_timeout);
-        let settings: Vec<_> =
-            hires.iter().map(|&(id, post)| self.settings_for(id, post)).collect();
+        let settings: Vec<_> = hires.iter().map(|hire| self.settings_for(hire)).collect();
         let program = (&plan.command, plan.agreement);
         let launched =
             launch(&self.node, program, &settings, plan.startup_timeout, self.abort.as_fd())?;
-        let adopted: Vec<_> = launched.into_iter().map(|it| self.adopt(it, children)).collect();
-        adopted.into_iter().collect::<Result<()>>()?;
+        self.adopt(launched, hires, children)?;
 
-        let peers: Vec<_> = children.iter().map(|child| child.peer.clone()).collect();
+        let peers: Vec<_> = children
+            .iter()
+            .zip(hires)
+            .map(|(it, hire)| (it.peer.clone(), hire.role.as_deref()))
+            .collect();
         let mut state = self.prepare(&peers, deadline)?;
-        if let Some(dead) = peers.iter().find(|peer| !peer.is_alive()) {
+        if let Some((dead, _)) = peers.iter().find(|(peer, _)| !peer.is_alive()) {
             return Err(dead.refusal().during("it did not stay up").with_kind(ErrorKind::Launch));
         }
-        for (child, &(id, post)) in children.iter().zip(hires) {
-            // Only a shutdown abolishes a vacant post, and `prepare` has checked for that.
-            state.keeper.joined(post, id, Instant::now());
+        for (child, Hire { id, post, role }) in children.iter().zip(hires) {
+            // Replacements are recruited one at a time.
+            if !state.keeper.joined(*post, *id, Instant::now()) {
+                return Err(abolished());
+            }
+            state.roles.extend(role.clone().map(|role| (*post, role)));
             child.has_joined.store(true, Relaxed);
         }
-        state.update_pools();
-        peers.into_iter().for_each(|peer| state.announce(&Membership::Joined(Worker(peer))));
+        self.publish(&state, Vec::new());
+        peers.into_iter().for_each(|(peer, _)| state.announce(&Membership::Joined(Worker(peer))));
         Ok(())
     }
 
-    fn settings_for(&self, id: WorkerId, post: Post) -> WorkerSettings {
+    fn settings_for(&self, &Hire { id, post, ref role }: &Hire) -> WorkerSettings {
         let cpus = &self.plan.cpus;
         let nth = (post.0.get() - WorkerId::LEADER.get() - 1) as usize;
-        WorkerSettings {
+        let mut settings = WorkerSettings {
             id,
+            post,
             name: self.plan.command.short_name(id),
             cpu: nth.checked_rem(cpus.len()).map(|at| cpus[at]),
             init_jobs: self.plan.init_jobs.len(),
             ..self.plan.settings.clone()
+        };
+        if let Some(role) = role {
+            (settings.cpu, settings.rules.threads) = (role.cpu, 1);
+            (settings.recycle_after, settings.recycle_above) = (None, None);
         }
+        settings
     }
 
-    /// Puts a process under watch. From here on its end is the monitor's business.
-    fn adopt(&self, launched: Launched, children: &mut Vec<Arc<Child>>) -> Result<()> {
-        let (id, me) = (launched.id, self.me.clone());
-        let on_retirement = move || me.upgrade().into_iter().for_each(|it| it.retired(id));
-        let child = Child::new(&self.node, launched, on_retirement);
+    /// Announces processes and puts them under watch. From here on their ends are the monitor's
+    /// business.
+    fn adopt(
+        &self,
+        launched: Vec<Launched>,
+        hires: &[Hire],
+        children: &mut Vec<Arc<Child>>,
+    ) -> Result<()> {
         let mut state = self.state();
-        let is_closing = state.is_closing;
-        state.children.insert(id, child.clone());
-        drop(state);
-        let watched = self.output.add(id, &child.pipes).and_then(|()| self.monitor.watch(&child));
-        if let Err(cause) = watched {
-            self.ended(&child);
-            return Err(cannot("watch a worker", cause).on_worker(id));
+        for ((launched, hire), serial) in
+            launched.into_iter().zip(hires).zip(self.node.next_serial()..)
+        {
+            let (id, me) = (launched.id, self.me.clone());
+            let on_retirement = move || me.upgrade().into_iter().for_each(|it| it.retired(id));
+            let child = Child::new(&self.node, launched, (hire.post, serial), on_retirement);
+            state.children.insert(id, child.clone());
+            children.push(child);
         }
-        children.push(child);
-        if is_closing { Err(shut_down()) } else { Ok(()) }
+        self.node.introduce(&children.iter().map(|child| child.peer.clone()).collect::<Vec<_>>());
+        let mut outcome = if state.is_closing { Err(shut_down()) } else { Ok(()) };
+        drop(state);
+        for child in children {
+            let id = child.peer.id;
+            if let Err(cause) =
+                self.output.add(id, &child.pipes).and_then(|()| self.monitor.watch(child))
+            {
+                self.ended(child);
+                outcome = Err(cannot("watch a worker", cause).on_worker(id));
+            }
+        }
+        outcome
     }
 
     /// Runs the init jobs and the replays on new workers. It returns holding the lock, so that no
     /// replay can be added before they join.
     pub(super) fn prepare(
         &self,
-        peers: &[Arc<Peer>],
+        workers: &[(Arc<Peer>, Option<&Role>)],
         deadline: Option<Instant>,
     ) -> Result<MutexGuard<'_, State>> {
-        let on_each_thread = (0..self.node.rules.threads).flat_map(|_| &self.plan.init_jobs);
-        run_on_all(peers, on_each_thread, deadline)?;
+        let is_eager = self.plan.settings.topology == Topology::AllToAllEager;
+        let linking = is_eager.then(|| link_to_elders::job().into_request()).transpose()?;
+        let first_jobs = workers.iter().flat_map(|(peer, role)| {
+            let threads = if role.is_some() { 1 } else { self.node.rules.threads };
+            let on_each_thread = (0..threads).flat_map(|_| &self.plan.init_jobs);
+            let of_role = role.iter().flat_map(|role| role.init_jobs.iter());
+            on_each_thread.chain(&linking).chain(of_role).map(move |request| (peer, request))
+        });
+        run_all(first_jobs, deadline)?;
+        let peers = workers.iter().map(|(peer, _)| peer);
         let mut next_replay = 0;
         loop {
             let state = self.state();
@@ -151,12 +217,15 @@ impl Supervisor {
             let replays: Vec<_> =
                 state.replays.range(next_replay..).map(|it| it.1.clone()).collect();
             if replays.is_empty() {
-                peers.iter().for_each(|peer| peer.forget_answers());
+                peers.for_each(|peer| peer.forget_answers());
                 return Ok(state);
             }
             next_replay = state.next_replay;
             drop(state);
-            run_on_all(peers, replays.iter().map(Arc::as_ref), deadline)?;
+            run_all(
+                peers.clone().flat_map(|peer| replays.iter().map(move |it| (peer, &**it))),
+                deadline,
+            )?;
         }
     }
 
@@ -170,14 +239,14 @@ impl Supervisor {
         let timeout_only =
             |it: &Options| Box::new(Options { timeout: it.timeout, ..Options::default() });
         let options = options.as_deref().map(timeout_only);
-        let replay =
-            payload.try_clone().map(|payload| Arc::new(Request { task, payload, options }));
+        let replay = Arc::new(Request { task, payload: payload.share(), options });
 
         let mut state = self.state();
         let serial = state.next_replay;
         state.next_replay += 1;
-        state.replays.extend(replay.map(|replay| (serial, replay)));
-        let workers: Vec<_> = state.staff(None).0.into_iter().map(Worker).collect();
+        state.replays.insert(serial, replay);
+        let workers: Vec<_> =
+            self.node.staff(&Selection::Shared).0.into_iter().map(Worker).collect();
         drop(state);
         let results: Vec<_> =
             job.send(&workers, flag::SETUP).into_iter().map(Pending::wait).collect();
@@ -188,17 +257,18 @@ impl Supervisor {
     }
 }
 
-fn run_on_all<'a>(
-    peers: &[Arc<Peer>],
-    requests: impl Iterator<Item = &'a Request>,
+fn abolished() -> Error {
+    Error::new(ErrorKind::Closed, "its pipeline has ended")
+}
+
+fn run_all<'a>(
+    jobs: impl Iterator<Item = (&'a Arc<Peer>, &'a Request)>,
     deadline: Option<Instant>,
 ) -> Result<()> {
     let mut sent = Vec::new();
-    for request in requests {
-        for peer in peers {
-            let claim = Worker(peer.clone()).send(request, flag::SETUP).map_err(not_prepared)?;
-            sent.push((peer.id, request.task, Pending::new(request.task, |_| Ok(()), claim)));
-        }
+    for (peer, request) in jobs {
+        let claim = Worker(peer.clone()).send(request, flag::SETUP).map_err(not_prepared)?;
+        sent.push((peer.id, request.task, Pending::new(request.task, |_| Ok(()), claim)));
     }
     sent.into_iter().try_for_each(|(worker, task, mut pending)| {
         let left =

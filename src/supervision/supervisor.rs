@@ -1,19 +1,22 @@
 //! A cluster's membership, and what happens when it changes.
 
 use std::collections::BTreeMap;
+use std::hash::{BuildHasher, RandomState};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, Weak, mpsc};
 use std::time::{Duration, Instant};
 
 use ringleader_shm::lock;
 
 use super::child::{Child, Monitor};
-use super::keeper::{Keeper, Post};
+use super::keeper::Keeper;
 use super::output::{Destination, Relay};
 use super::poller::Flag;
 use crate::launch::{Command, WorkerSettings};
-use crate::node::{Node, Peer, cannot, shut_down};
+use crate::node::{Identity, News, Node, Selection, cannot, shut_down};
 use crate::protocol::identity::Agreement;
-use crate::scheduler::{Dispatcher, Outlook};
+use crate::protocol::{Card, Post};
+use crate::wiring::HOOKS;
+
 use crate::task::Request;
 use crate::{Error, ErrorKind, Pool, Result, Worker, WorkerId};
 
@@ -41,6 +44,18 @@ pub(crate) struct Plan {
     pub replaces_the_dead: bool,
 }
 
+/// What sets the holders of a pipeline's post apart. They have one thread, and join no pool.
+pub(crate) struct Role {
+    pub cpu: Option<usize>,
+    pub init_jobs: Arc<[Request]>,
+}
+
+/// Something that keeps workers busy by itself.
+pub(crate) trait Lodger: Send + Sync {
+    /// The cluster is shutting down. Returns whether it has finished what it had accepted.
+    fn wind_down(&self) -> bool;
+}
+
 pub(crate) struct Supervisor {
     pub node: Arc<Node>,
     pub(super) plan: Plan,
@@ -63,41 +78,19 @@ pub(super) struct State {
     pub next_id: u64,
     pub launches: usize,
     pub is_closing: bool,
-    /// The executor in the leader, of a cluster that was started with no workers.
-    pub local: Option<Arc<Peer>>,
+    /// Whether the executor of a cluster that was started with no workers is running.
+    pub has_local_executor: bool,
+    pub roles: BTreeMap<Post, Arc<Role>>,
+    pub lodgers: Vec<Weak<dyn Lodger>>,
     /// Jobs that every new worker runs, by a serial number.
     pub replays: BTreeMap<u64, Arc<Request>>,
     pub next_replay: u64,
-    /// Each with its posts, or `None` for all.
-    pools: Vec<(Weak<Dispatcher>, Option<Vec<Post>>)>,
     pub subscribers: Vec<mpsc::Sender<Membership>>,
 }
 
 impl State {
     pub fn announce(&mut self, change: &Membership) {
         self.subscribers.retain(|subscriber| subscriber.send(change.clone()).is_ok());
-    }
-
-    pub fn staff(&self, posts: Option<&[Post]>) -> (Vec<Arc<Peer>>, Outlook) {
-        if self.is_closing {
-            return (Vec::new(), Outlook::Hopeless(shut_down()));
-        }
-        let (mut holders, outlook) = self.keeper.staff(posts);
-        holders.sort_unstable();
-        let peers = holders.iter().filter_map(|id| Some(self.children.get(id)?.peer.clone()));
-        match (&self.local, &outlook) {
-            (Some(local), Outlook::Fixed) if posts.is_none() => (vec![local.clone()], outlook),
-            _ => (peers.collect(), outlook),
-        }
-    }
-
-    /// Tells every pool who its workers are now.
-    pub fn update_pools(&mut self) {
-        self.pools.retain(|(pool, _)| pool.strong_count() > 0);
-        for (pool, posts) in &self.pools {
-            let (peers, outlook) = self.staff(posts.as_deref());
-            pool.upgrade().into_iter().for_each(|it| it.set_workers(&peers, outlook.clone()));
-        }
     }
 
     /// The post of a worker that a user has named.
@@ -120,7 +113,12 @@ impl State {
 impl Supervisor {
     /// Starts the threads, but no worker. It must be [shut down](Self::shut_down).
     pub fn start(plan: Plan, output: Destination) -> Result<Arc<Self>> {
-        let node = Node::new(WorkerId::LEADER, plan.settings.rules)?;
+        let identity = Identity {
+            cluster: [0, 1].map(|half| RandomState::new().hash_one(half)),
+            card: Card::of_leader(std::process::id(), crate::heap::get()?.key()),
+            topology: plan.settings.topology.clone(),
+        };
+        let node = Node::new(identity, plan.settings.rules, HOOKS)?;
         let failed = |cause| cannot("set up the cluster", cause);
         let (monitor, abort) = (Monitor::new().map_err(failed)?, Flag::new().map_err(failed)?);
         let output = Relay::start(output).map_err(failed)?;
@@ -134,10 +132,12 @@ impl Supervisor {
             next_id: WorkerId::LEADER.get() + 1,
             launches: 0,
             is_closing: false,
-            local: None,
+            has_local_executor: false,
+            roles: BTreeMap::new(),
+            lodgers: Vec::new(),
             replays: BTreeMap::new(),
             next_replay: 0,
-            pools: Vec::new(),
+
             subscribers: Vec::new(),
         };
         let supervisor = Arc::new_cyclic(|me| Self {
@@ -163,11 +163,22 @@ impl Supervisor {
         lock(&self.state)
     }
 
-    /// The living worker processes, by id.
+    /// Tells every member, this one too, `news` and how the posts have changed.
+    pub(super) fn publish(&self, state: &State, mut news: Vec<News>) {
+        let mut known = self.node.posts().0;
+        for (post, standing) in state.keeper.standings() {
+            if known.remove(&post).is_none_or(|known| known.0 != standing) {
+                news.push(News::Post(post, Some((standing, !state.roles.contains_key(&post)))));
+            }
+        }
+        news.extend(known.into_keys().map(|post| News::Post(post, None)));
+        self.node.publish(news);
+    }
+
+    /// The living worker processes that are not a pipeline's, by id.
     pub fn workers(&self) -> Vec<Worker> {
-        let (peers, _) = self.state().staff(None);
-        let is_worker = |peer: &Arc<Peer>| peer.is_alive() && peer.id != WorkerId::LEADER;
-        peers.into_iter().filter(is_worker).map(Worker).collect()
+        let peers = self.node.staff(&Selection::Shared).0.into_iter();
+        peers.filter(|peer| peer.is_alive() && !peer.is_self()).map(Worker).collect()
     }
 
     pub fn worker(&self, id: WorkerId) -> Result<Worker> {
@@ -175,17 +186,17 @@ impl Supervisor {
         state.find(id).map(|_| Worker(state.children[&id].peer.clone()))
     }
 
-    /// A pool of some workers and their replacements, or of all.
-    pub fn pool(&self, only: Option<&[WorkerId]>) -> Result<Pool> {
+    /// A pool of some workers and their replacements.
+    pub fn pool_of(&self, workers: &[WorkerId]) -> Result<Pool> {
+        let state = self.state();
+        let posts = workers.iter().map(|&id| state.find(id)).collect::<Result<_>>()?;
+        Ok(Pool::of_posts(&self.node, Selection::Only(posts)))
+    }
+
+    pub fn add_lodger(&self, lodger: Weak<dyn Lodger>) {
         let mut state = self.state();
-        let posts =
-            only.map(|ids| ids.iter().map(|&id| state.find(id)).collect::<Result<Vec<_>>>());
-        let (posts, pool) = (posts.transpose()?, Dispatcher::new(&self.node));
-        let (peers, outlook) = state.staff(posts.as_deref());
-        pool.set_workers(&peers, outlook);
-        state.pools.retain(|(pool, _)| pool.strong_count() > 0);
-        state.pools.push((Arc::downgrade(&pool), posts));
-        Ok(Pool(pool))
+        state.lodgers.retain(|it| it.strong_count() > 0);
+        state.lodgers.push(lodger);
     }
 
     pub fn subscribe(&self) -> mpsc::Receiver<Membership> {
@@ -204,7 +215,7 @@ impl Supervisor {
     pub(super) fn retired(&self, worker: WorkerId) {
         let mut state = self.state();
         let order = state.keeper.retired(worker);
-        state.update_pools();
+        self.publish(&state, Vec::new());
         self.fill(order, &mut state);
     }
 
@@ -216,7 +227,10 @@ impl Supervisor {
             && (exited_well || last_days.error.kind() == ErrorKind::Closed);
         let order = state.keeper.died(id, &last_days, Instant::now());
         state.children.remove(&id);
-        state.update_pools();
+        let left =
+            Error::new(ErrorKind::Closed, "the worker has left").with_exit_of(&last_days.error);
+        let why = if has_left { left.on_worker(id) } else { last_days.error.clone() };
+        self.publish(&state, vec![News::Ended(id, why)]);
         if child.has_joined() {
             state.announce(&match has_left {
                 true => Membership::Left(id),

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ringleader_shm::frame::{Attachment, Payload};
+use ringleader_shm::frame::Payload;
 use smallbox::space::S8;
 use smallbox::{SmallBox, smallbox};
 
@@ -55,7 +55,7 @@ impl Request {
 
     /// Refuses a payload that can be delivered only once.
     pub fn check_repeatable(&self, because: &str) -> Result<()> {
-        if self.payload.attachments().iter().any(|it| matches!(it, Attachment::Exclusive(_))) {
+        if self.payload.is_exclusive() {
             let why = format!("a `BufferMut` moves only once, so {because}");
             return Err(Error::invalid(why).in_task(self.task.name()));
         }

@@ -12,6 +12,11 @@ use crate::{Result, hash};
 /// Decodes a job's arguments, runs the function and encodes its result into an empty payload.
 pub type Run = fn(&mut Payload, &mut Payload) -> Result<()>;
 
+/// Like [`Run`], with a payload for each element of a result that is an `Option` or a `Vec`.
+pub type Scatter = fn(&mut Payload, &mut Vec<Payload>) -> Result<()>;
+/// Makes an argument that is a `Vec` or a pair out of a payload for each element.
+pub type Gather = fn(Vec<Payload>) -> Result<Payload>;
+
 /// What `#[task]` records about a function.
 pub struct Task {
     name: fn() -> &'static str,
@@ -20,6 +25,8 @@ pub struct Task {
     /// The types that travel, as spelled but without their module paths.
     signature: &'static str,
     pub(crate) run: Run,
+    pub(crate) scatter: Option<Scatter>,
+    pub(crate) gather: Option<Gather>,
     /// Zero until the registry is built.
     id: AtomicU64,
 }
@@ -37,7 +44,12 @@ impl Task {
         signature: &'static str,
         run: Run,
     ) -> Self {
-        Self { name, place, signature, run, id: AtomicU64::new(0) }
+        Self { name, place, signature, run, scatter: None, gather: None, id: AtomicU64::new(0) }
+    }
+
+    /// Adds what it needs to be a stage that filters, fans out or joins.
+    pub const fn staged(self, scatter: Scatter, gather: Option<Gather>) -> Self {
+        Self { scatter: Some(scatter), gather, ..self }
     }
 
     pub(crate) fn name(&self) -> &'static str {

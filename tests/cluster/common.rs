@@ -199,3 +199,36 @@ pub fn started<T>(
 pub fn descriptors() -> Vec<PathBuf> {
     std::fs::read_dir("/proc/self/fd").unwrap().map(|entry| entry.unwrap().path()).collect()
 }
+
+/// The bytes of this process's blocks that anyone holds. A reference or a channel holds a block of
+/// the process that made it.
+#[task]
+pub fn held() -> ringleader::Result<usize> {
+    Ok(ringleader::heap_usage()?.held)
+}
+
+/// How many links a process has mapped.
+pub fn links_of(pid: u32) -> usize {
+    std::fs::read_to_string(format!("/proc/{pid}/maps")).unwrap().matches("ringleader-link").count()
+}
+
+pub fn all_workers<const N: usize>(builder: ClusterBuilder) -> (Cluster, [Worker; N]) {
+    let cluster = builder.workers(N).start().unwrap();
+    let workers = cluster.workers().try_into().unwrap();
+    (cluster, workers)
+}
+
+pub fn workers<const N: usize>() -> (Cluster, [Worker; N]) {
+    all_workers(builder(N))
+}
+
+/// The same numbers on every run.
+pub struct Dice(pub u64);
+
+impl Dice {
+    pub fn below(&mut self, end: usize) -> usize {
+        self.0 =
+            self.0.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
+        (self.0 >> 33) as usize % end
+    }
+}

@@ -7,6 +7,12 @@ use super::janitor::Janitor;
 use super::ledger::{Card, Hold};
 use super::{Heap, Segment};
 use crate::roster::Seat;
+use crate::{Error, Result};
+
+#[cold]
+pub fn too_many_holders() -> Error {
+    Error::Exhausted("a segment's blocks have too many holders".into())
+}
 
 pub struct Block {
     pub segment: Arc<Segment>,
@@ -16,6 +22,8 @@ pub struct Block {
 enum Claim {
     Made(Arc<Heap>, Lot),
     Received(Arc<Inbox>, Hold),
+    /// Under the process's own key.
+    Traced(Arc<Heap>, Hold),
 }
 
 /// What one link has delivered to this process is held under a key of its own. A sender that is
@@ -35,10 +43,17 @@ impl Block {
         Self { segment, claim: Claim::Received(inbox, hold) }
     }
 
+    /// A new hold of this process on the same block.
+    pub(super) fn trace(&self, heap: &Arc<Heap>) -> Result<Self> {
+        let hold =
+            self.segment.ledger.grant_traced(self.card(), heap.key).ok_or_else(too_many_holders)?;
+        Ok(Self { segment: self.segment.clone(), claim: Claim::Traced(heap.clone(), hold) })
+    }
+
     pub fn card(&self) -> Card {
         match &self.claim {
             Claim::Made(_, lot) => lot.card,
-            Claim::Received(_, hold) => hold.card,
+            Claim::Received(_, hold) | Claim::Traced(_, hold) => hold.card,
         }
     }
 }
@@ -48,6 +63,7 @@ impl Drop for Block {
         let (heap, hold) = match &self.claim {
             Claim::Made(heap, lot) => return heap.free(*lot),
             Claim::Received(inbox, hold) => (&inbox.heap, *hold),
+            Claim::Traced(heap, hold) => (heap, *hold),
         };
         let is_orphan = || !heap.roster.is_alive(self.segment.id.maker);
         // Asked first: a maker that dies after the release may have reused the block's bytes.

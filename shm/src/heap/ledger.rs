@@ -6,8 +6,10 @@
 //! Only a process that holds a block can give a hold on it. It raises the receiver's count, then
 //! the version, and may then release its own hold. A scan could read the receiver's cell before
 //! the raise and the sender's after the release; it then sees the version change, and calls the
-//! block held. Cells of dead holders count for nothing, and can be taken over.
+//! block held. Cells of dead holders count for nothing, and can be taken over, unless they are
+//! *traced*: those stay until someone has asked who died.
 
+use std::ops::Range;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
 use crate::ring::LINE;
@@ -27,8 +29,10 @@ const VERSION: usize = 0;
 const PLACE: usize = 1;
 const FIRST_CELL: usize = 2;
 
-/// A cell is a holder (32 bits), a card (20) and a count (12). A full count takes a second cell.
-const COUNT: u64 = (1 << 12) - 1;
+/// A cell is a holder (32 bits), a card (20), this flag and a count (11).
+const TRACED: u64 = 1 << 11;
+/// A full count takes a second cell.
+const COUNT: u64 = TRACED - 1;
 
 /// The number of a block within its segment.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -92,6 +96,7 @@ impl Ledger {
     /// The maker notes a new block on a card that nobody holds.
     pub fn issue(&self, card: Card, start: u32, len: u32) {
         let at = Self::start_of(card);
+        self.take_traces(card, drop);
         self.words[at + VERSION].store(0, Relaxed);
         self.words[at + PLACE].store(u64::from(start) << 32 | u64::from(len), Relaxed);
         if self.words[CARDS_ISSUED].load(Relaxed) <= card.0.into() {
@@ -114,11 +119,21 @@ impl Ledger {
     /// Gives `holder` a hold on a block that the caller holds. `None` if no cell is free.
     #[inline]
     pub fn grant(&self, card: Card, holder: Key) -> Option<Hold> {
-        let tag = tag(holder, card);
+        self.count(card, holder, 0)
+    }
+
+    /// Like [`Self::grant`], for a hold that leaves a [trace](Self::take_traces) if its holder dies.
+    pub fn grant_traced(&self, card: Card, holder: Key) -> Option<Hold> {
+        self.count(card, holder, TRACED)
+    }
+
+    #[inline]
+    fn count(&self, card: Card, holder: Key, flag: u64) -> Option<Hold> {
+        let tag = tag(holder, card) | flag;
         let raise = |cell: u64| match cell & COUNT {
             0 => Some(tag | 1),
             count if cell & !COUNT == tag => (count < COUNT).then_some(cell + 1),
-            _ => (!self.is_alive(cell)).then_some(tag | 1),
+            _ => (cell & TRACED == 0 && !self.is_alive(cell)).then_some(tag | 1),
         };
         let own_cells = LINE - FIRST_CELL;
         let nth = (0..own_cells + self.spill_cells()).find(|&nth| {
@@ -143,7 +158,7 @@ impl Ledger {
 
     #[inline]
     fn cell_counts(cell: u64, hold: Hold) -> bool {
-        cell & !COUNT == tag(hold.holder, hold.card) && cell & COUNT > 0
+        cell & !(TRACED | COUNT) == tag(hold.holder, hold.card) && cell & COUNT > 0
     }
 
     /// Ends a hold.
@@ -158,20 +173,74 @@ impl Ledger {
     /// Whether anyone may hold the block. Once false, it stays so until the maker grants again.
     #[inline]
     pub fn is_held(&self, card: Card) -> bool {
+        self.scan(card, |mut cells| cells.any(|(_, cell)| self.is_alive(cell))).unwrap_or(true)
+    }
+
+    /// Whether there is exactly one hold on the block, not counting those that wait in links which
+    /// are closed.
+    pub fn has_one_hold(&self, card: Card) -> bool {
+        let can_be_used = |&cell: &u64| {
+            self.is_alive(cell) && holder_of(cell).is_some_and(|it| !self.roster.is_closed(it))
+        };
+        let add_up = |cells: Cells<'_>| {
+            cells.map(|(_, cell)| cell).filter(can_be_used).map(|cell| cell & COUNT).sum::<u64>()
+        };
+        self.scan(card, add_up) == Some(1)
+    }
+
+    /// Names the holders that died with a traced hold on the block, and forgets them.
+    #[inline]
+    pub fn take_traces(&self, card: Card, mut found: impl FnMut(Key)) {
+        self.scan(card, |cells| {
+            for (word, cell) in cells.filter(|&(_, cell)| cell & TRACED != 0) {
+                // A holder that released its hold and then died has changed the cell.
+                if !self.is_alive(cell) && word.compare_exchange(cell, 0, Relaxed, Relaxed).is_ok()
+                {
+                    holder_of(cell).into_iter().for_each(&mut found);
+                }
+            }
+        });
+    }
+
+    /// Looks at the cells that count for `card`. `None` if a hold was granted meanwhile.
+    #[inline]
+    fn scan<R>(&self, card: Card, look: impl FnOnce(Cells<'_>) -> R) -> Option<R> {
         let version = &self.words[Self::start_of(card) + VERSION];
         // Acquire: [granted]
         let before = version.load(Acquire);
         let cells = LINE - FIRST_CELL + (before as u32 as usize).min(self.spill_cells());
-        let found = (0..cells).any(|nth| {
-            // Acquire: [released]
-            let cell = self.words[self.cell_of(card, nth)].load(Acquire);
-            cell & COUNT > 0 && cell as u32 >> 12 == card.0 && self.is_alive(cell)
-        });
-        found || version.load(Relaxed) != before
+        let seen = look(Cells { ledger: self, card, left: 0..cells });
+        (version.load(Relaxed) == before).then_some(seen)
     }
 
     #[inline]
     fn is_alive(&self, cell: u64) -> bool {
-        Key::from_word(cell >> 32).is_some_and(|holder| self.roster.is_alive(holder))
+        holder_of(cell).is_some_and(|holder| self.roster.is_alive(holder))
+    }
+}
+
+#[inline]
+fn holder_of(cell: u64) -> Option<Key> {
+    Key::from_word(cell >> 32)
+}
+
+/// The cells that count for one card, each with what it held when it was read.
+struct Cells<'a> {
+    ledger: &'a Ledger,
+    card: Card,
+    left: Range<usize>,
+}
+
+impl<'a> Iterator for Cells<'a> {
+    type Item = (&'a AtomicU64, u64);
+
+    #[inline]
+    fn next(&mut self) -> Option<Self::Item> {
+        self.left.find_map(|nth| {
+            let word = &self.ledger.words[self.ledger.cell_of(self.card, nth)];
+            // Acquire: [released]
+            let cell = word.load(Acquire);
+            (cell & COUNT > 0 && cell as u32 >> 12 == self.card.0).then_some((word, cell))
+        })
     }
 }

@@ -12,17 +12,19 @@ mod imports;
 mod janitor;
 pub mod ledger;
 mod segment;
+mod token;
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use allocator::{Allocator, Lot};
-pub(crate) use block::{Block, Inbox};
+pub(crate) use block::{Block, Inbox, too_many_holders};
 pub(crate) use bytes::Span;
 pub use bytes::{Bytes, BytesMut};
 use imports::Imports;
 use janitor::{Janitor, NEGLIGIBLE};
 pub(crate) use segment::{Segment, SegmentId};
+pub use token::Token;
 
 use crate::roster::{Key, Roster, SEATS, Seat};
 use crate::sync::{Atomics, lock};
@@ -41,6 +43,7 @@ pub struct Heap {
     allocator: Mutex<Allocator>,
     imports: Imports,
     janitor: Janitor,
+    last_handle_hook: OnceLock<fn(&[u8])>,
 }
 
 /// How much of a heap's memory is in what state.
@@ -79,6 +82,7 @@ impl Heap {
             roster_file,
             _seat: seat,
             janitor: Janitor::default(),
+            last_handle_hook: OnceLock::new(),
         })
     }
 
@@ -95,6 +99,11 @@ impl Heap {
     /// A new key that lives no longer than this process.
     pub fn admit(&self) -> Result<Seat> {
         self.roster.admit(Some(self.key))
+    }
+
+    /// The table of who is alive.
+    pub fn roster(&self) -> &Roster {
+        &self.roster
     }
 
     /// Frees, in the background, what processes that have lost their seats held and made.
@@ -162,7 +171,7 @@ impl Heap {
             return Err(Error::malformed(format!("a segment claims to have {len} bytes")));
         }
         self.imports.add(id, len, MemoryFile::adopt(fd, Segment::file_len(len))?);
-        // Workers are not told of deaths, so this is when they let go of old segments.
+        // Its maker may have died before this process had anything of it to let go of.
         if self.imports.has_orphans() {
             Janitor::summon(self);
         }

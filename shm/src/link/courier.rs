@@ -3,37 +3,48 @@
 //! A segment's memfd goes over the link's socket before the first frame that names the segment,
 //! so the receiver never has to wait for it.
 
-use std::collections::BTreeSet;
-use std::os::fd::AsFd;
+use std::collections::{BTreeSet, VecDeque};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
 use crate::frame::Attachment;
 use crate::heap::ledger::{Card, Hold};
-use crate::heap::{Block, Bytes, BytesMut, Heap, Inbox, Segment, SegmentId, Span};
+use crate::heap::{
+    Block, Bytes, BytesMut, Heap, Inbox, Segment, SegmentId, Span, Token, too_many_holders,
+};
 use crate::roster::Key;
 use crate::sys::Socket;
 use crate::{Error, Result};
 
-/// A segment; the attachment's type, card and cell; an offset; a length.
+/// For a block: its segment; the attachment's type, card and cell; an offset; a length.
 pub type Descriptor = [u64; 4];
 
 const SHARED: u64 = 1;
 const EXCLUSIVE: u64 = 2;
+const TOKEN: u64 = 3;
+const FILE: u64 = 4;
+const TAG: u64 = 5;
+const TAKEN: u64 = 6;
 /// Beside the type: the segment's memfd waits in the socket.
 const INTRODUCED: u64 = 0x80;
 
 /// A hold counted for the peer. Unless it is delivered, dropping it takes the hold back.
-pub struct Grant(Option<(Arc<Segment>, Hold)>);
+#[derive(Default)]
+pub struct Grant {
+    hold: Option<(Arc<Segment>, Hold)>,
+    /// Dropped after the hold, so that a token's owner hears if that was the last.
+    token: Option<Token>,
+}
 
 impl Grant {
     pub fn delivered(mut self) {
-        self.0 = None;
+        self.hold = None;
     }
 }
 
 impl Drop for Grant {
     fn drop(&mut self) {
-        if let Some((segment, hold)) = &self.0 {
+        if let Some((segment, hold)) = &self.hold {
             segment.ledger.release(*hold);
         }
     }
@@ -46,11 +57,22 @@ pub struct Courier {
     peer_inbox: Key,
     /// The segments that the peer has, besides its own.
     known: BTreeSet<SegmentId>,
+    files_sent: u64,
+    /// Read from the socket ahead of their frames, by their numbers.
+    files: VecDeque<(u64, OwnedFd)>,
+}
+
+/// A token that was counted for this end, and has not been accepted, never will be.
+impl Drop for Courier {
+    fn drop(&mut self) {
+        self.inbox.seat.close();
+    }
 }
 
 impl Courier {
     pub fn new(socket: Socket, inbox: Inbox, peer: Key, peer_inbox: Key) -> Self {
-        Self { socket, inbox: Arc::new(inbox), peer, peer_inbox, known: BTreeSet::new() }
+        let (inbox, known, files) = (Arc::new(inbox), BTreeSet::new(), VecDeque::new());
+        Self { socket, inbox, peer, peer_inbox, known, files_sent: 0, files }
     }
 
     pub fn heap(&self) -> &Arc<Heap> {
@@ -61,7 +83,18 @@ impl Courier {
         match attachment {
             Attachment::Shared(bytes) => self.grant_bytes(bytes),
             Attachment::Exclusive(bytes) => self.grant(bytes.span(), EXCLUSIVE),
-            Attachment::Taken => Err(Error::malformed("an attachment was already taken")),
+            Attachment::Token(token) => {
+                let (descriptor, mut grant) = self.grant_in_place(token.span(), TOKEN)?;
+                grant.token = Some(token.clone());
+                Ok((descriptor, grant))
+            }
+            Attachment::File(file) => {
+                self.files_sent += 1;
+                self.pass([0, self.files_sent], file.as_fd())?;
+                Ok(([self.files_sent, FILE, 0, 0], Grant::default()))
+            }
+            &Attachment::Tag([a, b, c]) => Ok(([a, TAG, b, c], Grant::default())),
+            Attachment::Taken => Ok(([0, TAKEN, 0, 0], Grant::default())),
         }
     }
 
@@ -83,26 +116,31 @@ impl Courier {
             self.introduce(segment)?;
             kind |= INTRODUCED;
         }
-        let Some(hold) = segment.ledger.grant(span.block.card(), self.peer_inbox) else {
-            return Err(Error::Exhausted("a segment's blocks have too many holders".into()));
-        };
+        let hold = segment
+            .ledger
+            .grant(span.block.card(), self.peer_inbox)
+            .ok_or_else(too_many_holders)?;
         let place = u64::from(hold.cell) << 32 | u64::from(hold.card.0) << 8 | kind;
         let descriptor = [segment.id.word(), place, span.offset as u64, span.len as u64];
-        Ok((descriptor, Grant(Some((segment.clone(), hold)))))
+        Ok((descriptor, Grant { hold: Some((segment.clone(), hold)), token: None }))
     }
 
     #[cold]
     fn introduce(&mut self, segment: &Segment) -> Result<()> {
         let file = segment.file().ok_or(Error::Exhausted("the segment is closed".into()))?;
-        let words = [segment.id.word(), segment.len as u64];
-        match self.socket.send(bytemuck::cast_slice(&words), &[file.as_fd()]) {
+        self.pass([segment.id.word(), segment.len as u64], file.as_fd())?;
+        self.note_known(segment.id);
+        Ok(())
+    }
+
+    fn pass(&self, words: [u64; 2], file: BorrowedFd<'_>) -> Result<()> {
+        match self.socket.send(bytemuck::cast_slice(&words), &[file]) {
             // A dead peer is its supervisor's to report, with the cause.
             Err(cause) if !matches!(cause.raw_os_error(), Some(libc::EPIPE | libc::ECONNRESET)) => {
-                return Err(Error::denied("pass shared memory to a peer", cause));
+                Err(Error::denied("pass shared memory to a peer", cause))
             }
-            _ => self.note_known(segment.id),
+            _ => Ok(()),
         }
-        Ok(())
     }
 
     fn note_known(&mut self, id: SegmentId) {
@@ -114,6 +152,31 @@ impl Courier {
 
     /// Takes over the hold that `descriptor` describes.
     pub fn accept(&mut self, descriptor: Descriptor) -> Result<Attachment> {
+        match descriptor {
+            [number, FILE, ..] => self.accept_file(number).map(Attachment::File),
+            [a, TAG, b, c] => Ok(Attachment::Tag([a, b, c])),
+            [_, TAKEN, ..] => Ok(Attachment::Taken),
+            _ => self.accept_block(descriptor),
+        }
+    }
+
+    #[cold]
+    fn accept_file(&mut self, number: u64) -> Result<OwnedFd> {
+        let collected = self.collect_files();
+        // Those before it belong to frames that were never sent, or could not be read.
+        self.files.retain(|file| file.0 >= number);
+        match self
+            .files
+            .front()
+            .is_some_and(|file| file.0 == number)
+            .then(|| self.files.pop_front())
+        {
+            Some(Some((_, file))) => Ok(file),
+            _ => collected.and(Err(Error::malformed("a frame names a file that was not sent"))),
+        }
+    }
+
+    fn accept_block(&mut self, descriptor: Descriptor) -> Result<Attachment> {
         let [segment, place, offset, len] = descriptor;
         let segment = self.find(SegmentId::from_word(segment)?, place & INTRODUCED != 0)?;
         let holder = self.inbox.seat.key();
@@ -129,6 +192,7 @@ impl Courier {
                 // SAFETY: it is mapped for writing, and by the protocol its sender has given it up.
                 Ok(Attachment::Exclusive(unsafe { BytesMut::assume_exclusive(span(true)?) }))
             }
+            TOKEN => Token::new(self.heap(), &span(false)?).map(Attachment::Token),
             kind => Err(Error::malformed(format!("an attachment has the unknown type {kind}"))),
         }
     }
@@ -137,7 +201,7 @@ impl Courier {
         if !introduced && let Some(segment) = self.heap().segment(id)? {
             return Ok(segment);
         }
-        let collected = self.collect_segments();
+        let collected = self.collect_files();
         match self.heap().segment(id)? {
             Some(segment) => Ok(segment),
             None => collected.and(Err(Error::malformed("a frame names an unknown segment"))),
@@ -145,11 +209,15 @@ impl Courier {
     }
 
     #[cold]
-    fn collect_segments(&mut self) -> Result<()> {
+    fn collect_files(&mut self) -> Result<()> {
         let failed = |cause| Error::denied("receive shared memory from a peer", cause);
         while let Some(mut message) = self.socket.receive().map_err(failed)? {
             let words = bytemuck::try_pod_read_unaligned::<[u64; 2]>(&message.bytes);
             let (Ok([id, len]), Some(fd)) = (words, message.descriptors.pop()) else { break };
+            if id == 0 {
+                self.files.push_back((len, fd));
+                continue;
+            }
             let id = SegmentId::from_word(id)?;
             self.heap().import(id, len as usize, fd)?;
             self.note_known(id);

@@ -8,8 +8,8 @@ mod wire;
 
 use courier::{Courier, Grant};
 use outlet::Outlet;
-pub use port::{MAX_EXECUTORS, Note, Port};
-pub use setup::{Endpoint, HalfLink, Introduction};
+pub use port::{NOTE_SLOTS, Note, Port};
+pub use setup::{Endpoint, HalfLink, Introduction, Proposal};
 use wire::Manifest;
 
 use crate::doorbell::{Bell, Due, Urgency};
@@ -47,7 +47,7 @@ impl Link {
         payload: &Payload,
         urgency: Urgency,
     ) -> Result<()> {
-        if let Some(words) = payload.as_plain() {
+        if let Some(words) = payload.as_short() {
             let head = wire::head(header, payload.body().len());
             if self.outlets[lane as usize].try_send([&head, words], urgency, &mut self.due) {
                 return Ok(());
@@ -63,16 +63,19 @@ impl Link {
         payload: &Payload,
         urgency: Urgency,
     ) -> Result<()> {
-        let mut manifest = Manifest::new(payload, &mut self.courier)?;
         let (inline, inline_len) = match payload.place() {
             Ok(_) => (&[][..], 0),
             Err(words) => (words, payload.body().len()),
         };
         let mut head = wire::head(header, inline_len);
+        let outlet = &mut self.outlets[lane as usize];
+        if payload.is_plain() && outlet.try_send([&head, inline], urgency, &mut self.due) {
+            return Ok(());
+        }
+        let mut manifest = Manifest::new(payload, &mut self.courier)?;
         manifest.describe_in(&mut head);
         let grants = std::mem::take(&mut manifest.grants);
         let parts = [&head, manifest.words(), inline];
-        let outlet = &mut self.outlets[lane as usize];
         if outlet.try_send(parts, urgency, &mut self.due) {
             grants.into_iter().for_each(Grant::delivered);
         } else {

@@ -1,21 +1,26 @@
 //! The part of a link that any thread may use without a lock.
 
+use std::os::fd::OwnedFd;
+use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::Lane;
+use super::setup::map_bells;
+use crate::Result;
 use crate::doorbell::{Bells, Due, Sleepers};
 use crate::ring::{LINE, Probe};
 use crate::sync::{AtomicU64, Atomics};
 
-/// The most threads that a process can run one peer's jobs on.
-pub const MAX_EXECUTORS: usize = 64;
+/// The most jobs that a process can be running for one peer, on all threads and at all depths.
+pub const NOTE_SLOTS: usize = 1024;
 
-/// What one side tells the other without frames: its CPU, then a line for each executor thread.
-pub(super) const BOARD_WORDS: usize = (2 + MAX_EXECUTORS) * LINE;
+/// What one side tells the other without frames: its CPU, then two words for each note.
+pub(super) const BOARD_WORDS: usize = NOTES + 2 * NOTE_SLOTS;
+const NOTES: usize = 2 * LINE;
 const CPU: usize = 0;
 const CONDEMNED: u64 = 1 << 63;
 
-/// What an executor thread is running. It outlives the process, for its supervisor to read.
+/// A job that is running. It outlives the process, for its supervisor to read.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Note {
     /// The call. It is above zero and below 2⁶³.
@@ -28,7 +33,8 @@ pub struct Note {
 pub struct Port {
     pub(super) probes: [Probe; 2],
     pub(super) sleepers: [Sleepers; 2],
-    pub(super) peer_bells: Bells,
+    /// Unset until the peer has taken up a [`Proposal`](super::Proposal).
+    pub(super) peer_bells: OnceLock<Bells>,
     pub(super) board: Atomics<AtomicU64>,
     pub(super) peer_board: Atomics<AtomicU64>,
 }
@@ -48,7 +54,21 @@ impl Port {
     /// Rings what [`Link::take_due`](super::Link::take_due) returned.
     #[inline]
     pub fn ring(&self, due: Due) {
-        self.peer_bells.ring_due(due);
+        if let Some(bells) = self.peer_bells.get() {
+            bells.ring_due(due);
+        }
+    }
+
+    /// Completes a link that this end proposed, and makes up for the rings that it had to skip.
+    pub fn learn_bells(&self, file: OwnedFd) -> Result<()> {
+        let bells = map_bells(file)?;
+        self.peer_bells.get_or_init(|| bells).ring_due(Due::ALL);
+        Ok(())
+    }
+
+    /// Whether the peer has its end of the link.
+    pub fn is_taken_up(&self) -> bool {
+        self.peer_bells.get().is_some()
     }
 
     /// Tells the peer which CPU this thread waits on, and says whether the peer last waited there.
@@ -61,37 +81,43 @@ impl Port {
         self.peer_board[CPU].load(Relaxed) == cpu
     }
 
-    /// Notes what executor thread number `executor` starts to run for the peer.
+    /// Notes a job that starts to run for the peer.
     #[inline]
-    pub fn post_note(&self, executor: usize, note: Note) {
-        let at = (2 + executor) * LINE;
+    pub fn post_note(&self, slot: usize, note: Note) {
+        let at = NOTES + 2 * slot;
         // Release: [note] a reader who sees this time also sees that the old call has ended.
         self.board[at + 1].store(note.started, Release);
         // Release: [note]
         self.board[at].store(note.call, Release);
     }
 
+    /// Says that the job's task has returned, so that no more of its time is counted.
+    pub fn stop_clock(&self, slot: usize) {
+        self.board[NOTES + 2 * slot + 1].store(0, Relaxed);
+    }
+
     /// Takes the note down. False if the peer has [condemned](Self::condemn) the call: the process
     /// is about to be killed, and must not start another job.
     #[inline]
     #[must_use]
-    pub fn clear_note(&self, executor: usize) -> bool {
+    pub fn clear_note(&self, slot: usize) -> bool {
         let clear = |call| (call & CONDEMNED == 0).then_some(0);
-        self.board[(2 + executor) * LINE].fetch_update(Relaxed, Relaxed, clear).is_ok()
+        self.board[NOTES + 2 * slot].fetch_update(Relaxed, Relaxed, clear).is_ok()
     }
 
-    /// Which of this process's executor threads has noted `call`.
-    pub fn executor_of(&self, call: u64) -> Option<usize> {
-        let mut lines = self.board[2 * LINE..].chunks(LINE);
-        lines.position(|line| line[0].load(Relaxed) & !CONDEMNED == call)
+    /// The slots and calls that this process has noted.
+    pub fn own_notes(&self) -> impl Iterator<Item = (usize, u64)> {
+        let calls =
+            self.board[NOTES..].iter().step_by(2).map(|call| call.load(Relaxed) & !CONDEMNED);
+        calls.enumerate().filter(|&(_, call)| call != 0)
     }
 
     /// What the peer is running for this process, or was when it died.
     pub fn peer_notes(&self) -> impl Iterator<Item = Note> {
-        self.peer_board[2 * LINE..].chunks(LINE).filter_map(|line| {
+        self.peer_board[NOTES..].chunks(2).filter_map(|note| {
             // Acquire: [note]
-            let (call, started) = (line[0].load(Acquire), line[1].load(Acquire));
-            let is_current = call != 0 && line[0].load(Relaxed) == call;
+            let (call, started) = (note[0].load(Acquire), note[1].load(Acquire));
+            let is_current = call != 0 && note[0].load(Relaxed) == call;
             is_current.then_some(Note { call: call & !CONDEMNED, started })
         })
     }
@@ -99,7 +125,7 @@ impl Port {
     /// If the peer is still running `call`, makes sure that its thread starts nothing else, and
     /// returns true. Killing the peer then cannot hit that thread's next job.
     pub fn condemn(&self, call: u64) -> bool {
-        let mut notes = self.peer_board[2 * LINE..].iter().step_by(LINE);
+        let mut notes = self.peer_board[NOTES..].iter().step_by(2);
         notes.any(|note| note.compare_exchange(call, call | CONDEMNED, Relaxed, Relaxed).is_ok())
     }
 }

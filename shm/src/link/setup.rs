@@ -1,19 +1,19 @@
 //! Lays out a link's memory and joins its two ends.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use super::courier::Courier;
 use super::outlet::Outlet;
 use super::port::{BOARD_WORDS, Port};
 use super::{Lane, Link};
-use crate::Result;
 use crate::doorbell::{Bells, Due, Ringer, Sleepers};
 use crate::heap::{Heap, Inbox};
 use crate::ring::{CONTROL_WORDS, Consumer, LINE, Producer, Ring};
-use crate::roster::Key;
+use crate::roster::{Key, Seat};
 use crate::sync::{AtomicU64, Atomics};
 use crate::sys::{MemoryFile, Socket};
+use crate::{Error, Result};
 
 const BELL_BYTES: usize = Bells::WORDS * 4;
 const RING_WORDS: usize = (128 << 10) / 8;
@@ -55,18 +55,55 @@ impl Endpoint {
     /// Begins a new link. The peer needs the returned file to [accept](Self::accept) it.
     pub fn offer(&self) -> Result<(HalfLink, MemoryFile)> {
         let file = MemoryFile::create("ringleader-link", LINK_BYTES)?;
-        Ok((self.half(&file, 0)?, file))
+        Ok((self.half(&file, 0, self.heap.admit()?)?, file))
     }
 
     /// Begins the other end of an offered link.
     pub fn accept(&self, file: OwnedFd) -> Result<HalfLink> {
-        self.half(&MemoryFile::adopt(file, LINK_BYTES)?, 1)
+        self.half(&MemoryFile::adopt(file, LINK_BYTES)?, 1, self.heap.admit()?)
     }
 
-    fn half(&self, file: &MemoryFile, side: usize) -> Result<HalfLink> {
-        let inbox = Inbox { seat: self.heap.admit()?, heap: self.heap.clone() };
+    /// Makes a link to the process `peer` without waiting for it. Frames can be sent at once, and
+    /// are read when the peer has [taken it up](Self::take_up).
+    pub fn propose(&self, peer: Key) -> Result<((Link, Port), Proposal)> {
+        let failed = |cause| Error::denied("make a link", cause);
+        let (half, rings) = self.offer()?;
+        let (ours, theirs) = Socket::pair().map_err(failed)?;
+        let copy = |file: BorrowedFd<'_>| file.try_clone_to_owned().map_err(failed);
+        let proposal = Proposal {
+            files: [copy(rings.as_fd())?, theirs.into(), copy(self.bell_file())?],
+            proposer_inbox: half.inbox(),
+            seat: self.heap.roster().admit(Some(peer))?,
+        };
+        Ok((half.complete(ours, peer, proposal.seat.key(), OnceLock::new()), proposal))
+    }
+
+    /// Makes the other end of a link that the process `peer` proposed. That one then needs this
+    /// one's [bells](Port::learn_bells).
+    pub fn take_up(&self, proposal: Proposal, peer: Key) -> Result<(Link, Port)> {
+        let Proposal { files: [rings, socket, bells], proposer_inbox, seat } = proposal;
+        let half = self.half(&MemoryFile::adopt(rings, LINK_BYTES)?, 1, seat)?;
+        half.join(socket.into(), Introduction { process: peer, inbox: proposer_inbox, bells })
+    }
+
+    fn half(&self, file: &MemoryFile, side: usize, seat: Seat) -> Result<HalfLink> {
+        let inbox = Inbox { seat, heap: self.heap.clone() };
         Ok(HalfLink { words: Atomics::over(file.map_all()?), side, inbox })
     }
+}
+
+pub(super) fn map_bells(file: OwnedFd) -> Result<Bells> {
+    Ok(Bells::new(Atomics::over(MemoryFile::adopt(file, BELL_BYTES)?.map_all()?)))
+}
+
+/// The far end of a link, on its way to the process that it is meant for.
+pub struct Proposal {
+    /// The rings, the socket and the proposer's bells.
+    pub files: [OwnedFd; 3],
+    /// The key under which the proposer holds what it receives.
+    pub proposer_inbox: Key,
+    /// The same for the far end.
+    pub seat: Seat,
 }
 
 /// What one end of a link must learn about the other.
@@ -95,14 +132,23 @@ impl HalfLink {
 
     /// Completes this end.
     pub fn join(self, socket: Socket, peer: Introduction) -> Result<(Link, Port)> {
-        let bells = MemoryFile::adopt(peer.bells, BELL_BYTES)?.map_all()?;
+        Ok(self.complete(socket, peer.process, peer.inbox, map_bells(peer.bells)?.into()))
+    }
+
+    fn complete(
+        self,
+        socket: Socket,
+        peer: Key,
+        peer_inbox: Key,
+        peer_bells: OnceLock<Bells>,
+    ) -> (Link, Port) {
         let (ours, theirs) = (self.side, 1 - self.side);
         let lanes = [Lane::Jobs, Lane::Express];
         let inlets = lanes.map(|lane| Consumer::new(self.ring(theirs, lane)));
         let port = Port {
             probes: inlets.each_ref().map(Consumer::probe),
             sleepers: lanes.map(|lane| self.sleepers(theirs, lane)),
-            peer_bells: Bells::new(Atomics::over(bells)),
+            peer_bells,
             board: self.part(BOARDS_AT + ours * BOARD_WORDS, BOARD_WORDS),
             peer_board: self.part(BOARDS_AT + theirs * BOARD_WORDS, BOARD_WORDS),
         };
@@ -113,10 +159,10 @@ impl HalfLink {
         let link = Link {
             outlets: lanes.map(outlet),
             inlets,
-            courier: Courier::new(socket, self.inbox, peer.process, peer.inbox),
+            courier: Courier::new(socket, self.inbox, peer, peer_inbox),
             due: Due::default(),
         };
-        Ok((link, port))
+        (link, port)
     }
 
     fn part(&self, start: usize, len: usize) -> Atomics<AtomicU64> {

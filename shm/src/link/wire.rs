@@ -38,6 +38,7 @@ pub struct Manifest {
 impl Manifest {
     pub fn new(payload: &Payload, courier: &mut Courier) -> Result<Self> {
         let mut manifest = Self::default();
+        payload.check()?;
         if let Ok(bytes) = payload.place() {
             manifest.push(courier.grant_bytes(bytes)?);
             manifest.shape |= BODY_IN_BLOCK;
@@ -75,7 +76,7 @@ pub fn read(record: &[AtomicU64], payload: &mut Payload, courier: &mut Courier) 
     let shape = shape.load(Relaxed);
     let inline_len = usize::from((shape >> 32) as u16);
     let descriptor_words = usize::from((shape >> 48) as u8) * 4;
-    payload.clear();
+    payload.rewind();
     if inline_len <= INLINE_LIMIT && rest.len() == descriptor_words + inline_len.div_ceil(8) {
         let (descriptors, body) = rest.split_at(descriptor_words);
         let words = bytemuck::cast_slice_mut::<_, u64>(payload.grow_to(inline_len));

@@ -3,6 +3,11 @@
 use proptest::prelude::*;
 
 use super::*;
+use crate::node::{Outlook, Posts};
+
+fn staff(keeper: &Keeper) -> (Vec<WorkerId>, Outlook) {
+    Posts::staff(keeper.standings().map(|it| it.1).collect::<Vec<_>>().iter())
+}
 
 fn last_days(started_a_job: bool, left_jobs_waiting: bool) -> LastDays {
     LastDays {
@@ -24,12 +29,12 @@ fn deaths_in_jobs_cause_no_pause_and_other_failures_cause_growing_ones() {
     }
     let mut pauses = Vec::new();
     for worker in (100..112).map(WorkerId) {
-        assert_eq!(keeper.staff(None).1.check().is_ok(), pauses.len() < 5);
+        assert_eq!(staff(&keeper).1.check().is_ok(), pauses.len() < 5);
         keeper.joined(post, worker, now);
         pauses.push(keeper.died(worker, &last_days(false, true), now).unwrap().1.as_millis());
     }
     assert_eq!(pauses, [25, 50, 100, 200, 400, 800, 1600, 3200, 6400, 12_800, 25_600, 30_000]);
-    assert!(keeper.staff(None).1.check().unwrap_err().to_string().ends_with("the cause"));
+    assert!(staff(&keeper).1.check().unwrap_err().to_string().ends_with("the cause"));
 }
 
 proptest! {
@@ -59,7 +64,7 @@ proptest! {
             orders.sort();
             let vacant = keeper.posts.iter().filter(|(_, record)| record.holder.is_none());
             prop_assert!(vacant.map(|(post, _)| post).eq(&orders));
-            let (holders, outlook) = keeper.staff(None);
+            let (holders, outlook) = staff(&keeper);
             prop_assert!(holders.is_empty() || outlook.check().is_ok());
             prop_assert!(!holders.is_empty() || !orders.is_empty() || outlook.check().is_err());
         }

@@ -1,0 +1,69 @@
+//! An item in a channel's queue.
+
+use ringleader_shm::frame::{BodyWriter, Payload};
+
+use crate::node::Outcome;
+use crate::{Error, Result, Travels, codec};
+
+/// The longest body that is queued without an allocation.
+const SMALL: usize = 96;
+
+pub(super) enum Item {
+    Small {
+        len: usize,
+        chunks: [u128; SMALL / 16],
+    },
+    Any(Payload),
+    /// A sender has died, and others are left.
+    Obituary(Error),
+}
+
+impl Item {
+    #[inline]
+    pub fn take_from(payload: &mut Payload) -> Self {
+        let body = payload.body();
+        if body.len() > SMALL || !payload.is_plain() {
+            return Self::Any(std::mem::take(payload));
+        }
+        let mut chunks = [0; SMALL / 16];
+        bytemuck::cast_slice_mut(&mut chunks)[..body.len()].copy_from_slice(body);
+        Self::Small { len: body.len(), chunks }
+    }
+
+    #[inline]
+    pub fn decode<T: Travels>(&mut self) -> Result<T> {
+        match self {
+            Self::Small { len, chunks } => {
+                codec::decode_plain(&bytemuck::cast_slice(chunks)[..*len])
+            }
+            Self::Any(payload) => codec::decode_owned(payload),
+            Self::Obituary(error) => return Err(error.clone()),
+        }
+        .map_err(undecodable)
+    }
+
+    pub fn into_outcome(self) -> Outcome {
+        match self {
+            Self::Any(payload) => Ok(payload),
+            other => other.share(),
+        }
+    }
+
+    /// A copy, less any `BufferMut`.
+    pub fn share(&self) -> Outcome {
+        match self {
+            Self::Small { len, chunks } => {
+                let mut payload = Payload::default();
+                BodyWriter::new(&mut payload).write(&bytemuck::cast_slice(chunks)[..*len]);
+                Ok(payload)
+            }
+            Self::Any(payload) => Ok(payload.share()),
+            Self::Obituary(error) => Err(error.clone()),
+        }
+    }
+}
+
+#[cold]
+pub(super) fn undecodable(error: Error) -> Error {
+    error.during("cannot decode an item of the channel")
+}

@@ -1,0 +1,229 @@
+//! Finds the next job among all peers, which take turns.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Mutex};
+use std::task::Waker;
+use std::time::{Duration, Instant};
+
+use ringleader_shm::frame::Frame;
+use ringleader_shm::link::{Lane, NOTE_SLOTS};
+use ringleader_shm::lock;
+
+use super::inbound::Admission;
+use super::{Condition, Node, Peer, Peers, Place, Waiters};
+
+/// How long after an executor has failed to start it is tried again.
+const RETRY_PAUSE: Duration = Duration::from_secs(1);
+
+/// What an executor thread does next.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Work {
+    /// The job that has been put in its frame.
+    Job,
+    Stop,
+}
+
+pub(super) struct Intake {
+    /// Counts what a thread that waits for jobs cannot see in the rings.
+    changes: AtomicU64,
+    sleepers: Mutex<Waiters>,
+    is_stopped: AtomicBool,
+    pub is_retiring: AtomicBool,
+    pub has_executor: AtomicBool,
+    /// For each slot, the call that was told to stop.
+    pub cancelled: Box<[AtomicU64]>,
+}
+
+impl Intake {
+    pub fn new() -> Self {
+        Self {
+            changes: AtomicU64::new(1),
+            sleepers: Mutex::default(),
+            is_stopped: false.into(),
+            is_retiring: false.into(),
+            has_executor: false.into(),
+            cancelled: (0..NOTE_SLOTS).map(|_| AtomicU64::new(0)).collect(),
+        }
+    }
+
+    /// Makes the threads that wait for jobs look again, once the caller wakes what it returns.
+    pub fn stir(&self) -> impl Iterator<Item = Waker> + use<> {
+        // Release: [intake]
+        self.changes.fetch_add(1, Release);
+        lock(&self.sleepers).drain()
+    }
+}
+
+impl Node {
+    /// Says that the caller's threads will run this node's jobs. False if others do.
+    pub fn claim_executor(&self) -> bool {
+        !self.intake.has_executor.swap(true, Relaxed)
+    }
+
+    pub(super) fn need_executor(self: &Arc<Self>) {
+        if !self.intake.has_executor.load(Relaxed)
+            && self.claim_executor()
+            && let Err(error) = (self.hooks.start_executor)(self)
+        {
+            self.warn(error);
+            self.intake.has_executor.store(false, Relaxed);
+            self.schedule(Instant::now() + RETRY_PAUSE, || {});
+        }
+    }
+
+    /// Ends the executor once it finds no job.
+    pub fn stop_executor(&self) {
+        self.intake.is_stopped.store(true, Relaxed);
+        self.intake.stir().for_each(Waker::wake);
+    }
+
+    pub fn is_retiring(&self) -> bool {
+        self.intake.is_retiring.load(Relaxed)
+    }
+
+    /// Whether the caller has told `call`, which is noted in `slot`, to stop.
+    #[inline]
+    pub fn is_cancelled(&self, slot: usize, call: u64) -> bool {
+        self.intake.cancelled[slot].load(Relaxed) == call
+    }
+
+    /// Waits for work for an idle thread. Only one such thread may wait at a time.
+    #[inline]
+    pub fn next_work(&self, callers: &mut Callers, slot: usize, job: &mut Frame) -> Work {
+        let next = NextJob::new(self, callers, slot, None, job);
+        self.wait_alone(next, None).expect("only a deadline ends a wait unmet")
+    }
+
+    /// Like [`Self::next_work`], for a thread that has been told to stop. Returns whether it has a job.
+    pub fn late_job(
+        &self,
+        callers: &mut Callers,
+        slot: usize,
+        job: &mut Frame,
+        deadline: Instant,
+    ) -> bool {
+        let mut next = NextJob::new(self, callers, slot, None, job);
+        next.heeds_stop = false;
+        self.wait_alone(next, Some(deadline)).is_some()
+    }
+}
+
+/// One thread's view of the peers that jobs come from.
+#[derive(Default)]
+pub(crate) struct Callers {
+    peers: Peers,
+    seen: u64,
+    latest: usize,
+}
+
+impl Callers {
+    /// The peer that the latest job came from.
+    #[inline]
+    pub fn latest(&self) -> &Arc<Peer> {
+        &self.peers[self.latest]
+    }
+
+    /// Whether another peer than the latest may be waiting for its turn.
+    #[inline]
+    pub fn has_rival(&self, node: &Node) -> bool {
+        let is_rival = |(at, peer): (usize, &Arc<Peer>)| at != self.latest && peer.may_have_job(0);
+        self.seen != node.intake.changes.load(Relaxed)
+            || self.peers.len() > 1 && self.peers.iter().enumerate().any(is_rival)
+    }
+}
+
+pub(super) struct NextJob<'a> {
+    node: &'a Node,
+    callers: &'a mut Callers,
+    slot: usize,
+    only: Option<Admission>,
+    job: &'a mut Frame,
+    heeds_stop: bool,
+    place: Place,
+}
+
+impl<'a> NextJob<'a> {
+    #[inline]
+    pub fn new(
+        node: &'a Node,
+        callers: &'a mut Callers,
+        slot: usize,
+        only: Option<Admission>,
+        job: &'a mut Frame,
+    ) -> Self {
+        Self { node, callers, slot, only, job, heeds_stop: only.is_none(), place: Place::default() }
+    }
+}
+
+impl Condition for NextJob<'_> {
+    type Output = Work;
+
+    #[inline]
+    fn peers(&self) -> &[Arc<Peer>] {
+        &[]
+    }
+
+    #[inline]
+    fn callers(&self) -> &[Arc<Peer>] {
+        &self.callers.peers
+    }
+
+    #[inline(always)]
+    fn poll(&mut self, waker: Option<&Waker>) -> Option<Work> {
+        let (intake, callers) = (&self.node.intake, &mut *self.callers);
+        if waker.is_some() {
+            lock(&intake.sleepers).register(&mut self.place, waker);
+        }
+        // Acquire: [intake]
+        let changes = intake.changes.load(Acquire);
+        if changes != callers.seen {
+            (callers.seen, callers.peers) = (changes, self.node.peers());
+        }
+        let is_stopped = self.heeds_stop && intake.is_stopped.load(Relaxed);
+        let least_depth =
+            self.only.filter(|only| only.awaited.is_none()).map_or(0, |it| it.least_depth);
+        let mut at = callers.latest;
+        for _ in 0..callers.peers.len() {
+            at = if at + 1 < callers.peers.len() { at + 1 } else { 0 };
+            let peer = &callers.peers[at];
+            if peer.may_have_job(least_depth)
+                && peer.lock().take_job(self.slot, self.only, self.job)
+            {
+                callers.latest = at;
+                return Some(Work::Job);
+            }
+            if self.only.is_none() {
+                peer.pump_if_ready();
+            }
+        }
+        is_stopped.then_some(Work::Stop)
+    }
+
+    /// An idle thread also reads the express lanes, which spares their senders a wake-up.
+    #[inline]
+    fn is_stirred(&self) -> bool {
+        let has_frame =
+            |peer: &Arc<Peer>| peer.is_ready(Lane::Jobs) || self.only.is_none() && peer.has_mail();
+        self.callers.peers.iter().any(has_frame)
+            || self.callers.seen != self.node.intake.changes.load(Relaxed)
+    }
+
+    #[inline]
+    fn is_crowded(&self) -> bool {
+        self.callers.peers.get(self.callers.latest).is_some_and(|peer| peer.shares_cpu())
+    }
+
+    fn is_idle_executor(&self) -> bool {
+        self.only.is_none()
+    }
+}
+
+impl Drop for NextJob<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if self.place.is_taken() {
+            lock(&self.node.intake.sleepers).leave(&mut self.place);
+        }
+    }
+}

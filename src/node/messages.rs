@@ -1,0 +1,193 @@
+//! Messages to objects. Those for this process's own take the same way, without a link.
+
+use std::cell::Cell;
+use std::sync::Arc;
+use std::task::Waker;
+
+use ringleader_shm::doorbell::Urgency;
+use ringleader_shm::frame::{Header, Payload};
+use ringleader_shm::link::Lane;
+use ringleader_shm::lock;
+
+use super::Peer;
+use super::session::Session;
+use crate::protocol::{ObjectId, code, failure, kind};
+use crate::{Error, Result};
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Message {
+    pub object: ObjectId,
+    pub verb: u8,
+    /// A question's number, or whatever the verb needs.
+    pub number: u64,
+}
+
+impl Message {
+    #[inline]
+    pub(super) fn header(self, kind: u8) -> Header {
+        Header { kind, flags: self.verb, depth: 0, call: self.number, task: self.object.0 }
+    }
+}
+
+pub(super) struct Letter(Header, Payload, Urgency);
+
+thread_local! {
+    static QUESTIONS_HANDLED: Cell<u64> = const { Cell::new(0) };
+}
+
+/// How many questions from other processes this thread has handled.
+pub(super) fn questions_handled() -> u64 {
+    QUESTIONS_HANDLED.get()
+}
+
+/// What an object has decided under its lock, and must be done with no lock held.
+#[derive(Default)]
+#[must_use]
+pub(crate) struct Effects {
+    /// Those whose outboxes have been added to, in that order.
+    peers: Vec<Arc<Peer>>,
+    wakers: Vec<Waker>,
+}
+
+impl Effects {
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.peers.is_empty() && self.wakers.is_empty()
+    }
+
+    pub fn wake(&mut self, wakers: impl IntoIterator<Item = Waker>) {
+        self.wakers.extend(wakers);
+    }
+
+    pub fn tell(&mut self, to: &Peer, message: Message, urgency: Urgency) {
+        self.post(to, Letter(message.header(kind::MESSAGE), Payload::default(), urgency));
+    }
+
+    /// Answers question number `question` with a [code], a number and a payload.
+    pub fn answer(&mut self, to: &Peer, question: u64, code: u8, value: u64, payload: Payload) {
+        let header =
+            Header { kind: kind::ANSWER, flags: code, depth: 0, call: question, task: value };
+        self.post(to, Letter(header, payload, Urgency::Prompt));
+    }
+
+    /// Answers with nothing but a code.
+    pub fn reply(&mut self, to: &Peer, question: u64, code: u8) {
+        self.answer(to, question, code, 0, Payload::default());
+    }
+
+    pub fn refuse(&mut self, to: &Peer, question: u64, error: &Error) {
+        self.answer(to, question, code::FAILED, 0, failure::encode(error));
+    }
+
+    fn post(&mut self, to: &Peer, letter: Letter) {
+        lock(&to.outbox).push_back(letter);
+        if self.peers.last().is_none_or(|last| !std::ptr::eq(&**last, to)) {
+            self.peers.push(to.handle());
+        }
+    }
+
+    #[inline]
+    pub fn run(self) {
+        if !self.is_empty() {
+            self.peers.iter().for_each(|peer| peer.lock().send_outbox());
+            self.wakers.into_iter().for_each(Waker::wake);
+        }
+    }
+}
+
+impl Peer {
+    /// Sends a message, making the link if need be. One for a peer that has ended is dropped.
+    ///
+    /// The payload's exclusive attachments become the peer's, as those of a job do.
+    pub fn tell(&self, message: Message, payload: &mut Payload, urgency: Urgency) -> Result<()> {
+        self.lock().send_message(message.header(kind::MESSAGE), payload, urgency)
+    }
+
+    /// Makes sure that the peer reads what it has been sent, though it may not be waiting for it.
+    pub fn nudge(&self) {
+        let header = Header { kind: kind::NUDGE, ..Header::default() };
+        self.lock().signal(Lane::Express, header, Urgency::Urgent);
+    }
+
+    /// Reads what the peer has sent, and then sends a message if `may` says so, all under one lock.
+    /// Returns `None` if it was not sent, and otherwise whether it still waits for room in the ring.
+    #[inline]
+    pub fn tell_if(
+        &self,
+        message: Message,
+        payload: &Payload,
+        may: impl FnOnce() -> bool,
+    ) -> Result<Option<bool>> {
+        let mut session = self.lock();
+        session.pump();
+        if session.state.link.is_none() || !may() {
+            return Ok(None);
+        }
+        session.send(&message.header(kind::MESSAGE), payload, Urgency::Prompt)?;
+        Ok(Some(session.has_backlog()))
+    }
+}
+
+impl Session<'_> {
+    /// A message to this process empties the payload of what its object keeps.
+    pub(super) fn send_message(
+        &mut self,
+        header: Header,
+        payload: &mut Payload,
+        urgency: Urgency,
+    ) -> Result<()> {
+        if self.peer.is_self() {
+            self.deliver(header, payload);
+            return Ok(());
+        }
+        if self.state.link.is_none() {
+            self.connect()?;
+        }
+        self.send(&header, payload, urgency)
+    }
+
+    fn send_outbox(&mut self) {
+        while let Some(Letter(header, mut payload, urgency)) =
+            { lock(&self.peer.outbox).pop_front() }
+        {
+            // Only an answer has a payload.
+            if let Err(error) = self.send_message(header, &mut payload, urgency) {
+                let mut why = failure::encode_short(&error.during("its owner cannot send it"));
+                let _ =
+                    self.send_message(Header { flags: code::FAILED, ..header }, &mut why, urgency);
+            }
+        }
+    }
+
+    /// Handles a message, a question or an answer.
+    pub(super) fn deliver(&mut self, header: Header, payload: &mut Payload) {
+        if header.kind == kind::ANSWER {
+            return self.receive_answer(&header, payload);
+        }
+        let message =
+            Message { object: ObjectId(header.task), verb: header.flags, number: header.call };
+        let latest = self.state.addressee.as_ref().filter(|it| it.0 == message.object);
+        let found = match latest.and_then(|it| it.1.upgrade()) {
+            Some(object) => Ok(Some(object)),
+            None => self.peer.node.addressee(message, payload).inspect(|object| {
+                self.state.addressee =
+                    object.as_ref().map(|it| (message.object, Arc::downgrade(it)));
+            }),
+        };
+        let (is_question, mut effects) = (header.kind == kind::QUESTION, Effects::default());
+        match found {
+            Ok(Some(object)) => object.handle(self.peer, message, payload, &mut effects),
+            Ok(None) if is_question => {
+                effects.refuse(self.peer, message.number, &super::shut_down())
+            }
+            Err(error) if is_question => effects.refuse(self.peer, message.number, &error),
+            Ok(None) | Err(_) => {}
+        }
+        if is_question && !self.peer.is_self() {
+            QUESTIONS_HANDLED.set(QUESTIONS_HANDLED.get() + 1);
+        }
+        if !effects.is_empty() {
+            self.later.then(|_| effects.run());
+        }
+    }
+}

@@ -1,0 +1,140 @@
+//! The fixed shape of a pipeline: its steps, their stages and their posts.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::protocol::{ObjectId, Post};
+use crate::stage::{Assignment, Mode, Position, Route, Settings, Shape};
+use crate::supervision::{Role, Supervisor};
+use crate::task::{Request, Task};
+use crate::{Error, Result, WorkerId};
+
+const MAX_BOUND: usize = 1 << 16;
+const MAX_STEPS: usize = 1024;
+
+pub(super) struct StagePlan {
+    /// Its place in [`Layout::modes`].
+    pub step: usize,
+    pub task: &'static Task,
+    pub timeout: Option<Duration>,
+    pub posts: Vec<Post>,
+    workers: usize,
+    bound: usize,
+    cpus: Vec<usize>,
+    init_jobs: Arc<[Request]>,
+}
+
+pub(super) struct Layout {
+    /// One for each step. A step is one stage, or the two of a fork.
+    pub modes: Vec<Mode>,
+    pub stages: Vec<StagePlan>,
+    pub is_ordered: bool,
+}
+
+impl StagePlan {
+    fn new(step: usize, settings: Settings) -> Result<Self> {
+        let Settings { task, workers, bound, cpus, timeout, init_jobs } = settings;
+        let refuse = |why: String| Err(Error::invalid(why).in_task(task.name()));
+        if workers == 0 {
+            return refuse("a stage needs a worker".into());
+        }
+        if !(1..=MAX_BOUND).contains(&bound) {
+            return refuse(format!("a stage's `bound` must be from 1 to {MAX_BOUND}, not {bound}"));
+        }
+        let init_jobs = init_jobs.into_iter().collect::<Result<_>>()?;
+        Ok(Self { step, task, timeout, posts: Vec::new(), workers, bound, cpus, init_jobs })
+    }
+}
+
+impl Layout {
+    pub fn new(steps: Vec<(Mode, Vec<Settings>)>, is_ordered: bool) -> Result<Self> {
+        if steps.len() > MAX_STEPS {
+            return Err(Error::invalid(format!("a pipeline has at most {MAX_STEPS} steps")));
+        }
+        let (mut layout, mut fan_outs) =
+            (Self { modes: Vec::new(), stages: Vec::new(), is_ordered }, 0);
+        for (step, (mode, stages)) in steps.into_iter().enumerate() {
+            fan_outs += i32::from(mode == Mode::FanOut) - i32::from(mode == Mode::JoinParts);
+            if fan_outs < 0 {
+                return Err(Error::invalid("a `join` needs a `flat_map` before it")
+                    .in_task(stages[0].task.name()));
+            }
+            layout.modes.push(mode);
+            for settings in stages {
+                layout.stages.push(StagePlan::new(step, settings)?);
+            }
+        }
+        Ok(layout)
+    }
+
+    /// Starts a worker for each post.
+    pub fn hire(&mut self, supervisor: &Supervisor) -> Result<()> {
+        supervisor.check_room(
+            self.stages.iter().fold(0, |sum, stage| stage.workers.saturating_add(sum)),
+        )?;
+        let roles = self.stages.iter().flat_map(|stage| {
+            (0..stage.workers).map(|nth| Role {
+                cpu: nth.checked_rem(stage.cpus.len()).map(|at| stage.cpus[at]),
+                init_jobs: stage.init_jobs.clone(),
+            })
+        });
+        let mut posts = supervisor.add_roles(roles.collect())?.into_iter().map(|it| it.0.card.post);
+        self.stages
+            .iter_mut()
+            .for_each(|stage| stage.posts = posts.by_ref().take(stage.workers).collect());
+        Ok(())
+    }
+
+    /// The most items that are in the pipeline, or wait to be received.
+    pub fn window(&self) -> usize {
+        self.stages.iter().map(|stage| stage.workers * stage.bound).sum()
+    }
+
+    fn stages_of(&self, step: usize) -> impl Iterator<Item = &StagePlan> {
+        self.stages.iter().filter(move |stage| stage.step == step)
+    }
+
+    /// The place in `stages` of the one that gets a parcel at `position` in `step`.
+    pub fn stage_at(&self, step: usize, position: &Position) -> usize {
+        let branch = position.parts.last().filter(|_| self.modes[step] == Mode::Branch);
+        self.stages.partition_point(|stage| stage.step < step)
+            + branch.map_or(0, |it| it.index.min(1) as usize)
+    }
+
+    /// The shape of what goes into `step`, which may be one past the last.
+    pub fn shape_into(&self, step: usize) -> Shape {
+        let fans_out = step.checked_sub(1).is_some_and(|before| self.modes[before] == Mode::FanOut);
+        Shape { fans_out, forks: self.modes.get(step) == Some(&Mode::Branch) }
+    }
+
+    fn posts_before(&self, step: usize) -> Vec<u64> {
+        let Some(before) = step.checked_sub(1) else { return vec![WorkerId::LEADER.get()] };
+        self.stages_of(before).flat_map(|stage| &stage.posts).map(|post| post.0.get()).collect()
+    }
+
+    pub fn route_into(&self, step: usize) -> Route {
+        let senders = self.posts_before(step).len();
+        let branch = |stage: &StagePlan| {
+            (stage.posts.iter().map(|it| it.0.get()).collect(), (stage.bound / senders).max(1))
+        };
+        Route {
+            branches: self.stages_of(step).map(branch).collect(),
+            keeps_siblings_together: self.modes[step].joins(),
+        }
+    }
+
+    /// `next` is the position after the last that the stage has finished.
+    pub fn assignment(&self, pipeline: ObjectId, stage: usize, next: &Position) -> Assignment {
+        let StagePlan { step, task, timeout, workers, .. } = self.stages[stage];
+        Assignment {
+            pipeline: pipeline.0,
+            task: task.id(),
+            mode: self.modes[step],
+            shape: self.shape_into(step + 1),
+            timeout,
+            first: (self.is_ordered && workers == 1).then(|| next.clone()),
+            upstream: self.posts_before(step),
+            route: (step + 1 < self.modes.len()).then(|| self.route_into(step + 1)),
+        }
+    }
+}

@@ -1,0 +1,68 @@
+//! Feeds a pipeline from an iterator, on the thread that takes its results.
+
+use std::fmt;
+
+use super::Pipeline;
+use crate::{ErrorKind, Result};
+
+/// The results of [`Pipeline::map`].
+#[must_use = "no item is sent until results are asked for"]
+pub struct Outputs<'a, S: Iterator, O> {
+    pipeline: &'a Pipeline<S::Item, O>,
+    /// `None` once it has ended.
+    items: Option<S>,
+}
+
+impl<'a, S: Iterator, O> Outputs<'a, S, O> {
+    pub(super) fn new(pipeline: &'a Pipeline<S::Item, O>, items: S) -> Self {
+        Self { pipeline, items: Some(items) }
+    }
+
+    /// Sends one item, or closes the pipeline after the last.
+    fn feed(&mut self, room: Result<()>) -> Result<()> {
+        let Some(item) = self.items.as_mut().and_then(Iterator::next) else {
+            self.items = None;
+            self.pipeline.close();
+            return Ok(());
+        };
+        // The rest of the items would all be refused alike.
+        self.items.take_if(|_| room.is_err());
+        Ok(self.pipeline.send_if(Some(room), item, ErrorKind::Full)?)
+    }
+}
+
+impl<S: Iterator, O> Iterator for Outputs<'_, S, O> {
+    type Item = Result<O>;
+
+    fn next(&mut self) -> Option<Result<O>> {
+        let (pipeline, engine) = (self.pipeline, &self.pipeline.engine);
+        loop {
+            let room = self.items.as_ref().and_then(|_| engine.room().ok());
+            // Results come first for a live source, which always has room, and for a refusal.
+            let is_plain = matches!(room, Some(Ok(()))) && !engine.is_live();
+            let found = if is_plain { None } else { Some(engine.result(self.items.is_some())) };
+            match (found, room) {
+                (Some(Ok(Some((_, outcome)))), _) => return Some(pipeline.decode(outcome)),
+                (Some(Err(news)), None | Some(Err(_))) => {
+                    // Reading the records may have made room.
+                    if self.items.is_none() || !engine.has_room() {
+                        engine.node().wait_for(news);
+                    }
+                }
+                (_, Some(room)) => {
+                    if let Err(error) = self.feed(room) {
+                        return Some(Err(error));
+                    }
+                }
+                (_, None) if self.items.is_none() => return None,
+                (_, None) => {}
+            }
+        }
+    }
+}
+
+impl<S: Iterator, O> fmt::Debug for Outputs<'_, S, O> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Outputs").finish_non_exhaustive()
+    }
+}

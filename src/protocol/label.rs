@@ -1,0 +1,59 @@
+//! What is written on the token of a reference, or of one side of a channel.
+
+use ringleader_shm::frame::{Attachment, Payload};
+
+use super::{Card, ClusterId};
+use crate::{Error, Result};
+
+/// Names something that one process keeps and others send messages to. It is random.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct ObjectId(pub u64);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Role {
+    /// A reference to the result of a job that the maker has submitted.
+    Result,
+    /// A reference that anyone may set.
+    Slot,
+    Sender,
+    Receiver,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Label {
+    pub cluster: ClusterId,
+    pub object: ObjectId,
+    pub role: Role,
+    /// A channel's.
+    pub capacity: usize,
+    pub owner: Card,
+    pub maker: Card,
+}
+
+impl Label {
+    pub fn to_bytes(self) -> Vec<u8> {
+        let rest = [self.object.0, self.role as u64, self.capacity as u64];
+        let words = [&self.cluster[..], &rest, &self.owner.to_words(), &self.maker.to_words()];
+        bytemuck::cast_slice(&words.concat()).to_vec()
+    }
+
+    pub fn parse(bytes: &[u8]) -> Result<Self> {
+        let malformed = || Error::invalid("a handle is malformed");
+        let words: [u64; 15] = bytemuck::try_pod_read_unaligned(bytes).map_err(|_| malformed())?;
+        let roles = [Role::Result, Role::Slot, Role::Sender, Role::Receiver];
+        Ok(Self {
+            cluster: [words[0], words[1]],
+            object: ObjectId(words[2]),
+            role: *roles.get(words[3] as usize).ok_or_else(malformed)?,
+            capacity: words[4] as usize,
+            owner: Card::from_words(&words[5..10])?,
+            maker: Card::from_words(&words[10..])?,
+        })
+    }
+
+    /// That of the token which is a payload's last attachment.
+    pub fn at_end_of(payload: &Payload) -> Option<Self> {
+        let Attachment::Token(token) = payload.attachments().last()? else { return None };
+        Self::parse(token.label()).ok()
+    }
+}

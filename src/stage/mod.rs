@@ -1,0 +1,108 @@
+//! The stages of pipelines: their settings, and what their workers do.
+//!
+//! Items go from stage to stage as *parcels*. An item that is filtered out or has failed goes on as
+//! a parcel too, so every position is accounted for at every stage. Before a worker forwards a
+//! parcel it leaves a *record* of it in its ring to the leader, which wakes nobody. The leader so
+//! holds every unfinished parcel, and can send it again whoever dies.
+
+pub mod glue;
+mod mailbox;
+mod outflow;
+mod parcel;
+mod runner;
+mod sorting;
+
+use std::fmt;
+use std::time::Duration;
+
+pub(crate) use mailbox::{Letter, Mailbox, create};
+pub(crate) use outflow::{Outflow, Route};
+pub(crate) use parcel::{Content, Parcel, Position, Shape};
+use ringleader_shm::frame::Payload;
+pub(crate) use runner::{Assignment, Mode, run_stage};
+pub(crate) use sorting::Reorder;
+
+use crate::codec::Enclosures;
+use crate::pool::Broadcast;
+use crate::task::{Decode, Request, Task};
+use crate::{Job, Result};
+
+pub(crate) type Encode<I> = fn(&I, &mut Payload) -> Result<Enclosures>;
+
+/// One step of a [`Pipeline`](crate::Pipeline), from `I` to `O`, with workers of its own.
+///
+/// `name::stage()` makes one for each [`task`](macro@crate::task) that takes one value or one
+/// `&Archived<_>`, beside its state and its context.
+#[must_use = "a stage does nothing until it is in a pipeline"]
+pub struct Stage<I, O> {
+    pub(crate) settings: Settings,
+    pub(crate) encode: Encode<I>,
+    pub(crate) decode: Decode<O>,
+}
+
+pub(crate) struct Settings {
+    pub task: &'static Task,
+    pub workers: usize,
+    pub bound: usize,
+    pub cpus: Vec<usize>,
+    pub timeout: Option<Duration>,
+    pub init_jobs: Vec<Result<Request>>,
+}
+
+impl<I, O> Stage<I, O> {
+    fn new(task: &'static Task, encode: Encode<I>, decode: Decode<O>) -> Self {
+        let settings = Settings {
+            task,
+            workers: 1,
+            bound: 8,
+            cpus: Vec::new(),
+            timeout: None,
+            init_jobs: Vec::new(),
+        };
+        Self { settings, encode, decode }
+    }
+
+    /// How many workers it has. The default is one, which gets the items in order unless the
+    /// pipeline is [unordered](crate::PipelineBuilder::unordered).
+    pub fn workers(mut self, count: usize) -> Self {
+        self.settings.workers = count;
+        self
+    }
+
+    /// How many items may wait or run at each of its workers, from 1 to 65,536. The default is 8.
+    /// The workers before it share that number, but each may always send one.
+    pub fn bound(mut self, items: usize) -> Self {
+        self.settings.bound = items;
+        self
+    }
+
+    /// Adds a job that each of its workers, and each replacement, runs first. That of a
+    /// `#[task(state)]` function gives the stage its state.
+    pub fn init(mut self, job: Job<'_, ()>) -> Self {
+        self.settings.init_jobs.push(Broadcast::new(job).map(|job| job.request));
+        self
+    }
+
+    /// Pins each of its workers to one of `cpus`, in turn.
+    pub fn pin(mut self, cpus: impl IntoIterator<Item = usize>) -> Self {
+        self.settings.cpus = cpus.into_iter().collect();
+        self
+    }
+
+    /// Limits the time for each item, as [`Job::timeout`] does.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.settings.timeout = Some(timeout);
+        self
+    }
+}
+
+impl<I, O> fmt::Debug for Stage<I, O> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Settings { task, workers, bound, .. } = &self.settings;
+        f.debug_struct("Stage")
+            .field("task", &task.name())
+            .field("workers", workers)
+            .field("bound", bound)
+            .finish_non_exhaustive()
+    }
+}
