@@ -10,7 +10,7 @@ use ringleader_shm::sys::MemoryFile;
 use rustix::thread::futex::{self, Flags};
 
 use crate::helper::{self, Helper};
-use crate::measure::touch;
+use crate::measure::{Sample, latency, touch};
 
 /// In words. Each direction has a counter, and a sleeper's flag on a line of its own.
 const REQUEST: usize = 0;
@@ -96,18 +96,34 @@ pub struct Client {
     pub server: Helper,
 }
 
+/// Returns the line, and a function that starts a helper on it.
+fn new_line(wait: Wait, payload_len: usize) -> (Line, impl Fn(&[&str]) -> Helper) {
+    let len = PAYLOAD * 4 + payload_len;
+    let file = MemoryFile::create("floor", len).unwrap();
+    let line = Line { words: Atomics::over(file.map_all().unwrap()), wait };
+    (line, move |more: &[&str]| {
+        let path = format!("/proc/{}/fd/{}", std::process::id(), file.as_fd().as_raw_fd());
+        Helper::start(&[&["bare", &path, &len.to_string(), &format!("{wait:?}")], more].concat())
+    })
+}
+
+/// Three processes in a row, each of which changes one byte of a shared mebibyte.
+pub fn chain(wait: Wait) -> Sample {
+    let (line, start) = new_line(wait, 1 << 20);
+    let _stages = ["0", "1", "2"].map(|stage| start(&[stage]));
+    let mut count = 0;
+    latency(|| {
+        count += 1;
+        line.send(REQUEST, count);
+        line.receive(3 * REPLY, count);
+    })
+}
+
 impl Client {
     /// For each request, the server reads each cache line of `payload_len` shared bytes.
     pub fn new(wait: Wait, payload_len: usize) -> Self {
-        let len = PAYLOAD * 4 + payload_len;
-        let file = MemoryFile::create("floor", len).unwrap();
-        let path = format!("/proc/{}/fd/{}", std::process::id(), file.as_fd().as_raw_fd());
-        let server = Helper::start(&["bare", &path, &len.to_string(), &format!("{wait:?}")]);
-        Self {
-            line: Line { words: Atomics::over(file.map_all().unwrap()), wait },
-            count: 0,
-            server,
-        }
+        let (line, start) = new_line(wait, payload_len);
+        Self { line, count: 0, server: start(&[]) }
     }
 
     #[inline]
@@ -135,12 +151,20 @@ impl Client {
 }
 
 pub fn serve(arguments: &[&str]) {
-    let [path, len, wait] = arguments else { panic!("bad arguments") };
+    let [path, len, wait, stage @ ..] = arguments else { panic!("bad arguments") };
     let file = File::options().read(true).write(true).open(path).unwrap();
     let mapping = MemoryFile::adopt(file.into(), len.parse().unwrap()).unwrap().map_all().unwrap();
     let wait = WAITS.into_iter().find(|it| format!("{it:?}") == *wait).unwrap();
     let line = Line { words: Atomics::over(mapping), wait };
     helper::ready();
+    if let [stage] = stage {
+        let at = stage.parse::<usize>().unwrap() * REPLY;
+        for count in 1..u32::MAX {
+            line.receive(at, count);
+            line.words[PAYLOAD].store(line.words[PAYLOAD].load(Relaxed) + 1, Relaxed);
+            line.send(at + REPLY, count);
+        }
+    }
     for count in 1..u32::MAX {
         line.receive(REQUEST, count);
         // SAFETY: the client writes the payload only between a reply and the next request.

@@ -12,6 +12,7 @@ mod ours;
 mod processes;
 mod rows;
 mod rpc;
+mod streams;
 mod table;
 
 fn main() {

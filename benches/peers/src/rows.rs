@@ -1,12 +1,12 @@
 //! What is measured, against what, and the ratio that ringleader aims for.
 
-use crate::bare::{Client, Wait};
+use crate::bare::{Client, Wait, chain};
 use crate::measure::{self, Sample};
 use crate::processes::{self, beside_busy_loops, on_one_core};
 use crate::rpc::Load;
 use crate::table::Figure::{self, Cpu, P50, P99, Rate};
 use crate::table::Row;
-use crate::{iceoryx, ipc, ours, rpc};
+use crate::{iceoryx, ipc, ours, rpc, streams};
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
@@ -119,6 +119,15 @@ pub fn all() -> Vec<Row> {
         ),
         map(10, 0.9),
         map(1, 0.7),
+        Row::new("channel that its consumer owns", || streams::channel(true)).against(
+            "crossbeam, between threads",
+            streams::crossbeam,
+            &[(Rate, 1.0)],
+        ),
+        Row::new("channel that its producer owns", || streams::channel(false)),
+        Row::new("pipeline of 3 stages, 1 MiB in flight", streams::pipeline)
+            .against("bare chain: spin, then yield", || chain(Wait::SpinThenYield), &[(P50, 1.5)])
+            .against("bare chain: plain futex", || chain(Wait::Futex), &[(P50, 1.5)]),
         asynchronous("async call", Load::OneAtATime, (P50, 0.25)),
         asynchronous("256 async tasks calling", Load::Tasks(256), (Rate, 5.0)),
         asynchronous("256 async futures in one stream", Load::Futures(256), (Rate, 5.0)),

@@ -74,7 +74,7 @@ fn main() -> Result<()> {
         ["linger"] => linger()?,
         ["speak"] => one_worker().start()?.pool().cast(speak::job())?,
         ["silenced"] => drop(one_worker().silence_output().start()?.pool().call(speak::job())),
-        ["local"] => drop(Cluster::builder().workers(0).start()?),
+        ["local"] => drop(Cluster::builder().workers(0).start()?.pool().call(whose::job())),
         ["same-build", program] => drop(one_worker().program(program).start()?),
         ["other-build", program] => {
             let cluster = one_worker().program(program).allow_other_builds().start()?;

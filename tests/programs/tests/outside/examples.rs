@@ -95,3 +95,62 @@ fn the_service_answers_while_its_parser_crashes_and_hangs() {
     );
     assert_mentions(hanging(), &["504"]);
 }
+
+/// Returns the exit code, stdout and stderr.
+fn video(arguments: &[&str], input: &[u8]) -> (Option<i32>, Vec<u8>, String) {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, input).unwrap();
+    let mut command = command(env!("CARGO_BIN_EXE_video"), arguments);
+    let output = command.stdin(file.reopen().unwrap()).output().unwrap();
+    (output.status.code(), output.stdout, String::from_utf8_lossy(&output.stderr).into_owned())
+}
+
+#[test]
+fn video_filters_each_plane_of_each_frame() {
+    let stream = |header: &str, len: usize, sample: &dyn Fn(usize) -> u8| {
+        let frame = |n| [b"FRAME Xa=b\n".to_vec(), (n..n + len).map(sample).collect()].concat();
+        [
+            format!("YUV4MPEG2 {header} F25:1 XYSCSS=1\n").into_bytes(),
+            (0..50).flat_map(frame).collect(),
+        ]
+        .concat()
+    };
+    for (header, len) in
+        [("W5 H3", 27), ("W5 H3 C422", 33), ("W5 H3 C411", 27), ("W2 H2 C444alpha", 16)]
+    {
+        let (code, output, report) =
+            video(&["--filter", "invert"], &stream(header, len, &|n| n as u8));
+        assert_eq!((code, output), (Some(0), stream(header, len, &|n| 255 - n as u8)));
+        assert_mentions(report, &["50 frames", "frames a second", "p50", "p99"]);
+    }
+    let dot = |samples: [u8; 12]| [b"YUV4MPEG2 W4 H3 Cmono\nFRAME\n", &samples[..]].concat();
+    let input = dot([0, 0, 0, 0, 0, 90, 0, 0, 0, 0, 0, 0]);
+    assert_eq!(
+        video(&["--filter=blur"], &input).1,
+        dot([10, 10, 10, 0, 10, 10, 10, 0, 10, 10, 10, 0])
+    );
+    let chained = video(&["--filter", "edges", "--filter", "invert"], &input).1;
+    assert_eq!(chained, dot([75, 75, 75, 255, 75, 255, 75, 255, 75, 75, 75, 255]));
+}
+
+#[test]
+fn video_names_what_is_wrong_with_a_stream_and_keeps_the_frames_before_it() {
+    let good = "YUV4MPEG2 W2 H1 Cmono\nFRAME\nab";
+    for (input, cause) in [
+        (format!("{good}FRAME\na"), "frame 2 is truncated"),
+        (format!("{good}FRA"), "frame 2 is truncated"),
+        (format!("{good}junk\n"), "frame 2 does not begin"),
+        (String::new(), "empty"),
+        ("RIFF....".into(), "not YUV4MPEG2"),
+        ("YUV4MPEG2 W2".into(), "header is truncated"),
+        ("YUV4MPEG2 W2\n".into(), "no height"),
+        ("YUV4MPEG2 W0 H2\n".into(), "width must be"),
+        ("YUV4MPEG2 W2 H2 C420p10\n".into(), "\"420p10\" is unsupported"),
+    ] {
+        let (code, output, report) =
+            video(&["--filter=invert", "--filter=invert"], input.as_bytes());
+        assert_eq!((code, output == good.as_bytes()), (Some(1), input.starts_with(good)));
+        assert_mentions(report, &[cause]);
+    }
+    assert_eq!(video(&["--filter", "sepia"], b"").0, Some(2));
+}
