@@ -8,7 +8,7 @@ use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use crate::node::{Answer, Condition, Node, Peer, Question};
-use crate::protocol::{code, verb};
+use crate::protocol::{ObjectId, code, verb};
 use crate::remote::{Readiness, answer_deadline};
 use crate::{Error, Receiver, Remote, Result};
 
@@ -166,6 +166,18 @@ impl Condition for First {
 
     fn is_stirred(&self) -> bool {
         self.questions.iter().any(|(_, question)| question.is_stirred())
+    }
+
+    fn awaited_job(&self) -> Option<ObjectId> {
+        self.questions.iter().find_map(|(_, question)| question.awaited_job())
+    }
+
+    fn is_brief(&self) -> bool {
+        self.questions.iter().all(|(_, question)| question.is_brief())
+    }
+
+    fn set_aside(&mut self) {
+        self.questions.iter_mut().for_each(|(_, question)| question.set_aside());
     }
 }
 

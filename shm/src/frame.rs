@@ -5,15 +5,17 @@
 
 use std::num::NonZeroUsize;
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
 
-use crate::heap::{Bytes, BytesMut, Heap, Token};
+use crate::heap::{Bytes, BytesMut, Token};
 use crate::{Error, Result};
 
 /// The longest body that is copied through a ring. Longer ones lie in the sender's heap.
 pub const INLINE_LIMIT: usize = 2048;
 /// The longest body that needs no allocation.
 const SHORT_LIMIT: usize = 48;
+
+/// The words of a body that fit in a cache line beside the stamp and the header.
+pub(crate) const LINE_WORDS: usize = 4;
 
 /// The fields that route a frame. The transport gives them no meaning.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -145,7 +147,7 @@ impl Payload {
     }
 
     /// The body, and the attachments if there are any.
-    #[inline]
+    #[inline(always)]
     pub fn parts(&mut self) -> (&[u8], Option<&mut Vec<Attachment>>) {
         let Some(extra) = &mut self.extra else {
             return (&bytemuck::cast_slice(&self.short)[..self.len.get()], None);
@@ -178,7 +180,7 @@ impl Payload {
     }
 
     /// Fails if a received payload was malformed or could not be mapped.
-    #[inline]
+    #[inline(always)]
     pub fn check(&self) -> Result<()> {
         match self.extra.as_deref() {
             Some(Extra { body: LongBody::Lost(error), .. }) => Err(error.clone()),
@@ -187,19 +189,27 @@ impl Payload {
     }
 
     /// Empties it, releasing what it holds.
-    #[inline]
+    #[inline(always)]
     pub fn clear(&mut self) {
-        (self.extra, self.len) = (None, PrivateLen::default());
+        self.len = PrivateLen::default();
+        if self.extra.is_some() {
+            self.drop_extra();
+        }
+    }
+
+    #[inline(never)]
+    fn drop_extra(&mut self) {
+        self.extra = None;
     }
 
     /// Like [`Self::clear`], but keeps private memory for the next body.
-    #[inline]
+    #[inline(always)]
     pub fn rewind(&mut self) {
         self.len = PrivateLen::default();
-        match self.extra.as_deref_mut() {
+        match self.extra.as_deref() {
             None => {}
-            Some(Extra { body: LongBody::Private(_), attachments }) => attachments.clear(),
-            Some(_) => self.extra = None,
+            Some(Extra { body: LongBody::Private(_), attachments }) if attachments.is_empty() => {}
+            Some(_) => self.drop_extra(),
         }
     }
 
@@ -213,16 +223,36 @@ impl Payload {
         Self { extra: self.extra.as_deref().map(copy), ..*self }
     }
 
-    /// The body's words, if it is short and there is nothing else.
-    #[inline]
-    pub(crate) fn as_short(&self) -> Option<&[u64]> {
-        self.extra
-            .is_none()
-            .then(|| &bytemuck::cast_slice(&self.short)[..self.len.get().div_ceil(8)])
+    /// The body's length and words, if it fits in one line of a ring and there is nothing else.
+    #[inline(always)]
+    pub(crate) fn as_line(&self) -> Option<(usize, [u64; LINE_WORDS])> {
+        let [a, b, c, d, ..] = *bytemuck::cast_ref::<_, [u64; SHORT_LIMIT / 8]>(&self.short);
+        (self.extra.is_none() && self.len.get() <= LINE_WORDS * 8)
+            .then_some((self.len.get(), [a, b, c, d]))
+    }
+
+    /// The other way round.
+    #[inline(always)]
+    pub(crate) fn set_line(&mut self, len: usize, words: [u64; LINE_WORDS]) {
+        self.rewind();
+        bytemuck::cast_slice_mut(&mut self.short)[..LINE_WORDS].copy_from_slice(&words);
+        self.len = PrivateLen::new(len);
+    }
+
+    /// The length and a copy of a body that is [plain](Self::is_plain), and fits in `N` chunks.
+    #[inline(always)]
+    pub fn plain_chunks<const N: usize>(&self) -> Option<(usize, [u128; N])> {
+        let len = Some(self.len.get()).filter(|&len| len <= N * 16 && self.is_plain())?;
+        match self.extra.as_deref() {
+            Some(Extra { body: LongBody::Private(long), .. }) if len > SHORT_LIMIT => {
+                Some((len, *long.first_chunk()?))
+            }
+            _ => Some((len, std::array::from_fn(|at| self.short.get(at).copied().unwrap_or(0)))),
+        }
     }
 
     /// Whether it is nothing but a body in private memory.
-    #[inline]
+    #[inline(always)]
     pub fn is_plain(&self) -> bool {
         self.extra.as_ref().is_none_or(|extra| {
             extra.attachments.is_empty()
@@ -251,6 +281,7 @@ impl Payload {
         &mut self.short
     }
 
+    #[inline]
     fn grow_long(&mut self, len: usize) -> &mut [u128] {
         let was_short = std::mem::replace(&mut self.len, PrivateLen::new(len)).get() <= SHORT_LIMIT;
         let body = &mut self.extra.get_or_insert_default().body;
@@ -297,6 +328,11 @@ impl<'a> BodyWriter<'a> {
         Self { payload, position: 0, block: None }
     }
 
+    /// Starts it again, in `block`.
+    pub fn in_block(payload: &'a mut Payload, block: BytesMut) -> Self {
+        Self { payload, position: 0, block: Some(block) }
+    }
+
     /// The bytes written or counted so far.
     #[inline]
     pub fn position(&self) -> usize {
@@ -315,6 +351,7 @@ impl<'a> BodyWriter<'a> {
         }
     }
 
+    #[inline]
     fn write_long(&mut self, start: usize, bytes: &[u8]) {
         let target = match &mut self.block {
             Some(block) => block,
@@ -326,19 +363,15 @@ impl<'a> BodyWriter<'a> {
         }
     }
 
-    /// Completes the body, and returns true; or, if some bytes were only counted, returns false.
-    #[inline]
-    pub fn finish(&mut self) -> bool {
-        if self.block.is_none() {
-            return self.position <= INLINE_LIMIT;
-        }
-        let block = self.block.take().filter(|block| self.position <= block.len());
-        block.map(|block| self.payload.set_block(block.freeze().slice(0..self.position))).is_some()
+    /// The length of a body that was too long for private memory, and was only counted.
+    #[inline(always)]
+    pub fn counted(&self) -> Option<usize> {
+        (self.position > INLINE_LIMIT).then_some(self.position)
     }
 
-    /// Starts again, in a block that holds as much as was counted.
-    pub fn restart_in(&mut self, heap: &Arc<Heap>) -> Result<()> {
-        self.block = Some(heap.allocate(std::mem::take(&mut self.position))?);
-        Ok(())
+    /// Completes a body in a block. False if it did not fit.
+    pub fn finish_block(&mut self) -> bool {
+        let block = self.block.take().filter(|block| self.position <= block.len());
+        block.map(|block| self.payload.set_block(block.freeze().slice(0..self.position))).is_some()
     }
 }

@@ -29,7 +29,8 @@ const FREED: usize = 0;
 const WANTS_ROOM: usize = 1;
 
 /// How many lines ahead the ends fetch, so that a stream of records does not wait for each line.
-const AHEAD: u64 = 4;
+const WRITE_AHEAD: u64 = 24;
+const READ_AHEAD: u64 = 8;
 
 /// The length in a padding stamp.
 const PADDING: u32 = u32::MAX;
@@ -65,9 +66,15 @@ impl Ring {
         position as usize & (self.lines() - 1)
     }
 
-    #[inline]
+    #[inline(always)]
+    fn line(&self, position: u64) -> &[AtomicU64; LINE] {
+        // SAFETY: the number of lines is a power of two, and `line_at` masks with one less.
+        unsafe { self.words.as_chunks().0.get_unchecked(self.line_at(position)) }
+    }
+
+    #[inline(always)]
     fn first_word(&self, position: u64) -> &AtomicU64 {
-        &self.words[self.line_at(position) * LINE]
+        &self.line(position)[0]
     }
 
     /// The length in the stamp at `position`, if a record has been published there.
@@ -96,12 +103,20 @@ pub struct Producer {
     tail: u64,
     freed: u64,
     begins_with_contents: Vec<bool>,
+    /// From this position on, no line begins with contents.
+    clean_from: u64,
 }
 
 impl Producer {
     /// The only producer of a new ring.
     pub fn new(ring: Ring) -> Self {
-        Self { begins_with_contents: vec![false; ring.lines()], ring, tail: 0, freed: 0 }
+        Self {
+            begins_with_contents: vec![false; ring.lines()],
+            ring,
+            tail: 0,
+            freed: 0,
+            clean_from: 0,
+        }
     }
 
     /// Publishes `parts` as one record, or returns false if there is no room for it.
@@ -126,10 +141,39 @@ impl Producer {
             at += part.len();
         }
         self.publish(lines, len as u32);
-        if self.tail + AHEAD - self.freed < self.ring.lines() as u64 {
-            prefetch(self.ring.first_word(self.tail + AHEAD), true);
-        }
+        self.write_ahead(lines);
         true
+    }
+
+    /// Like [`Self::try_push`], for the first `len` of `words`.
+    #[inline(always)]
+    pub fn try_push_line(&mut self, words: [u64; LINE - 1], len: usize) -> bool {
+        assert!(len < LINE);
+        if !self.has_room(1) {
+            return false;
+        }
+        let [first, rest @ ..] = self.ring.line(self.tail);
+        for at in 0..LINE - 1 {
+            rest[at].store(words[at], Relaxed);
+        }
+        if self.tail < self.clean_from {
+            self.publish(1, len as u32);
+        } else {
+            // Release: [record]
+            first.store(stamp(self.tail, len as u32), Release);
+            self.tail += 1;
+        }
+        self.write_ahead(1);
+        true
+    }
+
+    #[inline(always)]
+    fn write_ahead(&self, lines: usize) {
+        let end = self.tail + WRITE_AHEAD;
+        if end - self.freed < self.ring.lines() as u64 {
+            (1..=lines.min(4) as u64)
+                .for_each(|back| prefetch(self.ring.first_word(end - back), true));
+        }
     }
 
     /// Says whether the producer waits for room. After saying so, it must try once more.
@@ -139,7 +183,7 @@ impl Producer {
         fence(SeqCst);
     }
 
-    #[inline]
+    #[inline(always)]
     fn has_room(&mut self, lines: usize) -> bool {
         let end = self.tail + lines as u64;
         let capacity = self.ring.lines() as u64;
@@ -150,13 +194,17 @@ impl Producer {
         end - self.freed < capacity
     }
 
-    #[inline]
+    #[inline(always)]
     fn publish(&mut self, lines: usize, len: u32) {
         let first = self.ring.line_at(self.tail);
         let next = self.ring.line_at(self.tail + lines as u64);
         self.begins_with_contents[first] = false;
         if lines > 1 {
-            self.begins_with_contents[first + 1..first + lines].fill(true);
+            self.begins_with_contents[first + 1] = true;
+            if lines > 2 {
+                self.begins_with_contents[first + 2..first + lines].fill(true);
+            }
+            self.clean_from = self.tail + (lines + self.ring.lines()) as u64;
         }
         if self.begins_with_contents[next] {
             self.ring.words[next * LINE].store(0, Relaxed);
@@ -215,11 +263,26 @@ impl Consumer {
         }
     }
 
+    /// The next record's length, and the rest of its first line. If the length is below [`LINE`],
+    /// that is all of it, and [`Self::skip_line`] takes it.
+    #[inline(always)]
+    pub fn peek_line(&self) -> Option<(usize, &[AtomicU64; LINE - 1])> {
+        let [_, rest @ ..] = self.ring.line(self.head);
+        self.ring.published_at(self.head).map(|len| (len as usize, rest))
+    }
+
+    /// See [`Self::peek_line`].
+    #[inline(always)]
+    pub fn skip_line(&mut self) {
+        self.advance(1);
+    }
+
     /// Fetches a record further on. It pays only while many are waiting: otherwise it takes a line
     /// from the producer just before that writes to it.
     #[inline]
     pub fn read_ahead(&self) {
-        prefetch(self.ring.first_word(self.head + AHEAD), false);
+        prefetch(self.ring.first_word(self.head + READ_AHEAD), false);
+        prefetch(self.ring.first_word(self.head + READ_AHEAD + 1), false);
     }
 
     /// Whether, since the last call, room was made for a producer that waits for it.
@@ -228,18 +291,23 @@ impl Consumer {
         std::mem::take(&mut self.room_made)
     }
 
-    #[inline]
+    #[inline(always)]
     fn advance(&mut self, lines: usize) {
         self.head += lines as u64;
         self.shown_head.store(self.head, Relaxed);
         if (self.head - self.reported) as usize >= self.ring.lines() / 8 {
-            self.reported = self.head;
-            // Release: [freed]
-            self.ring.control[FREED].store(self.head, Release);
-            // SeqCst: [room]
-            fence(SeqCst);
-            self.room_made |= self.ring.control[WANTS_ROOM].load(Relaxed) != 0;
+            self.report();
         }
+    }
+
+    #[cold]
+    fn report(&mut self) {
+        self.reported = self.head;
+        // Release: [freed]
+        self.ring.control[FREED].store(self.head, Release);
+        // SeqCst: [room]
+        fence(SeqCst);
+        self.room_made |= self.ring.control[WANTS_ROOM].load(Relaxed) != 0;
     }
 }
 

@@ -9,6 +9,7 @@
 //! - Do not poll for a peer that last ran on this CPU. It cannot answer until we give way.
 //! - Yield between polls, so that three busy processes share two cores; but stop yielding for a
 //!   while when a yield gives away a whole time slice to unrelated work.
+//! - While yields find other threads that want this CPU, do not poll between them.
 //! - On a busy machine the kernel keeps two peers that wake each other on one CPU, where each call
 //!   costs two context switches. A worker that finds itself there for long moves to another.
 
@@ -24,6 +25,10 @@ const TRIAL: Duration = Duration::from_micros(300);
 const TRIAL_EVERY: u32 = 64;
 /// A yield that takes this long went to something other than a peer's short job.
 const COSTLY_YIELD: Duration = Duration::from_micros(500);
+/// A yield that takes this long let another thread run.
+const USEFUL_YIELD: Duration = Duration::from_nanos(1200);
+/// After so many yields in a row that did not, the thread has its CPU to itself again.
+const IDLE_YIELDS: u8 = 4;
 const SHORTEST_BAN: Duration = Duration::from_millis(2);
 const LONGEST_BAN: Duration = Duration::from_secs(1);
 /// A move costs about as much as ten calls on a shared CPU.
@@ -49,7 +54,9 @@ thread_local! {
     static LONG_WAITS: Cell<u32> = const { Cell::new(0) };
     /// When the latest ban on yielding ends, and how long it was.
     static YIELD_BAN: Cell<Option<(Instant, Duration)>> = const { Cell::new(None) };
-    /// Sleeps in a row that made way for a peer on this CPU. `None` if the thread may not move.
+    /// How many more idle yields it takes to resume polling.
+ static CONTENTION: Cell<u8> = const { Cell::new(0) };
+ /// Sleeps in a row that made way for a peer on this CPU. `None` if the thread may not move.
     static CROWDED_SLEEPS: Cell<Option<u32>> = const { Cell::new(None) };
 }
 
@@ -61,6 +68,13 @@ pub fn allow_moves() {
 /// Lets a microsecond or two pass without touching shared memory.
 pub fn lag_behind() {
     (0..POLLS).for_each(|_| std::hint::spin_loop());
+}
+
+/// In a chain of processes, staying awake helps only if all do. So at ever longer intervals a trial
+/// lasts for all of `TRIAL_EVERY` waits, unless one of them outlasts it.
+fn is_in_long_trial(long_waits: u32) -> bool {
+    let period = long_waits / TRIAL_EVERY;
+    matches!(period, 1 | 4 | 16) || period > 0 && period.is_multiple_of(64)
 }
 
 fn count_crowded_sleep(crowded: bool) {
@@ -99,7 +113,7 @@ impl Vigil {
     /// `crowded` says that the peer shares this CPU.
     #[inline(always)]
     pub fn watch(&self, crowded: bool, stirred: impl Fn() -> bool) -> bool {
-        if self.policy == WaitPolicy::Spin || !(crowded || self.allowance().is_zero()) {
+        if self.policy == WaitPolicy::Spin || !(crowded || CONTENTION.get() > 0 || self.allowance().is_zero()) {
             for _ in 0..POLLS {
                 if stirred() {
                     return true;
@@ -115,7 +129,7 @@ impl Vigil {
         match LONG_WAITS.get() {
             _ if self.policy == WaitPolicy::Sleep => Duration::ZERO,
             0 | 1 => AWAKE,
-            count if count % TRIAL_EVERY == 0 => TRIAL,
+            count if count % TRIAL_EVERY == 0 || is_in_long_trial(count) => TRIAL,
             _ => Duration::ZERO,
         }
     }
@@ -146,7 +160,10 @@ impl Vigil {
         }
         std::thread::yield_now();
         let after = Instant::now();
+        let is_useful = (USEFUL_YIELD..=COSTLY_YIELD).contains(&(after - now));
+        CONTENTION.set(if is_useful { IDLE_YIELDS } else { CONTENTION.get().saturating_sub(1) });
         if after - now > COSTLY_YIELD {
+            CONTENTION.set(0);
             // Soon after the last ban means that the competition is still there.
             let repeated = ban.filter(|&(until, length)| now < until + length.max(after - now));
             let length = repeated.map_or(SHORTEST_BAN, |(_, length)| LONGEST_BAN.min(length * 8));
@@ -161,9 +178,17 @@ impl Vigil {
     }
 
     /// Ends the wait and learns from its length.
-    #[inline]
+    #[inline(always)]
     pub fn finish(&mut self) {
-        let is_long = self.since.take().is_some_and(|since| since.elapsed() > AWAKE + self.waking);
-        LONG_WAITS.set(if is_long { LONG_WAITS.get().wrapping_add(1) } else { 0 });
+        LONG_WAITS.set(self.since.take().map_or(0, |since| self.count_after(since.elapsed())));
+    }
+
+    fn count_after(&self, waited: Duration) -> u32 {
+        let count = LONG_WAITS.get();
+        match waited.saturating_sub(self.waking) {
+            short if short <= AWAKE => 0,
+            long if long > TRIAL && is_in_long_trial(count) => (count | (TRIAL_EVERY - 1)).wrapping_add(2),
+            _ => count.wrapping_add(1),
+        }
     }
 }

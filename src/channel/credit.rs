@@ -17,17 +17,12 @@ const MAX_CREDIT: usize = 512;
 pub(super) struct Credit {
     pub id: ObjectId,
     pub channel: ObjectId,
-    left: AtomicU64,
+    pub left: AtomicU64,
 }
 
 impl Credit {
     pub fn new(id: ObjectId, channel: ObjectId) -> Self {
         Self { id, channel, left: AtomicU64::new(0) }
-    }
-
-    #[inline]
-    pub fn spend(&self) -> bool {
-        self.left.load(Relaxed).checked_sub(1).map(|left| self.left.store(left, Relaxed)).is_some()
     }
 
     #[inline]
@@ -99,10 +94,11 @@ impl Accounts {
     }
 
     #[inline]
-    pub fn spent(&mut self, id: ObjectId) {
-        if let Some(account) = self.find(id).filter(|account| account.credit > 0) {
-            account.credit -= 1;
-            self.promised -= 1;
+    pub fn spent(&mut self, id: ObjectId, items: usize) {
+        if let Some(account) = self.find(id) {
+            let spent = items.min(account.credit);
+            account.credit -= spent;
+            self.promised -= spent;
         }
     }
 

@@ -19,15 +19,12 @@ pub(super) enum Item {
 }
 
 impl Item {
-    #[inline]
+    #[inline(always)]
     pub fn take_from(payload: &mut Payload) -> Self {
-        let body = payload.body();
-        if body.len() > SMALL || !payload.is_plain() {
-            return Self::Any(std::mem::take(payload));
+        match payload.plain_chunks() {
+            Some((len, chunks)) => Self::Small { len, chunks },
+            None => Self::Any(std::mem::take(payload)),
         }
-        let mut chunks = [0; SMALL / 16];
-        bytemuck::cast_slice_mut(&mut chunks)[..body.len()].copy_from_slice(body);
-        Self::Small { len: body.len(), chunks }
     }
 
     #[inline]

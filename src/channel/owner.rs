@@ -10,8 +10,8 @@ use ringleader_shm::roster::Key;
 use super::item::Item;
 use super::queue::{Asker, Queue};
 use crate::handle::archived::malformed;
-use crate::node::{Effects, Fate, Message, Node, Object, Peer, Peers};
-use crate::protocol::{Label, ObjectId, code, verb};
+use crate::node::{Effects, Fate, Message, Node, Object, Peer, Peers, Run};
+use crate::protocol::{Label, ObjectId, code, failure, verb};
 use crate::{ErrorKind, Result};
 
 /// So many items at one reading of the rings mean that a sender is running ahead.
@@ -33,7 +33,7 @@ struct State {
     /// Senders that have died, of whom the news has not come yet.
     missing: Vec<Key>,
     /// How many items have come since the queue was last found empty.
-    run: usize,
+    arrivals: usize,
 }
 
 pub(crate) fn create(node: &Arc<Node>, payload: &Payload) -> Result<Arc<dyn Object>> {
@@ -64,7 +64,7 @@ impl Channel {
     #[inline]
     pub fn pop(&self, may_linger: bool) -> Option<Item> {
         self.pop_queued().or_else(|| {
-            if std::mem::take(&mut lock(&self.state).run) >= STREAM && may_linger {
+            if std::mem::take(&mut lock(&self.state).arrivals) >= STREAM && may_linger {
                 // Reading right behind the sender would take each line from it while it writes there.
                 ringleader_shm::wait::lag_behind();
             }
@@ -132,9 +132,17 @@ impl Channel {
             verb::PUT_BACK => {
                 let retracted = queue.retractions.iter().position(|peer| peer.id == from.id);
                 retracted.map(|at| queue.retractions.swap_remove(at));
-                if number == 1 {
-                    queue.items.push_front(Item::take_from(payload));
+                match number as u8 {
+                    code::DONE => queue.items.push_front(Item::take_from(payload)),
+                    code::FAILED => {
+                        queue.items.push_front(Item::Obituary(failure::decode(payload)))
+                    }
+                    _ => {}
                 }
+            }
+            verb::ITEM => {
+                queue.accounts.spent(ObjectId(number), 1);
+                queue.items.push_back(Item::take_from(payload));
             }
             verb::YIELD => queue.accounts.yielded(ObjectId(number)),
             verb::DETACH => queue.accounts.close(Some(ObjectId(number))),
@@ -155,16 +163,31 @@ impl Channel {
 
 impl Object for Channel {
     fn handle(&self, from: &Peer, message: Message, payload: &mut Payload, effects: &mut Effects) {
-        let state = &mut *lock(&self.state);
+        Self::handle_other(&mut lock(&self.state), from, message, payload, effects);
+        payload.rewind();
+    }
+
+    fn handle_run(
+        &self,
+        from: &Peer,
+        message: Message,
+        payload: &mut Payload,
+        run: &mut Run<'_>,
+        effects: &mut Effects,
+    ) {
         if message.verb != verb::ITEM {
-            Self::handle_other(state, from, message, payload, effects);
-            return payload.rewind();
+            return self.handle(from, message, payload, effects);
         }
-        state.run += 1;
-        state.queue.accounts.spent(ObjectId(message.number));
-        state.queue.items.push_back(Item::take_from(payload));
-        if !state.queue.takers.is_empty() {
-            state.queue.settle(effects);
+        let State { queue, arrivals, .. } = &mut *lock(&self.state);
+        let before = queue.items.len();
+        queue.items.push_back(Item::take_from(payload));
+        while run.advance(payload) {
+            queue.items.push_back(Item::take_from(payload));
+        }
+        *arrivals += queue.items.len() - before;
+        queue.accounts.spent(ObjectId(message.number), queue.items.len() - before);
+        if !queue.takers.is_empty() {
+            queue.settle(effects);
         }
     }
 

@@ -98,17 +98,19 @@ impl End {
     fn put_back_if_late(&self, question: &mut Question) {
         let (owner, object) = (self.address.owner.clone(), self.address.label.object);
         question.on_late_answer = Some(Box::new(move |answer| {
-            let put_back = |number, payload: &mut Payload| {
+            let put_back = |code: u8, payload: &mut Payload| {
                 owner.tell(
-                    Message { object, verb: verb::PUT_BACK, number },
+                    Message { object, verb: verb::PUT_BACK, number: code.into() },
                     payload,
                     Urgency::Urgent,
                 )
             };
-            let item = answer.ok().filter(|answer| answer.code == code::DONE);
-            if item.is_none_or(|mut item| put_back(1, &mut item.payload).is_err()) {
-                let _ = put_back(0, &mut Payload::default());
-            }
+            let (code, mut payload) = match answer {
+                Ok(answer) => (answer.code, answer.payload),
+                Err(obituary) => (code::FAILED, failure::encode_short(&obituary)),
+            };
+            let _ = put_back(code, &mut payload)
+                .or_else(|_| put_back(code::NOT_NOW, &mut Payload::default()));
         }));
     }
 }

@@ -57,7 +57,7 @@ impl Shared {
     #[inline]
     fn send_on_credit(&self, payload: &Payload) -> Result<Option<bool>> {
         let Some(credit) = self.credit.get() else { return Ok(None) };
-        self.end.address.owner.tell_if(credit.message(verb::ITEM), payload, || credit.spend())
+        self.end.address.owner.tell_on_credit(credit.message(verb::ITEM), payload, &credit.left)
     }
 
     /// Empties the payload, unless it fails.

@@ -5,6 +5,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
+use std::mem::ManuallyDrop;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError, RwLock};
 
@@ -36,8 +37,8 @@ pub(super) fn commit(list: Vec<Outgoing>, payload: &mut Payload) -> Result<()> {
 }
 
 thread_local! {
-    /// How many buffers the frame that this thread is writing has. `None` if it is writing none.
-    static ATTACHED: Cell<Option<u32>> = const { Cell::new(None) };
+    /// How many buffers the frame that this thread is writing has; the most if it is writing none.
+    static ATTACHED: Cell<u32> = const { Cell::new(u32::MAX) };
     /// They are at the end; a frame that is written meanwhile puts its own after them.
     static OUTGOING: RefCell<Vec<Outgoing>> = const { RefCell::new(Vec::new()) };
     static INCOMING: RefCell<Vec<Attachment>> = const { RefCell::new(Vec::new()) };
@@ -45,36 +46,46 @@ thread_local! {
 
 /// Gathers what this thread [attaches](attach) while it exists.
 pub(super) struct Collector {
-    outer: Option<u32>,
+    outer: u32,
 }
 
 impl Collector {
-    #[inline]
+    #[inline(always)]
     pub fn new() -> Self {
-        Self { outer: ATTACHED.replace(Some(0)) }
+        Self { outer: ATTACHED.replace(0) }
     }
 
-    #[inline]
-    pub fn finish(&self) -> Vec<Outgoing> {
-        let Some(count @ 1..) = ATTACHED.take() else { return Vec::new() };
-        OUTGOING.with_borrow_mut(|list| list.split_off(list.len() - count as usize))
+    #[inline(always)]
+    #[allow(clippy::box_collection, reason = "one word is returned in a register")]
+    pub fn finish(self) -> Option<Box<Vec<Outgoing>>> {
+        let count = ATTACHED.replace(ManuallyDrop::new(self).outer);
+        (count > 0).then(|| Box::new(take_last(count)))
     }
 }
 
+#[inline(never)]
+fn take_last(count: u32) -> Vec<Outgoing> {
+    OUTGOING
+        .try_with(|list| {
+            let mut list = list.borrow_mut();
+            let first = list.len() - count as usize;
+            list.split_off(first)
+        })
+        .unwrap_or_default()
+}
+
 impl Drop for Collector {
-    #[inline]
     fn drop(&mut self) {
-        self.finish();
-        ATTACHED.set(self.outer);
+        take_last(ATTACHED.replace(self.outer));
     }
 }
 
 /// Adds to the frame that this thread is writing, and returns the index. `None` if there is none.
 pub(crate) fn attach(item: Outgoing) -> Option<u32> {
-    let index = ATTACHED.get()?;
+    let index = ATTACHED.get();
     let count = index.checked_add(1)?;
     OUTGOING.try_with(|list| list.borrow_mut().push(item)).ok()?;
-    ATTACHED.set(Some(count));
+    ATTACHED.set(count);
     Some(index)
 }
 

@@ -3,6 +3,7 @@
 pub mod adapters;
 pub(crate) mod attachments;
 pub mod foreign;
+mod lazy;
 pub mod parameters;
 pub mod path;
 mod scratch;
@@ -20,6 +21,7 @@ use rkyv::validation::shared::SharedValidator;
 use rkyv::{Archive, Place, Portable};
 
 use self::attachments::Outgoing;
+use self::lazy::Lazy;
 use self::parameters::Parameter;
 use self::scratch::Scratch;
 use crate::{Error, ErrorKind, Result};
@@ -27,10 +29,11 @@ use crate::{Error, ErrorKind, Result};
 /// How many pointers deep a value may be nested. Checking and decoding recurse once for each.
 pub(crate) const MAX_DEPTH: usize = 512;
 
-pub type Serializer<'a> = Strategy<rkyv::ser::Serializer<Sink<'a>, Scratch, Share>, BoxedError>;
-pub type Deserializer = Strategy<rkyv::de::Pool, BoxedError>;
+pub type Serializer<'a> =
+    Strategy<rkyv::ser::Serializer<Sink<'a>, Scratch, Lazy<Share>>, BoxedError>;
+pub type Deserializer = Strategy<Lazy<rkyv::de::Pool>, BoxedError>;
 pub type Validator<'a> =
-    Strategy<rkyv::validation::Validator<ArchiveValidator<'a>, SharedValidator>, BoxedError>;
+    Strategy<rkyv::validation::Validator<ArchiveValidator<'a>, Lazy<SharedValidator>>, BoxedError>;
 
 /// An archived type that can be validated.
 pub trait Checked: Portable + for<'a> CheckBytes<Validator<'a>> + 'static {}
@@ -100,18 +103,23 @@ fn explain(error: BoxedError) -> Error {
 
 /// The buffers of a value that has been written. Its `BufferMut`s have not moved yet.
 #[must_use]
-pub struct Enclosures(Vec<Outgoing>);
+#[allow(clippy::box_collection, reason = "one word is returned in a register")]
+pub struct Enclosures(Option<Box<Vec<Outgoing>>>);
 
 impl Enclosures {
     /// Whether the value must be dropped before they can be attached.
+    #[inline]
     pub(crate) fn has_moves(&self) -> bool {
-        self.0.iter().any(|it| matches!(it, Outgoing::Moved(_)))
+        self.0.as_ref().is_some_and(|list| list.iter().any(|it| matches!(it, Outgoing::Moved(_))))
     }
 
     /// Attaches them. Call it after dropping the value that was encoded.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn commit(self, payload: &mut Payload) -> Result<()> {
-        if self.0.is_empty() { Ok(()) } else { attachments::commit(self.0, payload) }
+        match self.0 {
+            None => Ok(()),
+            Some(list) => attachments::commit(*list, payload),
+        }
     }
 }
 
@@ -144,17 +152,33 @@ fn write_root<P: Parameter>(
 /// then written once, straight into the shared heap.
 #[inline(always)]
 pub fn encode<P: Parameter>(source: P::Source<'_>, payload: &mut Payload) -> Result<Enclosures> {
-    let sink = Sink(BodyWriter::new(payload));
-    let mut serializer = rkyv::ser::Serializer::new(sink, Scratch, Share::new());
-    // A third pass is for a value that grew, through a lock or an atomic, after it was measured.
-    for _ in 0..3 {
+    let mut serializer =
+        rkyv::ser::Serializer::new(Sink(BodyWriter::new(payload)), Scratch, Lazy::new());
+    let collector = attachments::Collector::new();
+    write_root::<P>(source, Strategy::wrap(&mut serializer)).map_err(explain)?;
+    let enclosures = Enclosures(collector.finish());
+    match serializer.writer.0.counted() {
+        None => Ok(enclosures),
+        Some(len) => encode_in_block::<P>(source, len, payload),
+    }
+}
+
+#[inline(never)]
+fn encode_in_block<P: Parameter>(
+    source: P::Source<'_>,
+    mut len: usize,
+    payload: &mut Payload,
+) -> Result<Enclosures> {
+    // A second try is for a value that grew, through a lock or an atomic, after it was measured.
+    for _ in 0..2 {
+        let sink = Sink(BodyWriter::in_block(payload, crate::heap::get()?.allocate(len)?));
+        let mut serializer = rkyv::ser::Serializer::new(sink, Scratch, Lazy::new());
         let collector = attachments::Collector::new();
         write_root::<P>(source, Strategy::wrap(&mut serializer)).map_err(explain)?;
-        if serializer.writer.0.finish() {
+        len = serializer.writer.0.position();
+        if serializer.writer.0.finish_block() {
             return Ok(Enclosures(collector.finish()));
         }
-        serializer.writer.0.restart_in(crate::heap::get()?)?;
-        serializer.sharing = Share::new();
     }
     Err(Error::invalid("it kept growing while it was being written"))
 }
@@ -179,9 +203,17 @@ pub(crate) fn to_payload<T: parameters::Travels>(value: T) -> Result<Payload> {
 /// Validates a body. Its attachments must be [lent](attachments::lend).
 #[inline(always)]
 fn access<A: Checked>(body: &[u8]) -> Result<&A, BoxedError> {
-    let bounds = ArchiveValidator::with_max_depth(body, NonZeroUsize::new(MAX_DEPTH + 2));
-    let mut validator = rkyv::validation::Validator::new(bounds, SharedValidator::new());
-    rkyv::api::access_with_context::<A, _, BoxedError>(body, &mut validator)
+    // As rkyv's `access` does, but a root with no pointers in it then needs no validator at all.
+    let at = body.len().checked_sub(size_of::<A>());
+    let parts =
+        at.map(|at| body.split_at(at)).filter(|(_, root)| root.as_ptr().cast::<A>().is_aligned());
+    let Some((rest, root)) = parts else { return Err(refuse("its length does not fit its type")) };
+    let bounds = ArchiveValidator::with_max_depth(rest, NonZeroUsize::new(MAX_DEPTH + 1));
+    let mut validator = rkyv::validation::Validator::new(bounds, Lazy::new());
+    // From the whole body, because the root's pointers lead into the rest.
+    let root = body.as_ptr().with_addr(root.as_ptr().addr()).cast::<A>();
+    // SAFETY: `root` is aligned and has the bytes of an `A`, which are valid once they are checked.
+    unsafe { A::check_bytes(root, Strategy::wrap(&mut validator)).map(|()| &*root) }
 }
 
 /// Validates a payload and reads its value, which may borrow from it.
@@ -190,7 +222,7 @@ pub(crate) fn decode<P: Parameter>(payload: &mut Payload) -> Result<P::Value<'_>
     payload.check()?;
     let (body, attachments) = payload.parts();
     let _loan = attachments.map(attachments::lend);
-    let mut pool = rkyv::de::Pool::new();
+    let mut pool = Lazy::new();
     access(body).and_then(|it| P::read(it, body, Strategy::wrap(&mut pool))).map_err(explain)
 }
 
@@ -203,7 +235,7 @@ pub fn decode_owned<T: parameters::Travels<W>, W: 'static>(payload: &mut Payload
 /// Like [`decode_owned`], for a body that has no attachments. It must be aligned to 16.
 #[inline(always)]
 pub(crate) fn decode_plain<T: parameters::Travels>(body: &[u8]) -> Result<T> {
-    let mut pool = rkyv::de::Pool::new();
+    let mut pool = Lazy::new();
     access(body).and_then(|it| T::read_copy(it, Strategy::wrap(&mut pool))).map_err(explain)
 }
 

@@ -89,7 +89,7 @@ impl Executor {
     }
 
     fn put_aside(&self, thread: usize) -> Option<FirstJob> {
-        let (mut callers, mut job) = (Callers::default(), Frame::default());
+        let (mut callers, mut job) = (Callers::leader_only(), Frame::default());
         (self.node.next_work(&mut callers, thread, &mut job) == Work::Job).then(|| {
             callers.latest().note_end(thread);
             (callers.latest().clone(), job)
@@ -117,14 +117,14 @@ impl Executor {
                 if job.header.flags & flag::SETUP == 0 && self.retirement.is_due_after_job() {
                     self.node.member(WorkerId::LEADER).inspect(|it| it.announce_retirement());
                 }
-                if callers.has_rival(&self.node) {
-                    break peer.answer(thread, &job, outcome);
-                }
-                if !peer.answer_and_take(thread, &mut job, outcome) {
+                if !peer
+                    .answer_and_take(thread, &mut job, outcome, || callers.has_rival(&self.node))
+                {
                     break;
                 }
             }
         }
+        state::clear();
         context::serve(None);
     }
 
@@ -159,9 +159,10 @@ impl Executor {
             // Polling right behind the caller would take each line from it while it writes there.
             ringleader_shm::wait::lag_behind();
         }
-        let _turn = (self.node.rules.threads > 1).then(|| lock(&self.turn));
+        let turn = (self.node.rules.threads > 1).then(|| lock(&self.turn));
         *is_stopped = *is_stopped || self.node.next_work(callers, thread, job) == Work::Stop;
-        !*is_stopped || self.linger(callers, thread, job)
+        drop(turn);
+        !*is_stopped || thread == 0 && self.linger(callers, thread, job)
     }
 
     /// A worker that leaves while the cluster goes on first sees its own calls answered. One that is
@@ -175,9 +176,9 @@ impl Executor {
             let has_calls = node.peers().iter().any(|peer| peer.load() > 0)
                 || !lock(&node.busy_pools).is_empty();
             if node.is_closing() || !has_calls {
-                // It may hold handles itself.
+                // Its state may hold handles.
                 state::clear();
-                if node.is_closing() || !(node.is_retiring() && node.holds_data()) {
+                if node.is_closing() || !(node.complete_retirement() && node.holds_data()) {
                     return false;
                 }
             }

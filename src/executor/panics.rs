@@ -16,6 +16,8 @@ struct Report {
 
 thread_local! {
     static LATEST: Cell<Option<Box<Report>>> = const { Cell::new(None) };
+ /// Whether there is one. It is quicker to read, having no destructor.
+ static HAS_REPORT: Cell<bool> = const { Cell::new(false) };
 }
 
 /// Panics in jobs are recorded for their callers. All others go to the hook that was there.
@@ -30,6 +32,7 @@ pub(super) fn install_hook() {
             let place = info.location().map(|place| format!(" at {place}")).unwrap_or_default();
             let text = format!("panicked{place}: {}", message(info.payload()));
             let report = Box::new(Report { text, backtrace: Backtrace::force_capture() });
+            HAS_REPORT.set(true);
             // A second panic may abort, and then stderr is all that the caller gets.
             if let Ok(Some(first)) = LATEST.try_with(|latest| latest.replace(Some(report))) {
                 log::write_all(rustix::stdio::stderr(), format!("{}\n", first.text).as_bytes());
@@ -47,8 +50,19 @@ fn message(payload: &(dyn Any + Send)) -> &str {
 #[inline(always)]
 pub(crate) fn catch<T>(run: impl FnOnce() -> Result<T>) -> Result<T> {
     let result = panic::catch_unwind(AssertUnwindSafe(run));
-    let report = LATEST.take();
-    result.unwrap_or_else(|payload| Err(describe(report.map(|it| *it), &*payload)))
+    match result {
+        Ok(result) if !HAS_REPORT.get() => result,
+        result => {
+            let report = take_report();
+            result.unwrap_or_else(|payload| Err(describe(report, &*payload)))
+        }
+    }
+}
+
+#[cold]
+fn take_report() -> Option<Report> {
+    HAS_REPORT.set(false);
+    LATEST.take().map(|report| *report)
 }
 
 #[cold]

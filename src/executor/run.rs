@@ -6,7 +6,7 @@ use ringleader_shm::doorbell::Urgency;
 use ringleader_shm::frame::{Attachment, Frame, Header, Payload};
 
 use super::{context, panics};
-use crate::node::{Level, Message, Peer, Stop};
+use crate::node::{Level, Message, Peer, Stop, promise};
 use crate::protocol::{Label, flag, kind, verb};
 use crate::task::{Task, registry};
 use crate::{Error, Result};
@@ -65,11 +65,21 @@ fn run_unusual(
         return (task.run)(&mut job.payload, reply);
     }
     job.payload.check()?;
-    let (Some(label), Some(token @ Attachment::Token(_))) =
+    let (Some(label), Some(Attachment::Token(token))) =
         (Label::at_end_of(&job.payload), job.payload.pop())
     else {
         return Err(Error::invalid("the job lacks the reference that its result is for"));
     };
+    let tell = |verb, payload: &mut Payload| {
+        payload.push(Attachment::Token(token.clone()));
+        peer.node.own_peer().tell(
+            Message { object: label.object, verb, number: 0 },
+            payload,
+            Urgency::Prompt,
+        )
+    };
+    tell(verb::EXPECT, &mut Payload::default())?;
+    let _promise = promise(label.object);
     (task.run)(&mut job.payload, reply)?;
     // A failure goes to the reference through the caller, who knows why a job was stopped.
     if peer.node.is_cancelled(slot, call) {
@@ -78,9 +88,7 @@ fn run_unusual(
     if reply.is_exclusive() {
         return Err(Error::invalid("a reference cannot hold a `BufferMut`: freeze it"));
     }
-    reply.push(token);
-    let message = Message { object: label.object, verb: verb::KEEP, number: 0 };
-    peer.node.own_peer().tell(message, reply, Urgency::Prompt)
+    tell(verb::KEEP, reply)
 }
 
 pub(crate) fn find_task(id: u64) -> Result<&'static Task> {

@@ -51,7 +51,7 @@ fn accept<T>(target: &impl Target, job: Job<'_, T>, is_awaited: bool) -> Result<
     target.submit(&mut request, is_awaited)
 }
 
-#[inline]
+#[inline(always)]
 pub(crate) fn call<T>(target: &impl Target, job: Job<'_, T>) -> Result<T> {
     wait_for_room(target);
     let (mut request, decode) = (job.blank_request(), job.decoder());

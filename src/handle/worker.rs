@@ -9,7 +9,7 @@ use super::archived::{Handle, Words, archive_handle, malformed};
 use super::pending::undecodable;
 use super::verbs::{Target, define_verbs, submit_to_pool};
 use super::{Claim, Pending};
-use crate::node::{Condition, Node, Peer, Receiver, Reply, Room};
+use crate::node::{CallId, Condition, Headway, Node, Peer, Receiver, Reply, Room};
 use crate::protocol::{Card, flag};
 use crate::scheduler::Dispatcher;
 use crate::task::{Decode, Request};
@@ -100,16 +100,34 @@ impl Target for Worker {
     }
 
     /// The same as submitting and waiting, without a `Pending` to fill in and count references for.
-    #[inline]
+    #[inline(always)]
     fn run<T>(&self, request: &mut Request, decode: Decode<T>) -> Result<T> {
         if request.options.is_some() {
             return Pending::new(request.task, decode, self.submit(request, true)?).wait();
         }
-        let call = self.0.submit(request, 0, self.0.node.depth(), Receiver::Caller(None))?;
-        request.payload.clear();
-        self.0.node.wait_for(Reply::new(&self.0, call, &mut request.payload))?;
+        exchange(&self.0, request)?;
         decode(&mut request.payload).map_err(|it| undecodable(it, request.task, Some(self.id())))
     }
+}
+
+/// Replaces a request's arguments with its result.
+#[inline]
+fn exchange(peer: &Arc<Peer>, request: &mut Request) -> Result<()> {
+    match peer.call_alone(request) {
+        Headway::Answered => Ok(()),
+        Headway::Sent(call) => exchange_slowly(peer, request, Some(call)),
+        Headway::NotSent => exchange_slowly(peer, request, None),
+    }
+}
+
+#[inline(never)]
+fn exchange_slowly(peer: &Arc<Peer>, request: &mut Request, sent: Option<CallId>) -> Result<()> {
+    let call = match sent {
+        Some(call) => call,
+        None => peer.submit(request, 0, peer.node.depth(), Receiver::Caller(None))?,
+    };
+    request.payload.clear();
+    peer.node.wait_for(Reply::new(peer, call, &mut request.payload))
 }
 
 impl Handle for Worker {

@@ -147,9 +147,14 @@ impl Calls {
             self.nested[depth] += 1;
         }
         self.table.insert((self.next_id(), Stage::Open(call)));
+        self.skip_id();
+        self.open += 1;
+    }
+
+    #[inline(always)]
+    pub fn skip_id(&mut self) {
         // Notes need ids below 2⁶³, and pipelines use the upper half of those.
         self.serial = (self.serial + 1) % (1 << 29);
-        self.open += 1;
     }
 
     #[inline]

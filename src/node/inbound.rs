@@ -12,12 +12,14 @@ use ringleader_shm::doorbell::Urgency;
 use ringleader_shm::frame::{Frame, Header, Payload};
 use ringleader_shm::link::{Lane, Note};
 use ringleader_shm::sys::monotonic_nanos;
+use ringleader_shm::wait::Vigil;
 use rustix::process::{Signal, getpid, kill_process};
 
 use super::Peer;
 use super::conditions::Room;
+use super::nesting::Admission;
 use super::session::Session;
-use crate::protocol::{Label, ObjectId, failure, flag, kind};
+use crate::protocol::{failure, flag, kind};
 use crate::{Error, Result};
 
 /// How long a condemned worker waits for its kill, which a caller that has died never asks for.
@@ -31,25 +33,6 @@ pub(super) struct Inbound {
     about_to_start: Option<u64>,
 }
 
-/// The jobs that a waiting task lets its thread start.
-#[derive(Clone, Copy)]
-pub(super) struct Admission {
-    pub least_depth: u16,
-    /// Also the job whose result goes here, whatever its depth.
-    pub awaited: Option<ObjectId>,
-}
-
-impl Admission {
-    fn admits(self, Frame { header, payload }: &Frame) -> bool {
-        let is_awaited = |object| {
-            header.flags & flag::KEPT != 0
-                && Label::at_end_of(payload).is_some_and(|it| it.object == object)
-        };
-        header.kind == kind::JOB
-            && (header.depth >= self.least_depth || self.awaited.is_some_and(is_awaited))
-    }
-}
-
 impl Peer {
     /// Whether it may have a job of at least this depth.
     #[inline]
@@ -58,7 +41,7 @@ impl Peer {
     }
 
     /// Tells the peer that `job` starts now.
-    #[inline]
+    #[inline(always)]
     pub fn note_start(&self, slot: usize, job: &Header) {
         let started = if job.flags & flag::TIMED == 0 { 0 } else { monotonic_nanos() };
         self.node.intake.cancelled[slot].store(0, Relaxed);
@@ -81,16 +64,37 @@ impl Peer {
         }
     }
 
-    /// Answers `job`, and replaces it with this peer's next. False if there is none.
-    #[inline]
+    /// Answers `job`, and replaces it with this peer's next. False if there is none. If the caller
+    /// is awake, it keeps the lock for a microsecond or two to see, unless `is_wanted_elsewhere`.
+    #[inline(always)]
     pub fn answer_and_take(
         self: &Arc<Self>,
         slot: usize,
         job: &mut Frame,
         outcome: Result<&mut Payload>,
+        is_wanted_elsewhere: impl Fn() -> bool,
     ) -> bool {
         let mut session = self.answer_and_lock(slot, &job.header, outcome);
-        let has_next = self.may_have_job(0) && session.take_job(slot, None, job);
+        if is_wanted_elsewhere() {
+            session.end_batch();
+            return false;
+        }
+        if !self.may_have_job(0) {
+            session.end_batch();
+            let Some(link) = session.state.link.as_ref().filter(|link| !link.has_due()) else {
+                return false;
+            };
+            let mut vigil = Vigil::new(self.node.rules.wait_policy);
+            let is_stirred = || {
+                link.is_ready(Lane::Jobs) || link.is_ready(Lane::Express) || is_wanted_elsewhere()
+            };
+            let may_stay = job.header.flags & flag::STREAMED == 0 && self.node.rules.threads == 1;
+            if !(may_stay && vigil.watch(self.shares_cpu(), is_stirred)) {
+                return false;
+            }
+            vigil.finish();
+        }
+        let has_next = session.take_job(slot, None, job);
         if !has_next {
             session.end_batch();
         }
@@ -206,13 +210,12 @@ impl Session<'_> {
                 link.read_ahead(Lane::Jobs);
             }
             self.peer.note_start(slot, &job.header);
-            let must_move =
-                flags & flag::MOVABLE != 0 && self.peer.node.intake.is_retiring.load(Relaxed);
-            if !(must_move || self.is_ready(Lane::Express) && self.is_revoked(call)) {
+            let is_declined = self.peer.node.intake.declines(flags);
+            if !(is_declined || self.is_ready(Lane::Express) && self.is_revoked(call)) {
                 return true;
             }
             self.peer.note_end(slot);
-            self.return_job(job);
+            self.return_job(job, if is_declined { flag::RETIRED } else { 0 });
         }
     }
 
@@ -228,7 +231,7 @@ impl Session<'_> {
             self.queue_jobs();
         }
         let queued = &mut self.state.inbound.queued;
-        let at = queued.iter().position(|frame| only.is_none_or(|only| only.admits(frame)));
+        let at = only.map_or(Some(0), |only| only.choose(queued));
         let job = at.and_then(|at| queued.remove(at));
         if job.is_none() || queued.is_empty() {
             self.measure_queue();
@@ -269,10 +272,11 @@ impl Session<'_> {
     }
 
     #[cold]
-    fn return_job(&mut self, job: &mut Frame) {
+    fn return_job(&mut self, job: &mut Frame, flags: u8) {
         // Its buffers must be released before its caller can send them elsewhere.
         job.payload.clear();
-        let header = Header { kind: kind::RETURNED, call: job.header.call, ..Header::default() };
+        let header =
+            Header { kind: kind::RETURNED, flags, call: job.header.call, ..Header::default() };
         self.signal(Lane::Express, header, Urgency::Urgent);
     }
 
@@ -285,7 +289,7 @@ impl Session<'_> {
             if queued.is_empty() {
                 self.measure_queue();
             }
-            self.return_job(&mut job);
+            self.return_job(&mut job, 0);
         } else if header.flags & flag::CANCEL != 0
             && let Some(port) = self.peer.port.get()
             && let Some((slot, call)) = port.own_notes().find(|note| note.1 == header.call)

@@ -10,8 +10,10 @@ use ringleader_shm::frame::Frame;
 use ringleader_shm::link::{Lane, NOTE_SLOTS};
 use ringleader_shm::lock;
 
-use super::inbound::Admission;
+use super::nesting::Admission;
 use super::{Condition, Node, Peer, Peers, Place, Waiters};
+use crate::WorkerId;
+use crate::protocol::flag;
 
 /// How long after an executor has failed to start it is tried again.
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
@@ -30,6 +32,8 @@ pub(super) struct Intake {
     sleepers: Mutex<Waiters>,
     is_stopped: AtomicBool,
     pub is_retiring: AtomicBool,
+    /// It has dropped its state, and stays only for its references and channels.
+    is_spent: AtomicBool,
     pub has_executor: AtomicBool,
     /// For each slot, the call that was told to stop.
     pub cancelled: Box<[AtomicU64]>,
@@ -42,9 +46,17 @@ impl Intake {
             sleepers: Mutex::default(),
             is_stopped: false.into(),
             is_retiring: false.into(),
+            is_spent: false.into(),
             has_executor: false.into(),
             cancelled: (0..NOTE_SLOTS).map(|_| AtomicU64::new(0)).collect(),
         }
+    }
+
+    /// Whether a job with these flags is returned because the worker is retiring.
+    #[inline(always)]
+    pub fn declines(&self, flags: u8) -> bool {
+        self.is_retiring.load(Relaxed)
+            && (flags & flag::MOVABLE != 0 || self.is_spent.load(Relaxed))
     }
 
     /// Makes the threads that wait for jobs look again, once the caller wakes what it returns.
@@ -78,7 +90,9 @@ impl Node {
         self.intake.stir().for_each(Waker::wake);
     }
 
-    pub fn is_retiring(&self) -> bool {
+    /// If the worker is retiring, it takes no job from now on. Returns whether it is.
+    pub fn complete_retirement(&self) -> bool {
+        self.intake.is_spent.store(true, Relaxed);
         self.intake.is_retiring.load(Relaxed)
     }
 
@@ -115,9 +129,23 @@ pub(crate) struct Callers {
     peers: Peers,
     seen: u64,
     latest: usize,
+    is_leader_only: bool,
 }
 
 impl Callers {
+    pub fn leader_only() -> Self {
+        Self { is_leader_only: true, ..Self::default() }
+    }
+
+    #[cold]
+    fn refresh(&mut self, node: &Node, changes: u64) {
+        (self.seen, self.peers) = (changes, node.peers());
+        if self.is_leader_only {
+            self.peers =
+                self.peers.iter().filter(|peer| peer.id == WorkerId::LEADER).cloned().collect();
+        }
+    }
+
     /// The peer that the latest job came from.
     #[inline]
     pub fn latest(&self) -> &Arc<Peer> {
@@ -178,7 +206,7 @@ impl Condition for NextJob<'_> {
         // Acquire: [intake]
         let changes = intake.changes.load(Acquire);
         if changes != callers.seen {
-            (callers.seen, callers.peers) = (changes, self.node.peers());
+            callers.refresh(self.node, changes);
         }
         let is_stopped = self.heeds_stop && intake.is_stopped.load(Relaxed);
         let least_depth =

@@ -2,15 +2,16 @@
 
 use std::cell::Cell;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::task::Waker;
 
 use ringleader_shm::doorbell::Urgency;
 use ringleader_shm::frame::{Header, Payload};
-use ringleader_shm::link::Lane;
+use ringleader_shm::link::{Lane, Link};
 use ringleader_shm::lock;
 
-use super::Peer;
 use super::session::Session;
+use super::{Object, Peer};
 use crate::protocol::{ObjectId, code, failure, kind};
 use crate::{Error, Result};
 
@@ -23,6 +24,10 @@ pub(crate) struct Message {
 }
 
 impl Message {
+    fn of(header: &Header) -> Self {
+        Self { object: ObjectId(header.task), verb: header.flags, number: header.call }
+    }
+
     #[inline]
     pub(super) fn header(self, kind: u8) -> Header {
         Header { kind, flags: self.verb, depth: 0, call: self.number, task: self.object.0 }
@@ -109,21 +114,21 @@ impl Peer {
         self.lock().signal(Lane::Express, header, Urgency::Urgent);
     }
 
-    /// Reads what the peer has sent, and then sends a message if `may` says so, all under one lock.
-    /// Returns `None` if it was not sent, and otherwise whether it still waits for room in the ring.
-    #[inline]
-    pub fn tell_if(
+    /// Reads what the peer has sent, and then sends a message for one unit of `credit`, all under
+    /// one lock. `None` if there is no credit, and otherwise whether it waits for room in the ring.
+    #[inline(always)]
+    pub fn tell_on_credit(
         &self,
         message: Message,
         payload: &Payload,
-        may: impl FnOnce() -> bool,
+        credit: &AtomicU64,
     ) -> Result<Option<bool>> {
         let mut session = self.lock();
         session.pump();
-        if session.state.link.is_none() || !may() {
-            return Ok(None);
-        }
+        let left = credit.load(Relaxed).checked_sub(1).filter(|_| session.state.link.is_some());
+        let Some(left) = left else { return Ok(None) };
         session.send(&message.header(kind::MESSAGE), payload, Urgency::Prompt)?;
+        credit.store(left, Relaxed);
         Ok(Some(session.has_backlog()))
     }
 }
@@ -136,7 +141,7 @@ impl Session<'_> {
         payload: &mut Payload,
         urgency: Urgency,
     ) -> Result<()> {
-        if self.peer.is_self() {
+        if self.peer.is_self() && self.state.end.is_none() {
             self.deliver(header, payload);
             return Ok(());
         }
@@ -159,23 +164,34 @@ impl Session<'_> {
         }
     }
 
+    fn addressee(
+        &mut self,
+        message: Message,
+        payload: &Payload,
+    ) -> Result<Option<Arc<dyn Object>>> {
+        let latest = self.state.addressee.as_ref().filter(|it| it.0 == message.object);
+        if let Some(object) = latest.and_then(|it| it.1.upgrade()) {
+            return Ok(Some(object));
+        }
+        let object = self.peer.node.addressee(message, payload)?;
+        self.state.addressee = object.as_ref().map(|it| (message.object, Arc::downgrade(it)));
+        Ok(object)
+    }
+
+    fn run_later(&mut self, effects: Effects) {
+        if !effects.is_empty() {
+            self.later.then(|_| effects.run());
+        }
+    }
+
     /// Handles a message, a question or an answer.
     pub(super) fn deliver(&mut self, header: Header, payload: &mut Payload) {
         if header.kind == kind::ANSWER {
             return self.receive_answer(&header, payload);
         }
-        let message =
-            Message { object: ObjectId(header.task), verb: header.flags, number: header.call };
-        let latest = self.state.addressee.as_ref().filter(|it| it.0 == message.object);
-        let found = match latest.and_then(|it| it.1.upgrade()) {
-            Some(object) => Ok(Some(object)),
-            None => self.peer.node.addressee(message, payload).inspect(|object| {
-                self.state.addressee =
-                    object.as_ref().map(|it| (message.object, Arc::downgrade(it)));
-            }),
-        };
-        let (is_question, mut effects) = (header.kind == kind::QUESTION, Effects::default());
-        match found {
+        let (message, mut effects) = (Message::of(&header), Effects::default());
+        let is_question = header.kind == kind::QUESTION;
+        match self.addressee(message, payload) {
             Ok(Some(object)) => object.handle(self.peer, message, payload, &mut effects),
             Ok(None) if is_question => {
                 effects.refuse(self.peer, message.number, &super::shut_down())
@@ -186,8 +202,47 @@ impl Session<'_> {
         if is_question && !self.peer.is_self() {
             QUESTIONS_HANDLED.set(QUESTIONS_HANDLED.get() + 1);
         }
-        if !effects.is_empty() {
-            self.later.then(|_| effects.run());
+        self.run_later(effects);
+    }
+
+    /// Handles a message and those like it that follow, and returns the frame after them.
+    pub(super) fn deliver_run(&mut self, header: Header, payload: &mut Payload) -> Option<Header> {
+        let (peer, message, mut effects) = (self.peer, Message::of(&header), Effects::default());
+        let object = self.addressee(message, payload).ok().flatten();
+        let mut run = Run { link: self.state.link.as_mut(), header, len: 0, after: None };
+        object.inspect(|object| object.handle_run(peer, message, payload, &mut run, &mut effects));
+        let after = run.after;
+        self.run_later(effects);
+        match after {
+            None => self.receive(Lane::Express, payload),
+            Some(received) => self.check_received(received),
         }
+    }
+}
+
+/// Equal messages from one peer, one after the other.
+pub(crate) struct Run<'a> {
+    link: Option<&'a mut Link>,
+    header: Header,
+    len: usize,
+    /// What has ended it.
+    after: Option<ringleader_shm::Result<Option<Header>>>,
+}
+
+impl Run<'_> {
+    /// Puts the next one's contents in `payload`. False if there is none, and then it has ended.
+    #[inline(always)]
+    pub fn advance(&mut self, payload: &mut Payload) -> bool {
+        let Some(link) = &mut self.link else { return false };
+        self.len += 1;
+        if self.len > 2 {
+            link.read_ahead(Lane::Express);
+        }
+        let received = link.receive(Lane::Express, payload);
+        if matches!(received, Ok(Some(header)) if header == self.header) {
+            return true;
+        }
+        self.after = Some(received);
+        false
     }
 }

@@ -4,7 +4,10 @@
 //! that are deeper than the task. The deepest call can therefore always start, and no stack holds
 //! more tasks than there are depths.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+use std::num::NonZeroUsize;
+use std::ptr::NonNull;
 use std::sync::Arc;
 use std::task::Waker;
 use std::time::Instant;
@@ -12,9 +15,9 @@ use std::time::Instant;
 use ringleader_shm::frame::{Frame, Header};
 use ringleader_shm::link::NOTE_SLOTS;
 
-use super::inbound::Admission;
 use super::intake::NextJob;
 use super::{Callers, Condition, Node, Peer};
+use crate::protocol::{Label, ObjectId, flag, kind};
 use crate::{Error, ErrorKind, Result};
 
 const MAX_DEPTH: usize = 128;
@@ -23,7 +26,7 @@ const MAX_DEPTH: usize = 128;
 #[derive(Clone, Copy)]
 pub(crate) struct Level {
     /// The address of its node.
-    node: usize,
+    node: NonZeroUsize,
     pub call: u64,
     pub slot: u32,
     /// The depth of the calls that it makes, and the least of those that may start above it.
@@ -33,6 +36,57 @@ pub(crate) struct Level {
 
 thread_local! {
     static LEVEL: Cell<Option<Level>> = const { Cell::new(None) };
+    /// The references that the jobs on this thread's stack will set.
+    static PROMISES: RefCell<Vec<ObjectId>> = const { RefCell::new(Vec::new()) };
+}
+
+/// Keeps jobs that are given `reference` from starting above this one, until the result is dropped.
+pub(crate) fn promise(reference: ObjectId) -> impl Drop {
+    struct Kept;
+    impl Drop for Kept {
+        fn drop(&mut self) {
+            PROMISES.with_borrow_mut(Vec::pop);
+        }
+    }
+    PROMISES.with_borrow_mut(|promises| promises.push(reference));
+    Kept
+}
+
+/// The jobs that a waiting task lets its thread start.
+#[derive(Clone, Copy)]
+pub(super) struct Admission {
+    pub least_depth: u16,
+    /// Also the job whose result goes here, whatever its depth.
+    pub awaited: Option<ObjectId>,
+}
+
+impl Admission {
+    /// The place of the job to start among one caller's.
+    pub fn choose(self, queued: &VecDeque<Frame>) -> Option<usize> {
+        let is_awaited = |job: &&Frame| {
+            job.header.flags & flag::KEPT != 0
+                && Label::at_end_of(&job.payload).map(|it| it.object) == self.awaited
+        };
+        // Those that were submitted before it come first.
+        let awaited_depth =
+            self.awaited.and_then(|_| queued.iter().find(is_awaited)).map(|it| it.header.depth);
+        let is_deep = |depth| depth >= self.least_depth || Some(depth) == awaited_depth;
+        PROMISES.with_borrow(|promises| {
+            let would_wait_for_us = |job: &Frame| {
+                !promises.is_empty()
+                    && Label::all_in(&job.payload).any(|it| promises.contains(&it.object))
+            };
+            let mut held_depth = None;
+            queued.iter().position(|job| {
+                let is_open = job.header.kind == kind::JOB
+                    && is_deep(job.header.depth)
+                    && held_depth != Some(job.header.depth);
+                let is_held = is_open && would_wait_for_us(job);
+                held_depth = held_depth.or(is_held.then_some(job.header.depth));
+                is_open && !is_held
+            })
+        })
+    }
 }
 
 impl Level {
@@ -44,7 +98,7 @@ impl Level {
     /// Makes `job` this thread's current one until the result is dropped.
     #[inline]
     pub fn enter(node: &Node, slot: usize, job: &Header) -> impl Drop + use<> {
-        let (node, floor) = (std::ptr::from_ref(node).addr(), job.depth.saturating_add(1));
+        let (node, floor) = (NonNull::from(node).addr(), job.depth.saturating_add(1));
         Self { node, call: job.call, slot: slot as u32, floor, flags: job.flags }.install()
     }
 
@@ -75,7 +129,7 @@ impl Node {
     /// The job that this thread is running for this node.
     #[inline]
     pub(super) fn level(&self) -> Option<Level> {
-        LEVEL.get().filter(|level| level.node == std::ptr::from_ref(self).addr())
+        LEVEL.get().filter(|level| level.node == NonNull::from(self).addr())
     }
 
     /// The depth of a call that this thread makes now.
@@ -110,7 +164,7 @@ impl Node {
         }
         let (mut callers, mut job, slot) =
             (Callers::default(), Frame::default(), level.next_slot(self));
-        if usize::from(level.floor) > self.max_depth() {
+        if condition.is_brief() || usize::from(level.floor) > self.max_depth() {
             return self.wait_alone(condition, deadline);
         }
         let (least_depth, awaited) = (level.floor, condition.awaited_job());
@@ -125,6 +179,7 @@ impl Node {
             if let Some(output) = self.wait_alone(Either(condition, next), deadline)? {
                 return Some(output);
             }
+            condition.set_aside();
             job.header.depth = job.header.depth.max(level.floor);
             (self.hooks.run_nested)(callers.latest(), slot, &mut job);
             if deadline.is_some_and(|deadline| Instant::now() >= deadline) {

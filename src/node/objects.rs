@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use ringleader_shm::frame::Payload;
 use ringleader_shm::lock;
 
-use super::{Effects, Message, Node, Peer};
+use super::{Effects, Message, Node, Peer, Run};
 use crate::protocol::{Label, ObjectId, topic};
 use crate::{Result, WorkerId};
 
@@ -22,6 +22,18 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(3600);
 pub(crate) trait Object: Any + Send + Sync {
     /// It is called under the lock of `from`, in the order in which that peer sent.
     fn handle(&self, from: &Peer, message: Message, payload: &mut Payload, effects: &mut Effects);
+
+    /// Like [`Self::handle`], for a message that others like it may follow. It may take those too.
+    fn handle_run(
+        &self,
+        from: &Peer,
+        message: Message,
+        payload: &mut Payload,
+        _: &mut Run<'_>,
+        effects: &mut Effects,
+    ) {
+        self.handle(from, message, payload, effects);
+    }
 
     /// Some handles or peers may be gone. Returns whether it is still needed.
     fn review(&self, _: &mut Effects) -> bool {

@@ -6,8 +6,10 @@ use std::time::Instant;
 use ringleader_shm::doorbell::Urgency;
 use ringleader_shm::frame::Header;
 use ringleader_shm::link::Lane;
+use ringleader_shm::wait::Vigil;
 
 use super::calls::{CallId, Completion, Ending, Open, Receiver};
+use super::peer::State;
 use super::session::Session;
 use super::{Peer, Stop};
 use crate::Error;
@@ -29,7 +31,55 @@ impl From<Refusal> for Error {
     }
 }
 
+/// How far [`Peer::call_alone`] got.
+pub(crate) enum Headway {
+    NotSent,
+    Sent(CallId),
+    /// The result is in the request's payload.
+    Answered,
+}
+
 impl Peer {
+    /// Sends a small job with no options, if no other call is open. It keeps the lock for the
+    /// microsecond or two in which a quick reply comes, and such a call is never written down.
+    #[inline(always)]
+    pub fn call_alone(&self, Request { task, payload, .. }: &mut Request) -> Headway {
+        let (depth, task_id) = (self.node.depth(), task.id());
+        let mut session = self.lock();
+        let State { link: Some(link), refusal: None, is_first_call: false, calls, .. } =
+            &mut *session.state
+        else {
+            return Headway::NotSent;
+        };
+        let call = calls.next_id();
+        let header = Header { kind: kind::JOB, flags: 0, depth, call: call.0, task: task_id };
+        let is_plain =
+            calls.open_count() == 0 && (depth == 0 || self.node.check_depth(depth).is_ok());
+        if !(is_plain && link.try_send_line(Lane::Jobs, &header, payload, Urgency::Prompt)) {
+            return Headway::NotSent;
+        }
+        let mut vigil = Vigil::new(self.node.rules.wait_policy);
+        let is_reply = |reply: &Header| reply.call == call.0 && reply.kind == kind::VALUE;
+        if !link.has_due()
+            && vigil.watch(self.shares_cpu(), || link.is_ready(Lane::Express))
+            && link.receive_line(Lane::Express, is_reply, payload).is_some()
+        {
+            calls.skip_id();
+            session.state.has_answered = true;
+            vigil.finish();
+            return Headway::Answered;
+        }
+        calls.insert(Open {
+            task,
+            depth,
+            receiver: Receiver::Caller(None),
+            options: None,
+            stop: None,
+        });
+        self.load.store(1, Relaxed);
+        Headway::Sent(call)
+    }
+
     /// Sends a job, whatever the queue's length. It calls no sink, so a pool may hold its lock.
     #[inline(always)]
     pub fn submit(

@@ -51,6 +51,7 @@ pub(crate) struct Question {
     /// What is done with an answer that comes after the question is dropped.
     pub on_late_answer: Option<Heir>,
     must_nudge: bool,
+    is_brief: bool,
     is_withdrawn: bool,
     is_settled: bool,
 }
@@ -94,6 +95,7 @@ impl Peer {
             sources: None,
             on_late_answer: None,
             must_nudge,
+            is_brief: ![verb::AWAIT, verb::READ, verb::TAKE, verb::OFFER].contains(&verb),
             is_withdrawn: false,
             is_settled: false,
         })
@@ -174,9 +176,7 @@ impl Condition for Question {
             self.is_settled = true;
             return Some(answer);
         }
-        if std::mem::take(&mut self.must_nudge) {
-            self.owner.nudge();
-        }
+        self.set_aside();
         None
     }
 
@@ -187,6 +187,16 @@ impl Condition for Question {
 
     fn awaited_job(&self) -> Option<ObjectId> {
         self.owner.is_self().then_some(self.object)
+    }
+
+    fn is_brief(&self) -> bool {
+        self.is_brief || self.is_withdrawn
+    }
+
+    fn set_aside(&mut self) {
+        if std::mem::take(&mut self.must_nudge) {
+            self.owner.nudge();
+        }
     }
 }
 

@@ -12,7 +12,7 @@ use ringleader_shm::lock;
 
 use super::calls::{CallId, Completion, Ending, Receiver, SinkId};
 use super::peer::{Peer, State};
-use crate::protocol::{failure, kind};
+use crate::protocol::{failure, flag, kind};
 use crate::{Error, ErrorKind, Result};
 
 impl Peer {
@@ -26,6 +26,10 @@ impl Peer {
         };
         Session { peer: self, state: lock(&self.state), later }
     }
+}
+
+fn recycled() -> Error {
+    Error::new(ErrorKind::Closed, "the worker was recycled")
 }
 
 /// A peer's lock. What must not happen under it happens when it is released.
@@ -65,8 +69,14 @@ impl Session<'_> {
 
     fn drain(&mut self) {
         let mut payload = std::mem::take(&mut self.state.scratch);
-        while let Some(header) = self.receive(Lane::Express, &mut payload) {
+        let mut next = self.receive(Lane::Express, &mut payload);
+        while let Some(header) = next {
+            if header.kind == kind::MESSAGE {
+                next = self.deliver_run(header, &mut payload);
+                continue;
+            }
             self.dispatch(header, &mut payload);
+            next = self.receive(Lane::Express, &mut payload);
         }
         payload.rewind();
         self.state.scratch = payload;
@@ -79,7 +89,16 @@ impl Session<'_> {
         if lane == Lane::Express && calls.is_streaming() {
             link.read_ahead(lane);
         }
-        match link.receive(lane, payload) {
+        let received = link.receive(lane, payload);
+        self.check_received(received)
+    }
+
+    #[inline(always)]
+    pub fn check_received(
+        &mut self,
+        received: ringleader_shm::Result<Option<Header>>,
+    ) -> Option<Header> {
+        match received {
             Ok(header) => header,
             Err(error) => {
                 self.break_off(&error);
@@ -110,6 +129,12 @@ impl Session<'_> {
         let ending = match header.kind {
             kind::VALUE => Ending::Finished(Ok(std::mem::take(payload))),
             kind::FAILURE => Ending::Finished(Err(failure::decode(payload))),
+            kind::RETURNED if header.flags & flag::RETIRED != 0 => Ending::Returned(
+                self.state
+                    .refusal
+                    .get_or_insert_with(|| recycled().on_worker(self.peer.id))
+                    .clone(),
+            ),
             kind::RETURNED => Ending::Returned(Error::new(ErrorKind::Cancelled, "taken back")),
             kind::MESSAGE | kind::QUESTION | kind::ANSWER => {
                 return self.deliver(header, payload);
@@ -127,7 +152,7 @@ impl Session<'_> {
             kind::STARTED => self.report(call, None),
             kind::EVENT => self.report(call, Some((header.task, std::mem::take(payload)))),
             kind::RETIRING => {
-                self.refuse_and_stop(Error::new(ErrorKind::Closed, "the worker was recycled"));
+                self.refuse_and_stop(recycled());
                 self.later.then(|peer| peer.overseer.retire());
             }
             kind::NUDGE => {}

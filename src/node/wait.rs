@@ -64,6 +64,14 @@ pub(crate) trait Condition {
     fn awaited_job(&self) -> Option<ObjectId> {
         None
     }
+
+    /// Whether it is met so soon, whatever any task does, that a task should start no job meanwhile.
+    fn is_brief(&self) -> bool {
+        false
+    }
+
+    /// It will not be polled for a while.
+    fn set_aside(&mut self) {}
 }
 
 #[deny(clippy::missing_trait_methods)]
@@ -104,6 +112,14 @@ impl<C: Condition + ?Sized> Condition for &mut C {
 
     fn awaited_job(&self) -> Option<ObjectId> {
         (**self).awaited_job()
+    }
+
+    fn is_brief(&self) -> bool {
+        (**self).is_brief()
+    }
+
+    fn set_aside(&mut self) {
+        (**self).set_aside();
     }
 }
 

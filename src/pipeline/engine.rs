@@ -1,9 +1,9 @@
 //! A running pipeline, behind one lock. Whichever thread uses it moves it on; the service thread
-//! does so for deaths and timeouts.
+//! does so for deaths, timeouts and items that are held up.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, Weak};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use ringleader_shm::doorbell::Urgency;
 use ringleader_shm::frame::Payload;
@@ -17,6 +17,10 @@ use crate::protocol::{ObjectId, verb};
 use crate::stage::Mailbox;
 use crate::supervision::{Lodger, Supervisor};
 use crate::{Error, ErrorKind, Result};
+
+/// How often an accepted item that has not entered the first stage is tried, in case no thread is
+/// waiting on the pipeline.
+const LAUNCH_CHECK: Duration = Duration::from_millis(4);
 
 pub(super) struct Engine {
     me: Weak<Self>,
@@ -36,6 +40,7 @@ struct State {
     /// Why it takes no more items.
     refusal: Option<Error>,
     time_check: Reminder,
+    launch_check: Reminder,
 }
 
 /// An answer; or what to wait for before asking again.
@@ -54,6 +59,7 @@ impl Engine {
             flow: Flow::new(&node, id, layout),
             refusal: None,
             time_check: Reminder::default(),
+            launch_check: Reminder::default(),
         };
         let engine = Arc::new_cyclic(|me| Self {
             me: me.clone(),
@@ -80,19 +86,21 @@ impl Engine {
     fn settle(&self) -> MutexGuard<'_, State> {
         let mut state = lock(&self.state);
         if state.flow.ended.is_none() {
-            let moved = self.move_on(&mut state.flow);
+            let moved = self.move_on(&mut state);
             self.conclude(&mut state, moved);
         }
         state
     }
 
     /// Returns whether anything has changed that a waiter could care about.
-    fn move_on(&self, flow: &mut Flow) -> Result<bool> {
+    fn move_on(&self, State { flow, time_check, .. }: &mut State) -> Result<bool> {
         let must_restaff =
             self.must_restaff.load(Relaxed) && self.must_restaff.swap(false, Relaxed);
         let hands = flow.crew.0.len();
         let has_news = flow.catch_up(&self.mailbox)?;
         if must_restaff || flow.crew.0.len() < hands {
+            // A replacement may have a shorter timeout than any that was being watched.
+            *time_check = Reminder::default();
             let me = self.me.clone();
             flow.restaff(move |outcome| {
                 me.upgrade().into_iter().for_each(|it| it.assignment_ended(&outcome))
@@ -112,25 +120,38 @@ impl Engine {
             state.refusal.is_some() && state.flow.is_empty() && state.flow.ended.is_none();
         if is_over {
             self.dismiss_crew(&mut state.flow);
-        } else if !state.flow.is_empty() && !state.time_check.is_set() {
-            self.check_times(state);
+        } else if !state.flow.is_empty() {
+            self.set_timers(state);
         }
         if is_over || has_changed.unwrap_or(true) {
             self.mailbox.stir();
         }
     }
 
-    fn check_times(&self, state: &mut State) {
-        let Flow { crew, layout, .. } = &mut state.flow;
-        let Some(time) = crew.check_times(layout).filter(|&time| state.time_check.needs(time))
-        else {
-            return;
-        };
+    fn set_timers(&self, state: &mut State) {
+        if !state.time_check.is_set() {
+            let time = state.flow.crew.check_times(&state.flow.layout);
+            time.into_iter().for_each(|time| self.settle_at(time, |it| &mut it.time_check, state));
+        }
+        if !state.launch_check.is_set() && state.flow.is_held_up() {
+            self.settle_at(Instant::now() + LAUNCH_CHECK, |it| &mut it.launch_check, state);
+        }
+    }
+
+    fn settle_at(
+        &self,
+        time: Instant,
+        reminder: fn(&mut State) -> &mut Reminder,
+        state: &mut State,
+    ) {
+        reminder(state).needs(time);
         let me = self.me.clone();
         self.node().schedule(time, move || {
-            let Some(engine) = me.upgrade() else { return };
-            lock(&engine.state).time_check.fired(time);
-            drop(engine.settle());
+            if let Some(engine) =
+                me.upgrade().filter(|it| reminder(&mut lock(&it.state)).fired(time))
+            {
+                drop(engine.settle());
+            }
         });
     }
 
@@ -187,7 +208,7 @@ impl Engine {
         state.refusal.clone().map_or(Ok(()), Err)?;
         let accepted = state.flow.accept(item, self.live_queue.unwrap_or(usize::MAX));
         // Whoever waits for a result must now also watch for room in the first step.
-        let is_held_up = !state.flow.has_room();
+        let is_held_up = state.flow.is_held_up();
         self.conclude(&mut state, accepted.map(|()| is_held_up));
         Ok(())
     }

@@ -80,6 +80,11 @@ impl Flow {
         self.waiting.is_empty() && !self.journal.sink.expects_more()
     }
 
+    /// Whether an item waits that the progress of others could let in.
+    pub fn is_held_up(&self) -> bool {
+        !(self.unsent.is_empty() && self.waiting.is_empty()) && self.journal.sink.expects_more()
+    }
+
     /// Whose frames a waiter must read: one for room, or one for a result.
     pub fn peers_to_watch(&self, wants_room: bool) -> Peers {
         if wants_room || !self.unsent.is_empty() { self.ends.clone() } else { self.exits.clone() }

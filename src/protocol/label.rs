@@ -51,9 +51,18 @@ impl Label {
         })
     }
 
+    /// Those of a payload's tokens.
+    pub fn all_in(payload: &Payload) -> impl Iterator<Item = Self> {
+        payload.attachments().iter().filter_map(Self::of)
+    }
+
+    fn of(attachment: &Attachment) -> Option<Self> {
+        let Attachment::Token(token) = attachment else { return None };
+        Self::parse(token.label()).ok()
+    }
+
     /// That of the token which is a payload's last attachment.
     pub fn at_end_of(payload: &Payload) -> Option<Self> {
-        let Attachment::Token(token) = payload.attachments().last()? else { return None };
-        Self::parse(token.label()).ok()
+        Self::of(payload.attachments().last()?)
     }
 }

@@ -77,7 +77,7 @@ pub(crate) mod verb {
     pub const OPEN: u8 = 5;
     /// Like `READ`, and removes the item.
     pub const TAKE: u8 = 6;
-    /// Returns what a retracted `TAKE` got. Its number is 1 if that is an item.
+    /// Returns what a retracted `TAKE` got. Its number is that answer's code.
     pub const PUT_BACK: u8 = 7;
     /// An item, which is answered when the channel has accepted it.
     pub const OFFER: u8 = 8;
@@ -105,6 +105,8 @@ pub(crate) mod verb {
     pub const RETRACT: u8 = 20;
     /// Like `SET`, unanswered, from the executor that has run the reference's job.
     pub const KEEP: u8 = 21;
+    /// Says only that a reference exists, so that a retiring owner stays for it.
+    pub const EXPECT: u8 = 22;
     /// Beside the verb of a question: answer `NOT_NOW` rather than wait.
     pub const AT_ONCE: u8 = 0x80;
 }
@@ -140,4 +142,6 @@ pub(crate) mod flag {
     pub const KEPT: u8 = 64;
     /// On a revocation: if the job has started, tell it to stop.
     pub const CANCEL: u8 = 1;
+    /// On a returned job: the worker is retiring, and wants no more.
+    pub const RETIRED: u8 = 1;
 }

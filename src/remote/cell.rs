@@ -75,6 +75,7 @@ impl Object for Cell {
         let mut state = lock(&self.state);
         let mut value = || payload.check().map(|()| std::mem::take(payload)).map_err(Error::from);
         match message.verb {
+            verb::EXPECT => {}
             verb::KEEP => drop(state.set(value, effects)),
             verb::FAIL => drop(state.set(|| Err(failure::decode(payload)), effects)),
             verb::SET => match value().map(|value| state.set(|| Ok(value), effects)) {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use ringleader_shm::doorbell::Urgency;
-use ringleader_shm::frame::Attachment;
+use ringleader_shm::frame::{Attachment, Payload};
 use ringleader_shm::lock;
 
 use super::{Address, Known, Remote, Shared};
@@ -41,20 +41,21 @@ fn submit<T>(worker: &Worker, request: &mut Request) -> Result<Remote<T>, Refusa
 }
 
 impl Shared {
+    fn tell(&self, verb: u8, mut payload: Payload) -> Result<()> {
+        let Address { owner, label, token } = &self.address;
+        payload.push(Attachment::Token(token.clone()));
+        owner.tell(Message { object: label.object, verb, number: 0 }, &mut payload, Urgency::Urgent)
+    }
+
     /// A value has gone straight to the reference. An error goes there from here.
     fn job_ended(&self, outcome: Outcome) {
-        let Address { owner, label, token } = &self.address;
         let news = match outcome {
             Ok(_) => Known::Ready,
-            Err(error) if !owner.is_alive() => Known::Failed(error),
+            Err(error) if !self.address.owner.is_alive() => Known::Failed(error),
             Err(error) => {
-                let message = Message { object: label.object, verb: verb::FAIL, number: 0 };
-                let mut forms = [failure::encode, failure::encode_short].into_iter();
-                forms.any(|encode| {
-                    let mut payload = encode(&error);
-                    payload.push(Attachment::Token(token.clone()));
-                    owner.tell(message, &mut payload, Urgency::Urgent).is_ok()
-                });
+                let fail = |payload| self.tell(verb::FAIL, payload);
+                let _ =
+                    fail(failure::encode(&error)).or_else(|_| fail(failure::encode_short(&error)));
                 return;
             }
         };
@@ -76,7 +77,8 @@ impl Worker {
 
     /// A reference of this worker that anyone may [set](Remote::set) once.
     pub fn empty_remote<T: Travels>(&self) -> Result<Remote<T>> {
-        self.0.end().map_or_else(|| mint(&self.0, Role::Slot), Err)
+        let remote = self.0.end().map_or_else(|| mint::<T>(&self.0, Role::Slot), Err)?;
+        remote.0.tell(verb::EXPECT, Payload::default()).map(|()| remote)
     }
 
     /// A reference of this worker that has `value`.

@@ -11,6 +11,7 @@ use super::world::{JobKey, Terms};
 use crate::node::{
     Completion, Follower, Node, Outlook, Peer, Reminder, Selection, Sink, SinkId, Watch, shut_down,
 };
+use crate::protocol::{Label, Role};
 use crate::task::Request;
 
 /// Its jobs all have one depth, so that none waits here behind a job that waits for it.
@@ -143,7 +144,7 @@ impl Dispatcher {
         workers.rotate_left(own_place);
         let ids: Vec<_> = workers.iter().map(|peer| peer.id).collect();
         let errands = self.update(|scheduler, board| {
-            board.set_peers(board.peers.iter().chain(&workers).cloned().collect());
+            board.set_peers(workers.iter().chain(board.peers.iter()).cloned().collect());
             scheduler.set_workers(&ids, outlook, board);
             std::mem::take(&mut board.errands)
         });
@@ -165,8 +166,14 @@ impl Dispatcher {
     #[inline]
     pub fn accept(&self, request: Request, address: Address) -> (JobKey, usize) {
         let options = request.options.as_ref();
-        let terms =
-            options.map(|it| Box::new(Terms { retry: it.retry.clone(), deadline: it.deadline }));
+        // It would run above the task that submits it, which may hold the channel's other end.
+        let is_end = |label: Label| matches!(label.role, Role::Sender | Role::Receiver);
+        let shuns = Label::all_in(&request.payload).any(is_end).then_some(self.node.id);
+        let terms = (options.is_some() || shuns.is_some()).then(|| {
+            let (retry, deadline) =
+                options.map(|it| (it.retry.clone(), it.deadline)).unwrap_or_default();
+            Box::new(Terms { retry, deadline, shuns })
+        });
         self.update(|scheduler, board| {
             if board.sink.is_none() {
                 board.sink =

@@ -271,7 +271,9 @@ impl<J> Scheduler<J> {
     fn try_place(&mut self, key: JobKey, world: &mut impl World<J>) -> bool {
         loop {
             let entry = &self.jobs[key.index()];
-            let Some(at) = self.choose(entry.failed_on, world) else { return false };
+            let shuns = entry.terms.as_ref().and_then(|terms| terms.shuns);
+            let shuns = shuns.filter(|&shunned| self.workers().any(|worker| worker == shunned));
+            let Some(at) = self.choose(entry.failed_on.or(shuns), world) else { return false };
             let member = &mut self.members[at];
             let worker = member.id;
             match world.send(worker, key, &entry.job) {

@@ -142,7 +142,7 @@ impl Run {
                     Retry { left: retries, pause, longest_pause: pause * 2, predicate: None };
                 let deadline = deadline_ms.map(|ms| world.now + Duration::from_millis(ms));
                 world.jobs.push(History { retries, ..History::default() });
-                let terms = Some(Box::new(Terms { retry, deadline }));
+                let terms = Some(Box::new(Terms { retry, deadline, shuns: None }));
                 self.keys.push(scheduler.submit(self.keys.len(), terms, world));
             }
             Step::Cancel { job, even_if_running } => {

@@ -36,4 +36,6 @@ pub(super) trait World<J> {
 pub(super) struct Terms {
     pub retry: Retry,
     pub deadline: Option<Instant>,
+    /// A worker that it goes to only if there is no other.
+    pub shuns: Option<WorkerId>,
 }

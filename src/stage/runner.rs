@@ -198,10 +198,13 @@ impl Runner<'_> {
         for parcel in unit.iter_mut().filter(|parcel| parcel.wants_receipt) {
             parcel.wants_receipt = false;
             let receipt = self.message(verb::RECEIPT, 0);
-            let sender = self.upstream.iter().find(|peer| peer.id == parcel.sender).cloned();
-            if let Some(sender) = sender.or_else(|| self.node.member(parcel.sender)) {
-                let _ = sender.tell(receipt, &mut Payload::default(), Urgency::Prompt);
-            }
+            let mut links = self.upstream.iter().filter(|peer| peer.id == parcel.sender);
+            // Of two links, the sender watches only one.
+            let (sender, urgency) = match (links.next(), links.next()) {
+                (Some(only), None) => (Some(only.clone()), Urgency::Prompt),
+                _ => (self.node.member(parcel.sender), Urgency::Urgent),
+            };
+            sender.map(|sender| sender.tell(receipt, &mut Payload::default(), urgency));
         }
     }
 
@@ -215,7 +218,12 @@ impl Runner<'_> {
         self.leader.stop_clock(self.slot);
         let mut parcels = self.assignment.shape.parcels(input, results);
         parcels.last_mut().into_iter().for_each(|last| last.is_last = true);
-        let forwarded = parcels.into_iter().try_for_each(|parcel| self.forward(parcel, time));
+        let forwarded = {
+            // Jobs that run while it waits for room must leave its note alone.
+            let _level = Level::enter(self.node, self.slot, &header);
+            let _open = Level::current().map(Level::open_to_all);
+            parcels.into_iter().try_for_each(|parcel| self.forward(parcel, time))
+        };
         self.leader.note_end(self.slot);
         self.send_receipts(&mut unit);
         forwarded

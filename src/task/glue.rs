@@ -21,7 +21,7 @@ pub fn job<'a, T: Travels<W>, W: 'static>(
 }
 
 /// Decodes the arguments and gives them to `call`.
-#[inline]
+#[inline(always)]
 pub fn with_arguments<P: Parameter, R>(
     payload: &mut Payload,
     call: impl for<'a> FnOnce(P::Value<'a>) -> Result<R>,
@@ -32,7 +32,7 @@ pub fn with_arguments<P: Parameter, R>(
 }
 
 /// Encodes a task's result.
-#[inline]
+#[inline(always)]
 pub fn reply<T: Travels<W>, W: 'static>(value: T, reply: &mut Payload) -> Result<()> {
     codec::encode_owned::<T, W>(value, reply)
         .map_err(|error| error.during("cannot encode its result"))

@@ -48,7 +48,7 @@ impl Request {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn has_retries(&self) -> bool {
         self.options.as_ref().is_some_and(|options| options.retry.left > 0)
     }

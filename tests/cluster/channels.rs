@@ -327,3 +327,16 @@ fn a_shutdown_leaves_the_leaders_items_to_be_drained() {
     assert_eq!([(); 2].map(|()| receiver.recv().unwrap()), [0, 1]);
     fails(receiver.recv(), ErrorKind::Closed, &["shut down"]);
 }
+
+#[task]
+fn sum_from_a_helper(context: &Context) -> Result<u64> {
+    let (sender, receiver) = context.this_worker()?.channel(4)?;
+    context.pool()?.cast(produce::job(0..100, sender))?;
+    receiver.iter().sum()
+}
+
+#[test]
+fn a_pool_keeps_a_channels_other_end_off_the_worker_that_waits() {
+    let (_cluster, [a, _]) = workers();
+    assert_eq!(a.call(sum_from_a_helper::job()).unwrap(), 4950);
+}

@@ -352,3 +352,17 @@ fn a_link_that_either_side_cannot_make_is_an_error() {
     }
     assert_eq!(b.call(add::job(1, 2)).unwrap(), 3);
 }
+
+#[task]
+fn call_with_retries(other: Worker) -> Result<u32> {
+    other.call(pid::job().retries(1))
+}
+
+#[test]
+fn a_recycled_worker_that_stays_for_a_reference_refuses_other_workers_jobs() {
+    let (_cluster, [a, b]) = all_workers(builder(2).recycle_after(3).threads_per_worker(2));
+    let slot = b.empty_remote::<u8>().unwrap();
+    until(|| b.call(pid::job()).is_err());
+    fails(a.call(call_with_retries::job(b)), ErrorKind::Failed, &["no workers"]);
+    slot.set(1).unwrap();
+}

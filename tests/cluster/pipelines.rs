@@ -233,19 +233,25 @@ fn gated_by_name(gate: Option<String>) -> u32 {
 #[test]
 fn a_death_halfway_through_a_fan_out_gives_one_error_for_the_rest() {
     let (cluster, gate) = (start(0), Gate::new());
-    let pipeline = cluster
-        .pipeline()
-        .flat_map(many_times::stage())
-        .then(gated_by_name::stage().bound(3))
-        .start()
-        .unwrap();
-    pipeline.send(gate.path()).unwrap();
-    pipeline.close();
-    let held = gate.arrival();
-    until(|| pipeline.stats().stages[1].queued == 3);
-    kill(&pipeline.stats().stages[0].workers[0]);
-    drop(held);
-    assert_eq!(pipeline.iter().map(|it| it.is_ok()).collect::<Vec<_>>(), [true, true, true, false]);
+    let by_a_job = |worker: &Worker| drop(worker.call(crash::job()));
+    for end in [kill as fn(&Worker), by_a_job] {
+        let pipeline = cluster
+            .pipeline()
+            .flat_map(many_times::stage())
+            .then(gated_by_name::stage().bound(3))
+            .start()
+            .unwrap();
+        pipeline.send(gate.path()).unwrap();
+        pipeline.close();
+        let held = gate.arrival();
+        until(|| pipeline.stats().stages[1].queued == 3);
+        end(&pipeline.stats().stages[0].workers[0]);
+        drop(held);
+        assert_eq!(
+            pipeline.iter().map(|it| it.is_ok()).collect::<Vec<_>>(),
+            [true, true, true, false]
+        );
+    }
 }
 
 #[task]
@@ -434,4 +440,18 @@ fn an_unfit_pipeline_is_refused() {
         ErrorKind::Invalid,
         &["both branches"],
     );
+}
+
+#[test]
+fn an_accepted_item_goes_in_though_nobody_waits_on_the_pipeline() {
+    let (cluster, gates) = (start(0), [Gate::new(), Gate::new()]);
+    let pipeline =
+        cluster.pipeline().then(gated::stage().bound(1)).then(widen::stage()).start().unwrap();
+    gates.iter().for_each(|gate| pipeline.send(Some(gate.path())).unwrap());
+    gates.iter().for_each(|gate| drop(gate.arrival()));
+}
+
+#[task]
+fn widen(n: u32) -> u64 {
+    n.into()
 }

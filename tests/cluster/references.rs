@@ -252,3 +252,27 @@ fn a_recycled_worker_stays_until_its_references_are_dropped() {
     cluster.shutdown().unwrap();
     assert!(!last.owner().is_alive());
 }
+
+#[task]
+fn pass_on(other: Worker, gate: &Path) -> Result<u64> {
+    other.call(pass::job(gate)).map(|_| 1)
+}
+
+#[task]
+fn double_on(other: Worker, number: Remote<u64>, log: &Path) -> Result<u64> {
+    let doubled = other.spawn(plus::job(number.clone(), number));
+    append(log, 1);
+    doubled.wait()
+}
+
+#[test]
+fn a_job_does_not_start_above_the_task_whose_result_it_is_given() {
+    let ((_cluster, [a, b, c]), gate, log) = (workers(), Gate::new(), Log::new());
+    let number = a.keep(pass_on::job(b, gate.path())).unwrap();
+    let held = gate.arrival();
+    let doubled = c.spawn(double_on::job(a.clone(), number, log.path()));
+    until(|| log.lines() == [1] && links_of(a.pid()) == 3);
+    until(|| threads_of(a.pid()).into_iter().all(|thread| state_of(thread) == Some('S')));
+    drop(held);
+    assert_eq!(doubled.wait().unwrap(), 2);
+}

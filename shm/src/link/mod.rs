@@ -47,13 +47,23 @@ impl Link {
         payload: &Payload,
         urgency: Urgency,
     ) -> Result<()> {
-        if let Some(words) = payload.as_short() {
-            let head = wire::head(header, payload.body().len());
-            if self.outlets[lane as usize].try_send([&head, words], urgency, &mut self.due) {
-                return Ok(());
-            }
+        match self.try_send_line(lane, header, payload, urgency) {
+            true => Ok(()),
+            false => self.send_any(lane, header, payload, urgency),
         }
-        self.send_any(lane, header, payload, urgency)
+    }
+
+    /// Sends a frame if it fits in one cache line, and the ring has room.
+    #[inline(always)]
+    pub fn try_send_line(
+        &mut self,
+        lane: Lane,
+        header: &Header,
+        payload: &Payload,
+        urgency: Urgency,
+    ) -> bool {
+        let Some((words, len)) = wire::to_line(header, payload) else { return false };
+        self.outlets[lane as usize].try_send_line(words, len, urgency, &mut self.due)
     }
 
     fn send_any(
@@ -104,7 +114,7 @@ impl Link {
     }
 
     /// Whether [`Self::receive`] has something to look at.
-    #[inline]
+    #[inline(always)]
     pub fn is_ready(&self, lane: Lane) -> bool {
         self.inlets[lane as usize].is_ready()
     }
@@ -113,6 +123,30 @@ impl Link {
     /// After an error the link is of no further use.
     #[inline(always)]
     pub fn receive(&mut self, lane: Lane, payload: &mut Payload) -> Result<Option<Header>> {
+        match self.receive_line(lane, |_| true, payload) {
+            None if self.is_ready(lane) => self.receive_any(lane, payload),
+            header => Ok(header),
+        }
+    }
+
+    /// Takes the next frame of `lane` if it is one cache line, and is `wanted`.
+    #[inline(always)]
+    pub fn receive_line(
+        &mut self,
+        lane: Lane,
+        wanted: impl FnOnce(&Header) -> bool,
+        payload: &mut Payload,
+    ) -> Option<Header> {
+        let inlet = &mut self.inlets[lane as usize];
+        let header = wire::from_line(inlet.peek_line()?, wanted, payload)?;
+        inlet.skip_line();
+        if inlet.take_room_made() {
+            self.due.add(Bell::SERVICE);
+        }
+        Some(header)
+    }
+
+    fn receive_any(&mut self, lane: Lane, payload: &mut Payload) -> Result<Option<Header>> {
         let inlet = &mut self.inlets[lane as usize];
         let popped = inlet.pop(
             #[inline(always)]
@@ -138,6 +172,12 @@ impl Link {
     #[inline]
     pub fn end_batch(&mut self, lane: Lane) {
         self.outlets[lane as usize].end_batch(&mut self.due);
+    }
+
+    /// Whether [`Self::take_due`] has a bell.
+    #[inline(always)]
+    pub fn has_due(&self) -> bool {
+        !self.due.is_empty()
     }
 
     /// The peer's bells that must be rung for what was done since the last call.

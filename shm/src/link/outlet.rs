@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use super::courier::Grant;
 use crate::doorbell::{Bell, Due, Ringer, Urgency};
-use crate::ring::Producer;
+use crate::ring::{LINE, Producer};
 
 struct Parcel {
     words: Vec<u64>,
@@ -41,6 +41,24 @@ impl Outlet {
         due: &mut Due,
     ) -> bool {
         let sent = !self.has_backlog() && self.producer.try_push(parts);
+        self.ring_if(sent, urgency, due)
+    }
+
+    /// Like [`Self::try_send`], for the first `len` of `words`.
+    #[inline(always)]
+    pub fn try_send_line(
+        &mut self,
+        words: [u64; LINE - 1],
+        len: usize,
+        urgency: Urgency,
+        due: &mut Due,
+    ) -> bool {
+        let sent = !self.has_backlog() && self.producer.try_push_line(words, len);
+        self.ring_if(sent, urgency, due)
+    }
+
+    #[inline(always)]
+    fn ring_if(&mut self, sent: bool, urgency: Urgency, due: &mut Due) -> bool {
         if sent && let Some(bell) = self.ringer.published(urgency) {
             due.add(bell);
         }

@@ -5,7 +5,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use smallvec::SmallVec;
 
 use super::courier::{Courier, Descriptor, Grant};
-use crate::frame::{Attachment, Header, INLINE_LIMIT, Payload};
+use crate::frame::{Attachment, Header, INLINE_LIMIT, LINE_WORDS, Payload};
+use crate::ring::LINE;
 use crate::sync::AtomicU64;
 use crate::{Error, Result};
 
@@ -25,6 +26,38 @@ pub fn head(header: &Header, inline_len: usize) -> [u64; HEAD_WORDS] {
         | u64::from(header.depth) << 16
         | (inline_len as u64) << 32;
     [header.call, header.task, shape]
+}
+
+/// The words and the length of a frame that fits in one line.
+#[inline(always)]
+pub fn to_line(header: &Header, payload: &Payload) -> Option<([u64; LINE - 1], usize)> {
+    let (len, [a, b, c, d]) = payload.as_line()?;
+    let [call, task, shape] = head(header, len);
+    Some(([call, task, shape, a, b, c, d], HEAD_WORDS + len.div_ceil(8)))
+}
+
+/// Copies a frame out of a record of `len` words, if that is one line and its header is `wanted`.
+#[inline(always)]
+pub fn from_line(
+    (len, line): (usize, &[AtomicU64; LINE - 1]),
+    wanted: impl FnOnce(&Header) -> bool,
+    payload: &mut Payload,
+) -> Option<Header> {
+    let [call, task, shape, a, b, c, d] = line;
+    let shape = shape.load(Relaxed);
+    // With any attachment, this is too large.
+    let bytes = (shape >> 32) as usize;
+    let header = header_of(call.load(Relaxed), task.load(Relaxed), shape);
+    if bytes > LINE_WORDS * 8 || len != HEAD_WORDS + bytes.div_ceil(8) || !wanted(&header) {
+        return None;
+    }
+    payload.set_line(bytes, [a.load(Relaxed), b.load(Relaxed), c.load(Relaxed), d.load(Relaxed)]);
+    Some(header)
+}
+
+#[inline(always)]
+fn header_of(call: u64, task: u64, shape: u64) -> Header {
+    Header { kind: shape as u8, flags: (shape >> 8) as u8, depth: (shape >> 16) as u16, call, task }
 }
 
 /// The blocks of one outgoing frame, counted for the peer.
@@ -90,13 +123,7 @@ pub fn read(record: &[AtomicU64], payload: &mut Payload, courier: &mut Courier) 
     } else {
         payload.set_lost(Error::malformed("the lengths in a frame's header do not add up"));
     }
-    Some(Header {
-        kind: shape as u8,
-        flags: (shape >> 8) as u8,
-        depth: (shape >> 16) as u16,
-        call: call.load(Relaxed),
-        task: task.load(Relaxed),
-    })
+    Some(header_of(call.load(Relaxed), task.load(Relaxed), shape))
 }
 
 fn read_blocks(
