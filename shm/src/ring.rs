@@ -167,6 +167,25 @@ impl Producer {
         true
     }
 
+    /// The same for a record of two lines. It also fails where that would need padding.
+    #[inline(always)]
+    pub fn try_push_pair(&mut self, words: &[u64; 2 * LINE - 1], len: usize) -> bool {
+        assert!(lines_for(len) == 2);
+        if self.ring.line_at(self.tail + 1) == 0 || !self.has_room(2) {
+            return false;
+        }
+        let ([_, first @ ..], second) = (self.ring.line(self.tail), self.ring.line(self.tail + 1));
+        for at in 0..LINE - 1 {
+            first[at].store(words[at], Relaxed);
+        }
+        for at in 0..LINE {
+            second[at].store(words[LINE - 1 + at], Relaxed);
+        }
+        self.publish(2, len as u32);
+        self.write_ahead(2);
+        true
+    }
+
     #[inline(always)]
     fn write_ahead(&self, lines: usize) {
         let end = self.tail + WRITE_AHEAD;

@@ -56,13 +56,21 @@ thread_local! {
     static YIELD_BAN: Cell<Option<(Instant, Duration)>> = const { Cell::new(None) };
     /// How many more idle yields it takes to resume polling.
  static CONTENTION: Cell<u8> = const { Cell::new(0) };
- /// Sleeps in a row that made way for a peer on this CPU. `None` if the thread may not move.
-    static CROWDED_SLEEPS: Cell<Option<u32>> = const { Cell::new(None) };
+ /// Sleeps or yields in a row that made way for a peer on this CPU. `None` if the thread may not move.
+    static CROWDED_WAITS: Cell<Option<u32>> = const { Cell::new(None) };
+ static IS_IN_CHAIN: Cell<bool> = const { Cell::new(false) };
 }
 
 /// Lets waits move the calling thread among the CPUs that it may use. Not for users' own threads.
 pub fn allow_moves() {
-    CROWDED_SLEEPS.set(Some(0));
+    CROWDED_WAITS.set(Some(0));
+}
+
+/// Like [`allow_moves`], for a stage of a pipeline. It also moves away from the stage before it on
+/// a machine that is not busy: one can then be switched in while the other works.
+pub fn allow_moves_in_chain() {
+    allow_moves();
+    IS_IN_CHAIN.set(true);
 }
 
 /// Lets a microsecond or two pass without touching shared memory.
@@ -77,9 +85,9 @@ fn is_in_long_trial(long_waits: u32) -> bool {
     matches!(period, 1 | 4 | 16) || period > 0 && period.is_multiple_of(64)
 }
 
-fn count_crowded_sleep(crowded: bool) {
-    let Some(count) = CROWDED_SLEEPS.get() else { return };
-    CROWDED_SLEEPS.set(Some(if crowded { (count + 1) % MOVE_AFTER } else { 0 }));
+fn count_crowded_wait(crowded: bool) {
+    let Some(count) = CROWDED_WAITS.get() else { return };
+    CROWDED_WAITS.set(Some(if crowded { (count + 1) % MOVE_AFTER } else { 0 }));
     if crowded
         && count + 1 == MOVE_AFTER
         && let Ok(allowed) = sched_getaffinity(None)
@@ -113,7 +121,9 @@ impl Vigil {
     /// `crowded` says that the peer shares this CPU.
     #[inline(always)]
     pub fn watch(&self, crowded: bool, stirred: impl Fn() -> bool) -> bool {
-        if self.policy == WaitPolicy::Spin || !(crowded || CONTENTION.get() > 0 || self.allowance().is_zero()) {
+        if self.policy == WaitPolicy::Spin
+            || !(crowded || CONTENTION.get() > 0 || self.allowance().is_zero())
+        {
             for _ in 0..POLLS {
                 if stirred() {
                     return true;
@@ -154,8 +164,11 @@ impl Vigil {
             return false;
         }
         let ban = YIELD_BAN.get();
-        if ban.is_some_and(|(until, _)| now < until) {
-            count_crowded_sleep(crowded);
+        let is_banned = ban.is_some_and(|(until, _)| now < until);
+        if is_banned || IS_IN_CHAIN.get() {
+            count_crowded_wait(crowded);
+        }
+        if is_banned {
             return !crowded;
         }
         std::thread::yield_now();
@@ -187,7 +200,9 @@ impl Vigil {
         let count = LONG_WAITS.get();
         match waited.saturating_sub(self.waking) {
             short if short <= AWAKE => 0,
-            long if long > TRIAL && is_in_long_trial(count) => (count | (TRIAL_EVERY - 1)).wrapping_add(2),
+            long if long > TRIAL && is_in_long_trial(count) => {
+                (count | (TRIAL_EVERY - 1)).wrapping_add(2)
+            }
             _ => count.wrapping_add(1),
         }
     }

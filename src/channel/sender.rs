@@ -1,6 +1,6 @@
 //! The end of a channel that items go into.
 
-use std::cell::RefCell;
+use std::cell::Cell;
 use std::marker::PhantomData;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
@@ -43,7 +43,7 @@ impl Drop for Shared {
 
 thread_local! {
     /// It keeps its memory from one item to the next.
-    static SCRATCH: RefCell<Payload> = RefCell::default();
+    static SCRATCH: Cell<Option<Box<Payload>>> = const { Cell::new(None) };
 }
 
 #[derive(Clone, Copy)]
@@ -54,7 +54,7 @@ enum Patience {
 
 impl Shared {
     /// `None` without credit, and otherwise whether the item waits for room in the ring.
-    #[inline]
+    #[inline(always)]
     fn send_on_credit(&self, payload: &Payload) -> Result<Option<bool>> {
         let Some(credit) = self.credit.get() else { return Ok(None) };
         self.end.address.owner.tell_on_credit(credit.message(verb::ITEM), payload, &credit.left)
@@ -198,19 +198,18 @@ impl<T: Travels> Sender<T> {
 
     #[inline]
     fn send_with(&self, item: T, patience: Patience) -> Result<(), SendError<T>> {
-        let mut item = Some(item);
-        let mut send_in = |payload: &mut Payload| {
-            payload.rewind();
-            let kept = write(item.take().expect("an item is sent once"), payload)?;
-            let sent =
-                self.0.send(payload, patience).map_err(|error| give_back(error, kept, payload));
-            payload.rewind();
-            sent
+        // There is none if a nested task sends while this one waits.
+        let mut payload = SCRATCH.try_with(Cell::take).ok().flatten().unwrap_or_default();
+        let sent = match write(item, &mut payload) {
+            Ok(kept) => match self.0.send(&mut payload, patience) {
+                Ok(()) => Ok(()),
+                Err(error) => Err(give_back(error, kept, &mut payload)),
+            },
+            Err(error) => Err(error),
         };
-        // It is in use if a nested task sends while this one waits.
-        let sent = SCRATCH
-            .try_with(|scratch| scratch.try_borrow_mut().ok().map(|mut it| send_in(&mut it)));
-        sent.ok().flatten().unwrap_or_else(|| send_in(&mut Payload::default()))
+        payload.rewind();
+        let _ = SCRATCH.try_with(|scratch| scratch.set(Some(payload)));
+        sent
     }
 }
 

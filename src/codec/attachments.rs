@@ -27,13 +27,21 @@ pub(crate) enum Outgoing {
 
 /// Moves the `BufferMut`s, which must have been dropped by now, into the payload.
 pub(super) fn commit(list: Vec<Outgoing>, payload: &mut Payload) -> Result<()> {
-    let attachments = list.into_iter().map(|item| match item {
-        Outgoing::Shared(bytes) => Some(Attachment::Shared(bytes)),
-        Outgoing::Token(token) => Some(Attachment::Token(token)),
-        Outgoing::Moved(drop_box) => lock(&drop_box).take().map(Attachment::Exclusive),
-    });
-    let shared = || Error::invalid("a `BufferMut` cannot travel while something else shares it");
-    attachments.collect::<Option<_>>().map(|all| payload.attach(all)).ok_or_else(shared)
+    // With room for a tag or a token.
+    let mut attachments = Vec::with_capacity(list.len() + 1);
+    for item in list {
+        let shared =
+            || Error::invalid("a `BufferMut` cannot travel while something else shares it");
+        attachments.push(match item {
+            Outgoing::Shared(bytes) => Attachment::Shared(bytes),
+            Outgoing::Token(token) => Attachment::Token(token),
+            Outgoing::Moved(drop_box) => {
+                Attachment::Exclusive(lock(&drop_box).take().ok_or_else(shared)?)
+            }
+        });
+    }
+    payload.attach(attachments);
+    Ok(())
 }
 
 thread_local! {

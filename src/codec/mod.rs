@@ -43,7 +43,7 @@ impl<A: Portable + for<'a> CheckBytes<Validator<'a>> + 'static> Checked for A {}
 pub struct Sink<'a>(BodyWriter<'a>);
 
 impl Positional for Sink<'_> {
-    #[inline]
+    #[inline(always)]
     fn pos(&self) -> usize {
         self.0.position()
     }

@@ -153,7 +153,9 @@ impl Peer {
 
     /// Waits until nothing that was sent could be lost with this process.
     pub fn wait_until_sent(self: &Arc<Self>) {
-        self.node.wait_alone(Room::in_ring(self), None);
+        if self.lock().has_backlog() {
+            self.node.wait_alone(Room::in_ring(self), None);
+        }
     }
 
     /// Asks to be replaced, and returns movable jobs from now on.

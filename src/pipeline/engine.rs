@@ -85,11 +85,15 @@ impl Engine {
     /// Brings the state up to date.
     fn settle(&self) -> MutexGuard<'_, State> {
         let mut state = lock(&self.state);
-        if state.flow.ended.is_none() {
-            let moved = self.move_on(&mut state);
-            self.conclude(&mut state, moved);
-        }
+        self.settle_in(&mut state);
         state
+    }
+
+    fn settle_in(&self, state: &mut State) {
+        if state.flow.ended.is_none() {
+            let moved = self.move_on(state);
+            self.conclude(state, moved);
+        }
     }
 
     /// Returns whether anything has changed that a waiter could care about.
@@ -184,7 +188,10 @@ impl Engine {
 
     /// Whether an item may be sent now.
     pub fn room(&self) -> Attempt<Result<()>, impl Condition<Output = ()> + Send + use<>> {
-        let state = self.settle();
+        let mut state = lock(&self.state);
+        if !state.flow.has_room() {
+            self.settle_in(&mut state);
+        }
         match &state.refusal {
             Some(error) => Ok(Err(error.clone())),
             None if self.live_queue.is_some() || state.flow.has_room() => Ok(Ok(())),
@@ -207,6 +214,9 @@ impl Engine {
         let mut state = lock(&self.state);
         state.refusal.clone().map_or(Ok(()), Err)?;
         let accepted = state.flow.accept(item, self.live_queue.unwrap_or(usize::MAX));
+        if accepted.is_ok() && state.flow.is_held_up() {
+            self.settle_in(&mut state);
+        }
         // Whoever waits for a result must now also watch for room in the first step.
         let is_held_up = state.flow.is_held_up();
         self.conclude(&mut state, accepted.map(|()| is_held_up));
@@ -220,9 +230,8 @@ impl Engine {
     ) -> Attempt<Option<(u64, Outcome)>, impl Condition<Output = ()> + Send + use<>> {
         let mut state = lock(&self.state);
         let mut result = state.flow.journal.sink.pop();
-        if result.is_none() {
-            drop(state);
-            state = self.settle();
+        if result.is_none() && (self.mailbox.has_letters() || state.flow.has_mail()) {
+            self.settle_in(&mut state);
             result = state.flow.journal.sink.pop();
         }
         if result.is_some() && state.flow.ended.is_none() {

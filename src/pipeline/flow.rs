@@ -85,6 +85,12 @@ impl Flow {
         !(self.unsent.is_empty() && self.waiting.is_empty()) && self.journal.sink.expects_more()
     }
 
+    /// Whether there is something to read from the first or the last step.
+    pub fn has_mail(&self) -> bool {
+        let peers = if self.unsent.is_empty() { &self.exits } else { &self.ends };
+        peers.iter().any(|peer| peer.has_mail())
+    }
+
     /// Whose frames a waiter must read: one for room, or one for a result.
     pub fn peers_to_watch(&self, wants_room: bool) -> Peers {
         if wants_room || !self.unsent.is_empty() { self.ends.clone() } else { self.exits.clone() }
@@ -125,7 +131,7 @@ impl Flow {
         for Letter { from, message, payload } in self.letters.drain(..) {
             let Some(step) = self.crew.0.get(&from).map(|hand| hand.step) else { continue };
             if message.verb == verb::RECEIPT {
-                self.outflows[0].receipt(from);
+                self.outflows[0].receipt(from, message.number);
                 continue;
             }
             let parcel =
@@ -194,7 +200,7 @@ impl Flow {
             let parcels = self
                 .layout
                 .shape_into(0)
-                .parcels(self.journal.sink.expect(sent), Some(Ok(vec![item])));
+                .parcels(self.journal.sink.expect(sent), Some(Ok([item].into())));
             self.unsent
                 .extend(parcels.into_iter().map(|parcel| Parcel { wants_receipt: true, ..parcel }));
         }

@@ -60,8 +60,12 @@ impl Journal {
     fn finish(&mut self, layout: &Layout, step: usize, input: &Position, time: Option<Duration>) {
         while let Some(place) = self.first_for(step, input).map(|(place, _)| place.clone()) {
             self.entries.remove(&place);
+
             self.progress[layout.stage_at(step, &place.1)].next =
                 layout.modes[step].turn_of(&place.1).successor();
+            if !layout.modes[step].joins() {
+                break;
+            }
         }
         time.into_iter()
             .for_each(|time| self.progress[layout.stage_at(step, input)].timings.record(time));

@@ -125,7 +125,8 @@ impl Layout {
 
     /// `next` is the position after the last that the stage has finished.
     pub fn assignment(&self, pipeline: ObjectId, stage: usize, next: &Position) -> Assignment {
-        let StagePlan { step, task, timeout, workers, .. } = self.stages[stage];
+        let StagePlan { step, task, timeout, workers, bound, .. } = self.stages[stage];
+        let upstream = self.posts_before(step);
         Assignment {
             pipeline: pipeline.0,
             task: task.id(),
@@ -133,7 +134,9 @@ impl Layout {
             shape: self.shape_into(step + 1),
             timeout,
             first: (self.is_ordered && workers == 1).then(|| next.clone()),
-            upstream: self.posts_before(step),
+            // Among several workers, the receipts also tell who is least busy.
+            receipt_lot: if workers == 1 { (bound / upstream.len() / 2).max(1) as u64 } else { 1 },
+            upstream,
             route: (step + 1 < self.modes.len()).then(|| self.route_into(step + 1)),
         }
     }

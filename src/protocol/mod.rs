@@ -95,7 +95,7 @@ pub(crate) mod verb {
     pub const LENGTH: u8 = 15;
     /// An item of a pipeline, for a stage.
     pub const PARCEL: u8 = 16;
-    /// A stage has room for one more parcel from the receiver.
+    /// A stage has room for this number of parcels more from the receiver.
     pub const RECEIPT: u8 = 17;
     /// A copy of a parcel that a stage has made, for the leader.
     pub const RECORD: u8 = 18;

@@ -46,6 +46,10 @@ impl Mailbox {
         self.take(&mut Vec::new(), |_| true);
     }
 
+    pub fn has_letters(&self) -> bool {
+        self.has_letters.load(Relaxed)
+    }
+
     pub fn changes(&self) -> u64 {
         self.changes.load(Relaxed)
     }
@@ -54,6 +58,9 @@ impl Mailbox {
     pub fn stir(&self) {
         let mut state = lock(&self.state);
         self.changes.store(self.changes() + 1, Relaxed);
+        if state.1.is_empty() {
+            return;
+        }
         let wakers = state.1.drain();
         drop(state);
         wakers.for_each(Waker::wake);
@@ -75,7 +82,9 @@ impl Object for Mailbox {
         let (letters, waiters) = &mut *lock(&self.state);
         letters.push(Letter { from: from.id, message, payload: std::mem::take(payload) });
         self.has_letters.store(true, Relaxed);
-        effects.wake(waiters.drain());
+        if !waiters.is_empty() {
+            effects.wake(waiters.drain());
+        }
     }
 }
 

@@ -17,7 +17,7 @@ use std::time::Duration;
 
 pub(crate) use mailbox::{Letter, Mailbox, create};
 pub(crate) use outflow::{Outflow, Route};
-pub(crate) use parcel::{Content, Parcel, Position, Shape};
+pub(crate) use parcel::{Content, Few, Parcel, Position, Shape};
 use ringleader_shm::frame::Payload;
 pub(crate) use runner::{Assignment, Mode, run_stage};
 pub(crate) use sorting::Reorder;

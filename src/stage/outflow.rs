@@ -39,6 +39,11 @@ impl Outflow {
         Self { route, lanes, peers: Peers::default(), turn: 0 }
     }
 
+    /// Whether receipts matter even while there is room.
+    pub fn has_choice(&self) -> bool {
+        self.lanes.iter().any(|lanes| lanes.len() > 1)
+    }
+
     /// Those whose receipts it waits for.
     pub fn peers(&self) -> &Peers {
         &self.peers
@@ -58,10 +63,10 @@ impl Outflow {
         self.peers = self.lanes.iter().flatten().filter_map(|lane| lane.holder.clone()).collect();
     }
 
-    pub fn receipt(&mut self, from: WorkerId) {
+    pub fn receipt(&mut self, from: WorkerId, count: u64) {
         let is_it = |lane: &&mut Lane| lane.holder.as_ref().is_some_and(|peer| peer.id == from);
         if let Some(lane) = self.lanes.iter_mut().flatten().find(is_it) {
-            lane.unreceipted = lane.unreceipted.saturating_sub(1);
+            lane.unreceipted = lane.unreceipted.saturating_sub(count as usize);
         }
     }
 

@@ -4,9 +4,14 @@ use ringleader_shm::doorbell::Urgency;
 use ringleader_shm::frame::{Attachment, Payload};
 use rkyv::{Archive, Deserialize, Serialize};
 
+use smallvec::{SmallVec, smallvec};
+
 use crate::node::{CallId, Message, Peer};
 use crate::protocol::failure;
 use crate::{Error, Result, WorkerId};
+
+/// There is mostly one.
+pub(crate) type Few<T> = SmallVec<[T; 1]>;
 
 /// One of the `count` things that something has fanned out into. A count of zero stands for a
 /// single one, of something that had no value.
@@ -89,9 +94,18 @@ impl Shape {
     }
 
     /// The parcels for what has come of `input`: results, an error, or `None` if it had no value.
-    pub fn parcels(self, input: Position, results: Option<Result<Vec<Payload>>>) -> Vec<Parcel> {
+    pub fn parcels(
+        self,
+        input: Position,
+        mut results: Option<Result<Few<Payload>>>,
+    ) -> Few<Parcel> {
+        if let (false, false, Some(Ok(values))) = (self.fans_out, self.forks, &mut results)
+            && let Some(value) = values.pop()
+        {
+            return smallvec![Parcel::new(input, (Content::Value, value))];
+        }
         let can_go =
-            |values: Vec<Payload>| match self.forks && values.iter().any(Payload::is_exclusive) {
+            |values: Few<Payload>| match self.forks && values.iter().any(Payload::is_exclusive) {
                 true => Err(Error::invalid(
                     "a `BufferMut` cannot go to both branches of a fork: freeze it",
                 )),
@@ -184,6 +198,10 @@ impl Parcel {
         let tags = parts.chain([[self.position.item, marks << NUMBER_BITS | self.number, route]]);
         tags.for_each(|tag| self.payload.push(Attachment::Tag(tag)));
         let sent = to.tell(message, &mut self.payload, urgency);
+        if urgency != Urgency::Silent {
+            // This tells the receiver where the sender runs, which it decides by how to wait.
+            to.shares_cpu();
+        }
         (0..=self.position.parts.len()).for_each(|_| drop(self.payload.pop()));
         sent
     }

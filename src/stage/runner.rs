@@ -8,7 +8,7 @@ use ringleader_shm::doorbell::Urgency;
 use ringleader_shm::frame::{Header, Payload};
 use rkyv::{Archive, Deserialize, Serialize};
 
-use super::{Content, Letter, Mailbox, Outflow, Parcel, Position, Reorder, Route, Shape};
+use super::{Content, Few, Letter, Mailbox, Outflow, Parcel, Position, Reorder, Route, Shape};
 use crate::executor::{self, find_task};
 use crate::node::{Level, Message, Node, Peer, Peers, Standing, Stop};
 use crate::protocol::{ObjectId, Post, failure, flag, verb};
@@ -48,6 +48,8 @@ pub(crate) struct Assignment {
     /// Where it begins, if it must work in order.
     pub first: Option<Position>,
     pub upstream: Vec<u64>,
+    /// How many receipts go in one message.
+    pub receipt_lot: u64,
     /// `None` for the last stage.
     pub route: Option<Route>,
 }
@@ -61,6 +63,7 @@ pub(crate) fn run_stage(assignment: Assignment, context: &Context) -> Result<()>
     };
     node.add_follower(Arc::downgrade(&mailbox) as _);
     let _open = level.open_to_all();
+    ringleader_shm::wait::allow_moves_in_chain();
     let mut runner = Runner {
         node,
         leader: node.find_member(WorkerId::LEADER)?,
@@ -70,7 +73,7 @@ pub(crate) fn run_stage(assignment: Assignment, context: &Context) -> Result<()>
         changes_seen: u64::MAX,
         letters: Vec::new(),
         upstream: Peers::default(),
-        latest: BTreeMap::new(),
+        senders: BTreeMap::new(),
         halves: BTreeMap::new(),
         order: Reorder::new(assignment.first.clone()),
         ready: VecDeque::new(),
@@ -83,7 +86,15 @@ pub(crate) fn run_stage(assignment: Assignment, context: &Context) -> Result<()>
 }
 
 /// The parcels that one call of the task is made on.
-type Unit = Vec<Parcel>;
+type Unit = Few<Parcel>;
+
+#[derive(Default)]
+struct Account {
+    /// The highest number that has come from this sender.
+    latest: u64,
+    /// Those that it is owed.
+    receipts: u64,
+}
 
 struct Runner<'a> {
     node: &'a Arc<Node>,
@@ -95,8 +106,7 @@ struct Runner<'a> {
     changes_seen: u64,
     letters: Vec<Letter>,
     upstream: Peers,
-    /// The highest number that has come from each sender.
-    latest: BTreeMap<WorkerId, u64>,
+    senders: BTreeMap<WorkerId, Account>,
     /// The parts that wait for their siblings, by their parent.
     halves: BTreeMap<Position, Unit>,
     order: Reorder<Unit>,
@@ -135,7 +145,10 @@ impl Runner<'_> {
                 verb::PARCEL => self.admit(
                     Parcel::read(payload).map_err(|it| it.during("cannot receive an item"))?,
                 ),
-                verb::RECEIPT => self.outflow.iter_mut().for_each(|outflow| outflow.receipt(from)),
+                verb::RECEIPT => self
+                    .outflow
+                    .iter_mut()
+                    .for_each(|outflow| outflow.receipt(from, message.number)),
                 _ => self.is_finished = true,
             }
         }
@@ -169,14 +182,14 @@ impl Runner<'_> {
     }
 
     fn admit(&mut self, parcel: Parcel) {
-        let latest = self.latest.entry(parcel.sender).or_default();
+        let latest = &mut self.senders.entry(parcel.sender).or_default().latest;
         if parcel.number <= *latest {
             return;
         }
         *latest = parcel.number;
         let (turn, siblings) =
             (self.assignment.mode.turn_of(&parcel.position), parcel.position.siblings());
-        let mut unit = vec![parcel];
+        let mut unit = Unit::from([parcel]);
         if self.assignment.mode.joins() {
             // A parcel that is held back must not keep out the one that it waits for.
             self.send_receipts(&mut unit);
@@ -194,10 +207,16 @@ impl Runner<'_> {
         self.order.push(turn, unit, |unit| self.ready.push_back(unit));
     }
 
-    fn send_receipts(&self, unit: &mut Unit) {
+    fn send_receipts(&mut self, unit: &mut Unit) {
         for parcel in unit.iter_mut().filter(|parcel| parcel.wants_receipt) {
             parcel.wants_receipt = false;
-            let receipt = self.message(verb::RECEIPT, 0);
+            let owed = &mut self.senders.entry(parcel.sender).or_default().receipts;
+            *owed += 1;
+            if *owed < self.assignment.receipt_lot {
+                continue;
+            }
+            let count = std::mem::take(owed);
+            let receipt = self.message(verb::RECEIPT, count);
             let mut links = self.upstream.iter().filter(|peer| peer.id == parcel.sender);
             // Of two links, the sender watches only one.
             let (sender, urgency) = match (links.next(), links.next()) {
@@ -230,7 +249,7 @@ impl Runner<'_> {
     }
 
     /// Also returns the nanoseconds that the task took, or zero if it was not called.
-    fn results_of(&self, unit: &mut Unit, header: &Header) -> (Option<Result<Vec<Payload>>>, u64) {
+    fn results_of(&self, unit: &mut Unit, header: &Header) -> (Option<Result<Few<Payload>>>, u64) {
         if let Some(failed) = unit.iter_mut().find(|parcel| parcel.content == Content::Error) {
             return (Some(Err(failure::decode(&mut failed.payload))), 0);
         }
@@ -256,7 +275,7 @@ impl Runner<'_> {
         (Some(results), began.elapsed().as_nanos().max(1) as u64)
     }
 
-    fn call(&self, unit: &mut Unit) -> Result<Vec<Payload>> {
+    fn call(&self, unit: &mut Unit) -> Result<Few<Payload>> {
         let unfit = || Error::invalid("its types do not fit this kind of stage");
         let mut arguments = if self.assignment.mode.joins() {
             let values = unit.iter_mut().filter(|parcel| parcel.content == Content::Value);
@@ -266,14 +285,13 @@ impl Runner<'_> {
         } else {
             std::mem::take(&mut unit[0].payload)
         };
-        let mut results = Vec::new();
         if matches!(self.assignment.mode, Mode::Filter | Mode::FanOut) {
-            self.task.scatter.ok_or_else(unfit)?(&mut arguments, &mut results)?;
-        } else {
-            results.push(Payload::default());
-            (self.task.run)(&mut arguments, &mut results[0])?;
+            let mut parts = Vec::new();
+            return self.task.scatter.ok_or_else(unfit)?(&mut arguments, &mut parts)
+                .map(|()| parts.into());
         }
-        Ok(results)
+        let mut result = Payload::default();
+        (self.task.run)(&mut arguments, &mut result).map(|()| [result].into())
     }
 
     fn forward(&mut self, mut parcel: Parcel, time: u64) -> Result<()> {
@@ -304,11 +322,13 @@ impl Runner<'_> {
     /// Returns the worker that the parcel is for; none in the last stage, or once it is all over.
     fn wait_for_room(&mut self, parcel: &mut Parcel) -> Result<Option<Arc<Peer>>> {
         loop {
-            self.outflow
-                .iter()
-                .flat_map(|it| it.peers().iter())
-                .for_each(|peer| peer.pump_if_ready());
-            self.read_mail()?;
+            if self.outflow.as_ref().is_some_and(Outflow::has_choice) {
+                self.outflow
+                    .iter()
+                    .flat_map(|it| it.peers().iter())
+                    .for_each(|peer| peer.pump_if_ready());
+                self.read_mail()?;
+            }
             let Some(outflow) = self.outflow.as_mut().filter(|_| !self.is_finished) else {
                 return Ok(None);
             };
@@ -316,6 +336,7 @@ impl Runner<'_> {
                 return Ok(Some(next));
             }
             self.node.wait_for(self.mailbox.news(outflow.peers().clone(), self.changes_seen));
+            self.read_mail()?;
         }
     }
 }

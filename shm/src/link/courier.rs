@@ -37,6 +37,10 @@ pub struct Grant {
 }
 
 impl Grant {
+    pub fn holds_something(&self) -> bool {
+        self.hold.is_some()
+    }
+
     pub fn delivered(mut self) {
         self.hold = None;
     }

@@ -49,8 +49,23 @@ impl Link {
     ) -> Result<()> {
         match self.try_send_line(lane, header, payload, urgency) {
             true => Ok(()),
-            false => self.send_any(lane, header, payload, urgency),
+            false => self.send_longer(lane, header, payload, urgency),
         }
+    }
+
+    fn send_longer(
+        &mut self,
+        lane: Lane,
+        header: &Header,
+        payload: &Payload,
+        urgency: Urgency,
+    ) -> Result<()> {
+        if let Some((words, len)) = wire::to_pair(header, payload)
+            && self.outlets[lane as usize].try_send_pair(&words, len, urgency, &mut self.due)
+        {
+            return Ok(());
+        }
+        self.send_any(lane, header, payload, urgency)
     }
 
     /// Sends a frame if it fits in one cache line, and the ring has room.
@@ -66,6 +81,7 @@ impl Link {
         self.outlets[lane as usize].try_send_line(words, len, urgency, &mut self.due)
     }
 
+    #[inline(never)]
     fn send_any(
         &mut self,
         lane: Lane,

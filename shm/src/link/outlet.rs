@@ -57,6 +57,19 @@ impl Outlet {
         self.ring_if(sent, urgency, due)
     }
 
+    /// The same for two lines.
+    #[inline(always)]
+    pub fn try_send_pair(
+        &mut self,
+        words: &[u64; 2 * LINE - 1],
+        len: usize,
+        urgency: Urgency,
+        due: &mut Due,
+    ) -> bool {
+        let sent = !self.has_backlog() && self.producer.try_push_pair(words, len);
+        self.ring_if(sent, urgency, due)
+    }
+
     #[inline(always)]
     fn ring_if(&mut self, sent: bool, urgency: Urgency, due: &mut Due) -> bool {
         if sent && let Some(bell) = self.ringer.published(urgency) {

@@ -36,6 +36,16 @@ pub fn to_line(header: &Header, payload: &Payload) -> Option<([u64; LINE - 1], u
     Some(([call, task, shape, a, b, c, d], HEAD_WORDS + len.div_ceil(8)))
 }
 
+/// The same for a frame that takes two lines.
+#[inline(always)]
+pub fn to_pair(header: &Header, payload: &Payload) -> Option<([u64; 2 * LINE - 1], usize)> {
+    let (len, chunks) = payload.plain_chunks::<6>().filter(|&(len, _)| len > LINE_WORDS * 8)?;
+    let mut words = [0; 2 * LINE - 1];
+    words[..HEAD_WORDS].copy_from_slice(&head(header, len));
+    words[HEAD_WORDS..].copy_from_slice(bytemuck::cast_slice(&chunks));
+    Some((words, HEAD_WORDS + len.div_ceil(8)))
+}
+
 /// Copies a frame out of a record of `len` words, if that is one line and its header is `wanted`.
 #[inline(always)]
 pub fn from_line(
@@ -63,7 +73,7 @@ fn header_of(call: u64, task: u64, shape: u64) -> Header {
 /// The blocks of one outgoing frame, counted for the peer.
 #[derive(Default)]
 pub struct Manifest {
-    descriptors: SmallVec<[Descriptor; 2]>,
+    descriptors: SmallVec<[Descriptor; 4]>,
     pub grants: SmallVec<[Grant; 2]>,
     shape: u64,
 }
@@ -90,7 +100,9 @@ impl Manifest {
 
     fn push(&mut self, (descriptor, grant): (Descriptor, Grant)) {
         self.descriptors.push(descriptor);
-        self.grants.push(grant);
+        if grant.holds_something() {
+            self.grants.push(grant);
+        }
     }
 
     pub fn describe_in(&self, head: &mut [u64; HEAD_WORDS]) {
