@@ -17,6 +17,9 @@ const SHORT_LIMIT: usize = 48;
 /// The words of a body that fit in a cache line beside the stamp and the header.
 pub(crate) const LINE_WORDS: usize = 4;
 
+/// Room for a body that fits in two.
+pub type SmallBody = [u128; 6];
+
 /// The fields that route a frame. The transport gives them no meaning.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Header {
@@ -239,10 +242,11 @@ impl Payload {
         self.len = PrivateLen::new(len);
     }
 
-    /// The length and a copy of a body that is [plain](Self::is_plain), and fits in `N` chunks.
+    /// The length and a copy of a body that is [plain](Self::is_plain), and small.
     #[inline(always)]
-    pub fn plain_chunks<const N: usize>(&self) -> Option<(usize, [u128; N])> {
-        let len = Some(self.len.get()).filter(|&len| len <= N * 16 && self.is_plain())?;
+    pub fn small_body(&self) -> Option<(usize, SmallBody)> {
+        let len =
+            Some(self.len.get()).filter(|&len| len <= size_of::<SmallBody>() && self.is_plain())?;
         match self.extra.as_deref() {
             Some(Extra { body: LongBody::Private(long), .. }) if len > SHORT_LIMIT => {
                 Some((len, *long.first_chunk()?))

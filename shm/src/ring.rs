@@ -29,8 +29,8 @@ const FREED: usize = 0;
 const WANTS_ROOM: usize = 1;
 
 /// How many lines ahead the ends fetch, so that a stream of records does not wait for each line.
-const WRITE_AHEAD: u64 = 24;
-const READ_AHEAD: u64 = 8;
+const WRITE_AHEAD: u64 = 32;
+const READ_AHEAD: u64 = 16;
 
 /// The length in a padding stamp.
 const PADDING: u32 = u32::MAX;
@@ -283,17 +283,23 @@ impl Consumer {
     }
 
     /// The next record's length, and the rest of its first line. If the length is below [`LINE`],
-    /// that is all of it, and [`Self::skip_line`] takes it.
+    /// that is all of it, and [`Self::skip`] takes it.
     #[inline(always)]
     pub fn peek_line(&self) -> Option<(usize, &[AtomicU64; LINE - 1])> {
         let [_, rest @ ..] = self.ring.line(self.head);
         self.ring.published_at(self.head).map(|len| (len as usize, rest))
     }
 
-    /// See [`Self::peek_line`].
+    /// The line after that, for a record of two lines. A record never wraps.
     #[inline(always)]
-    pub fn skip_line(&mut self) {
-        self.advance(1);
+    pub fn second_line(&self) -> Option<&[AtomicU64; LINE]> {
+        (self.ring.line_at(self.head + 1) > 0).then(|| self.ring.line(self.head + 1))
+    }
+
+    /// Takes a record of so many lines, which has been peeked at.
+    #[inline(always)]
+    pub fn skip(&mut self, lines: usize) {
+        self.advance(lines);
     }
 
     /// Fetches a record further on. It pays only while many are waiting: otherwise it takes a line

@@ -1,17 +1,15 @@
 //! An item in a channel's queue.
 
-use ringleader_shm::frame::{BodyWriter, Payload};
+use ringleader_shm::frame::{BodyWriter, Payload, SmallBody};
 
 use crate::node::Outcome;
 use crate::{Error, Result, Travels, codec};
 
-/// The longest body that is queued without an allocation.
-const SMALL: usize = 96;
-
 pub(super) enum Item {
+    /// It needs no allocation.
     Small {
         len: usize,
-        chunks: [u128; SMALL / 16],
+        chunks: SmallBody,
     },
     Any(Payload),
     /// A sender has died, and others are left.
@@ -21,13 +19,13 @@ pub(super) enum Item {
 impl Item {
     #[inline(always)]
     pub fn take_from(payload: &mut Payload) -> Self {
-        match payload.plain_chunks() {
+        match payload.small_body() {
             Some((len, chunks)) => Self::Small { len, chunks },
             None => Self::Any(std::mem::take(payload)),
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn decode<T: Travels>(&mut self) -> Result<T> {
         match self {
             Self::Small { len, chunks } => {

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex, Weak};
 
-use ringleader_shm::frame::{Attachment, Payload};
+use ringleader_shm::frame::{Attachment, Payload, SmallBody};
 use ringleader_shm::heap::Token;
 use ringleader_shm::lock;
 use ringleader_shm::roster::Key;
@@ -61,32 +61,31 @@ impl Channel {
     }
 
     /// The next item, for a receiver in the owner, if one is here and nobody waits before it.
-    #[inline]
+    #[inline(always)]
     pub fn pop(&self, may_linger: bool) -> Option<Item> {
-        self.pop_queued().or_else(|| {
-            if std::mem::take(&mut lock(&self.state).arrivals) >= STREAM && may_linger {
+        let mut state = lock(&self.state);
+        if state.queue.items.is_empty() {
+            let is_streaming = std::mem::take(&mut state.arrivals) >= STREAM;
+            drop(state);
+            if is_streaming && may_linger {
                 // Reading right behind the sender would take each line from it while it writes there.
                 ringleader_shm::wait::lag_behind();
             }
             self.read_rings();
-            self.pop_queued()
-        })
-    }
-
-    #[inline]
-    fn pop_queued(&self) -> Option<Item> {
-        let mut state = lock(&self.state);
+            state = lock(&self.state);
+        }
         let queue = &mut state.queue;
-        if !queue.takers.is_empty() || !queue.retractions.is_empty() {
+        if queue.items.is_empty() || !queue.takers.is_empty() || !queue.retractions.is_empty() {
             return None;
         }
-        let item = queue.items.pop_front()?;
         queue.until_grant = queue.until_grant.saturating_sub(1);
-        if queue.until_grant == 0 || !queue.offers.is_empty() {
-            drop(state);
+        let is_due = queue.until_grant == 0 || !queue.offers.is_empty();
+        let item = queue.items.pop_front();
+        drop(state);
+        if is_due {
             self.pass_room_on();
         }
-        Some(item)
+        item
     }
 
     #[inline(never)]
@@ -172,7 +171,7 @@ impl Object for Channel {
         from: &Peer,
         message: Message,
         payload: &mut Payload,
-        run: &mut Run<'_>,
+        mut run: Run<'_>,
         effects: &mut Effects,
     ) {
         if message.verb != verb::ITEM {
@@ -181,9 +180,14 @@ impl Object for Channel {
         let State { queue, arrivals, .. } = &mut *lock(&self.state);
         let before = queue.items.len();
         queue.items.push_back(Item::take_from(payload));
-        while run.advance(payload) {
-            queue.items.push_back(Item::take_from(payload));
+        loop {
+            // Filled where it stands: moving an item that has just been written stalls the CPU.
+            queue.items.push_back(Item::Small { len: 0, chunks: SmallBody::default() });
+            let Some(Item::Small { len, chunks }) = queue.items.back_mut() else { break };
+            let Some(received) = run.next_into(chunks) else { break };
+            *len = received;
         }
+        queue.items.pop_back();
         *arrivals += queue.items.len() - before;
         queue.accounts.spent(ObjectId(message.number), queue.items.len() - before);
         if !queue.takers.is_empty() {

@@ -48,7 +48,7 @@ impl Received {
 }
 
 impl End {
-    #[inline]
+    #[inline(always)]
     fn pop(&self, verb: u8) -> Option<Item> {
         self.local.as_ref().filter(|_| verb & !verb::AT_ONCE == verb::TAKE)?.pop(verb == verb::TAKE)
     }

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::task::Waker;
 
 use ringleader_shm::doorbell::Urgency;
-use ringleader_shm::frame::{Header, Payload};
+use ringleader_shm::frame::{Header, Payload, SmallBody};
 use ringleader_shm::link::{Lane, Link};
 use ringleader_shm::lock;
 
@@ -205,44 +205,33 @@ impl Session<'_> {
         self.run_later(effects);
     }
 
-    /// Handles a message and those like it that follow, and returns the frame after them.
-    pub(super) fn deliver_run(&mut self, header: Header, payload: &mut Payload) -> Option<Header> {
+    /// Handles a message, and the small ones like it that follow.
+    pub(super) fn deliver_run(&mut self, header: Header, payload: &mut Payload) {
         let (peer, message, mut effects) = (self.peer, Message::of(&header), Effects::default());
-        let object = self.addressee(message, payload).ok().flatten();
-        let mut run = Run { link: self.state.link.as_mut(), header, len: 0, after: None };
-        object.inspect(|object| object.handle_run(peer, message, payload, &mut run, &mut effects));
-        let after = run.after;
-        self.run_later(effects);
-        match after {
-            None => self.receive(Lane::Express, payload),
-            Some(received) => self.check_received(received),
+        if let (Ok(Some(object)), Some(link)) =
+            (self.addressee(message, payload), &mut self.state.link)
+        {
+            object.handle_run(peer, message, payload, Run { link, header, len: 0 }, &mut effects);
         }
+        self.run_later(effects);
     }
 }
 
-/// Equal messages from one peer, one after the other.
+/// Equal messages with small bodies from one peer, one after the other.
 pub(crate) struct Run<'a> {
-    link: Option<&'a mut Link>,
+    link: &'a mut Link,
     header: Header,
     len: usize,
-    /// What has ended it.
-    after: Option<ringleader_shm::Result<Option<Header>>>,
 }
 
 impl Run<'_> {
-    /// Puts the next one's contents in `payload`. False if there is none, and then it has ended.
+    /// Copies the next one's body, and returns its length.
     #[inline(always)]
-    pub fn advance(&mut self, payload: &mut Payload) -> bool {
-        let Some(link) = &mut self.link else { return false };
+    pub fn next_into(&mut self, body: &mut SmallBody) -> Option<usize> {
         self.len += 1;
         if self.len > 2 {
-            link.read_ahead(Lane::Express);
+            self.link.read_ahead(Lane::Express);
         }
-        let received = link.receive(Lane::Express, payload);
-        if matches!(received, Ok(Some(header)) if header == self.header) {
-            return true;
-        }
-        self.after = Some(received);
-        false
+        self.link.receive_small(Lane::Express, &self.header, body)
     }
 }

@@ -29,7 +29,7 @@ pub(crate) trait Object: Any + Send + Sync {
         from: &Peer,
         message: Message,
         payload: &mut Payload,
-        _: &mut Run<'_>,
+        _: Run<'_>,
         effects: &mut Effects,
     ) {
         self.handle(from, message, payload, effects);

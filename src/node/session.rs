@@ -69,14 +69,11 @@ impl Session<'_> {
 
     fn drain(&mut self) {
         let mut payload = std::mem::take(&mut self.state.scratch);
-        let mut next = self.receive(Lane::Express, &mut payload);
-        while let Some(header) = next {
-            if header.kind == kind::MESSAGE {
-                next = self.deliver_run(header, &mut payload);
-                continue;
+        while let Some(header) = self.receive(Lane::Express, &mut payload) {
+            match header.kind {
+                kind::MESSAGE => self.deliver_run(header, &mut payload),
+                _ => self.dispatch(header, &mut payload),
             }
-            self.dispatch(header, &mut payload);
-            next = self.receive(Lane::Express, &mut payload);
         }
         payload.rewind();
         self.state.scratch = payload;
@@ -89,16 +86,7 @@ impl Session<'_> {
         if lane == Lane::Express && calls.is_streaming() {
             link.read_ahead(lane);
         }
-        let received = link.receive(lane, payload);
-        self.check_received(received)
-    }
-
-    #[inline(always)]
-    pub fn check_received(
-        &mut self,
-        received: ringleader_shm::Result<Option<Header>>,
-    ) -> Option<Header> {
-        match received {
+        match link.receive(lane, payload) {
             Ok(header) => header,
             Err(error) => {
                 self.break_off(&error);

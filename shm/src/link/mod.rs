@@ -13,7 +13,7 @@ pub use setup::{Endpoint, HalfLink, Introduction, Proposal};
 use wire::Manifest;
 
 use crate::doorbell::{Bell, Due, Urgency};
-use crate::frame::{Header, Payload};
+use crate::frame::{Header, Payload, SmallBody};
 use crate::ring::Consumer;
 use crate::{Error, Result};
 
@@ -153,13 +153,32 @@ impl Link {
         wanted: impl FnOnce(&Header) -> bool,
         payload: &mut Payload,
     ) -> Option<Header> {
+        let header = wire::from_line(self.inlets[lane as usize].peek_line()?, wanted, payload)?;
+        self.skip(lane, 1);
+        Some(header)
+    }
+
+    /// Takes the next frame of `lane` if it has `header`, a small body and nothing else. Returns the
+    /// body's length.
+    #[inline(always)]
+    pub fn receive_small(
+        &mut self,
+        lane: Lane,
+        header: &Header,
+        body: &mut SmallBody,
+    ) -> Option<usize> {
+        let (len, lines) = wire::small_body(&self.inlets[lane as usize], header, body)?;
+        self.skip(lane, lines);
+        Some(len)
+    }
+
+    #[inline(always)]
+    fn skip(&mut self, lane: Lane, lines: usize) {
         let inlet = &mut self.inlets[lane as usize];
-        let header = wire::from_line(inlet.peek_line()?, wanted, payload)?;
-        inlet.skip_line();
+        inlet.skip(lines);
         if inlet.take_room_made() {
             self.due.add(Bell::SERVICE);
         }
-        Some(header)
     }
 
     fn receive_any(&mut self, lane: Lane, payload: &mut Payload) -> Result<Option<Header>> {

@@ -5,8 +5,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use smallvec::SmallVec;
 
 use super::courier::{Courier, Descriptor, Grant};
-use crate::frame::{Attachment, Header, INLINE_LIMIT, LINE_WORDS, Payload};
-use crate::ring::LINE;
+use crate::frame::{Attachment, Header, INLINE_LIMIT, LINE_WORDS, Payload, SmallBody};
+use crate::ring::{Consumer, LINE};
 use crate::sync::AtomicU64;
 use crate::{Error, Result};
 
@@ -39,7 +39,7 @@ pub fn to_line(header: &Header, payload: &Payload) -> Option<([u64; LINE - 1], u
 /// The same for a frame that takes two lines.
 #[inline(always)]
 pub fn to_pair(header: &Header, payload: &Payload) -> Option<([u64; 2 * LINE - 1], usize)> {
-    let (len, chunks) = payload.plain_chunks::<6>().filter(|&(len, _)| len > LINE_WORDS * 8)?;
+    let (len, chunks) = payload.small_body().filter(|&(len, _)| len > LINE_WORDS * 8)?;
     let mut words = [0; 2 * LINE - 1];
     words[..HEAD_WORDS].copy_from_slice(&head(header, len));
     words[HEAD_WORDS..].copy_from_slice(bytemuck::cast_slice(&chunks));
@@ -63,6 +63,35 @@ pub fn from_line(
     }
     payload.set_line(bytes, [a.load(Relaxed), b.load(Relaxed), c.load(Relaxed), d.load(Relaxed)]);
     Some(header)
+}
+
+/// Copies out the body of the next frame, if that has `header`, no attachments and at most two
+/// lines. Returns the body's length and the number of lines.
+#[inline(always)]
+pub fn small_body(
+    inlet: &Consumer,
+    header: &Header,
+    into: &mut SmallBody,
+) -> Option<(usize, usize)> {
+    let (len, [call, task, shape, first @ ..]) = inlet.peek_line()?;
+    let shape = shape.load(Relaxed);
+    let bytes = (shape >> 32) as usize;
+    let is_it = header_of(call.load(Relaxed), task.load(Relaxed), shape) == *header;
+    if !is_it || bytes > size_of::<SmallBody>() || len != HEAD_WORDS + bytes.div_ceil(8) {
+        return None;
+    }
+    let words = bytemuck::cast_mut::<_, [u64; LINE_WORDS + LINE]>(into);
+    for at in 0..LINE_WORDS {
+        words[at] = first[at].load(Relaxed);
+    }
+    if len < LINE {
+        return Some((bytes, 1));
+    }
+    let second = inlet.second_line()?;
+    for at in 0..LINE {
+        words[LINE_WORDS + at] = second[at].load(Relaxed);
+    }
+    Some((bytes, 2))
 }
 
 #[inline(always)]
