@@ -245,14 +245,20 @@ impl Payload {
     /// The length and a copy of a body that is [plain](Self::is_plain), and small.
     #[inline(always)]
     pub fn small_body(&self) -> Option<(usize, SmallBody)> {
-        let len =
-            Some(self.len.get()).filter(|&len| len <= size_of::<SmallBody>() && self.is_plain())?;
-        match self.extra.as_deref() {
-            Some(Extra { body: LongBody::Private(long), .. }) if len > SHORT_LIMIT => {
-                Some((len, *long.first_chunk()?))
-            }
-            _ => Some((len, std::array::from_fn(|at| self.short.get(at).copied().unwrap_or(0)))),
-        }
+        let short = || std::array::from_fn(|at| self.short.get(at).copied().unwrap_or(0));
+        let long = self.long_but_small().map(|(len, body)| (len, *body));
+        long.or_else(|| {
+            (self.len.get() <= SHORT_LIMIT && self.is_plain()).then(|| (self.len.get(), short()))
+        })
+    }
+
+    #[inline(always)]
+    pub(crate) fn long_but_small(&self) -> Option<(usize, &SmallBody)> {
+        let Extra { body: LongBody::Private(long), attachments } = self.extra.as_deref()? else {
+            return None;
+        };
+        let fits = (SHORT_LIMIT + 1..=size_of::<SmallBody>()).contains(&self.len.get());
+        Some((self.len.get(), long.first_chunk().filter(|_| fits && attachments.is_empty())?))
     }
 
     /// Whether it is nothing but a body in private memory.
@@ -285,21 +291,29 @@ impl Payload {
         &mut self.short
     }
 
-    #[inline]
+    #[inline(always)]
     fn grow_long(&mut self, len: usize) -> &mut [u128] {
-        let was_short = std::mem::replace(&mut self.len, PrivateLen::new(len)).get() <= SHORT_LIMIT;
-        let body = &mut self.extra.get_or_insert_default().body;
-        if !matches!(body, LongBody::Private(_)) {
-            *body = LongBody::Private(Vec::new());
+        let before = std::mem::replace(&mut self.len, PrivateLen::new(len)).get();
+        let has_room = |extra: &Extra| matches!(&extra.body, LongBody::Private(long) if long.len() * 16 >= len);
+        if !self.extra.as_deref().is_some_and(has_room) {
+            self.make_room(len);
         }
-        let LongBody::Private(long) = body else { unreachable!("it has just been made private") };
-        if long.len() * 16 < len {
-            long.resize(len.max(256).next_power_of_two() / 16, 0);
-        }
-        if was_short {
+        let Some(Extra { body: LongBody::Private(long), .. }) = self.extra.as_deref_mut() else {
+            unreachable!("room has just been made");
+        };
+        if (1..=SHORT_LIMIT).contains(&before) {
             long[..self.short.len()].copy_from_slice(&self.short);
         }
         long
+    }
+
+    #[inline(never)]
+    fn make_room(&mut self, len: usize) {
+        let body = &mut self.extra.get_or_insert_default().body;
+        let mut long =
+            if let LongBody::Private(long) = std::mem::take(body) { long } else { Vec::new() };
+        long.resize(len.max(256).next_power_of_two() / 16, 0);
+        *body = LongBody::Private(long);
     }
 
     pub(crate) fn set_block(&mut self, bytes: Bytes) {
@@ -348,22 +362,21 @@ impl<'a> BodyWriter<'a> {
     pub fn write(&mut self, bytes: &[u8]) {
         let (start, end) = (self.position, self.position.saturating_add(bytes.len()));
         self.position = end;
-        if end > SHORT_LIMIT || self.block.is_some() {
-            self.write_long(start, bytes);
-        } else if !bytes.is_empty() {
-            bytemuck::cast_slice_mut(self.payload.grow_to(end))[start..end].copy_from_slice(bytes);
+        let room = match end > SHORT_LIMIT || self.block.is_some() {
+            true => self.long_room(),
+            false => bytemuck::cast_slice_mut(self.payload.grow_to(end)),
+        };
+        if let Some(target) = room.get_mut(start..).and_then(|rest| rest.get_mut(..bytes.len())) {
+            target.copy_from_slice(bytes);
         }
     }
 
-    #[inline]
-    fn write_long(&mut self, start: usize, bytes: &[u8]) {
-        let target = match &mut self.block {
+    #[inline(never)]
+    fn long_room(&mut self) -> &mut [u8] {
+        match &mut self.block {
             Some(block) => block,
-            None if self.position > INLINE_LIMIT => return,
-            None => bytemuck::cast_slice_mut(self.payload.grow_to(self.position)),
-        };
-        if let Some(target) = target.get_mut(start..self.position) {
-            target.copy_from_slice(bytes);
+            None if self.position > INLINE_LIMIT => &mut [],
+            None => bytemuck::cast_slice_mut(self.payload.grow_long(self.position)),
         }
     }
 

@@ -17,6 +17,8 @@ compile_error!("ringleader runs only on Linux, on x86-64 or aarch64");
 #[cfg(target_os = "linux")]
 mod error;
 #[cfg(target_os = "linux")]
+mod quick_lock;
+#[cfg(target_os = "linux")]
 mod sync;
 
 #[cfg(target_os = "linux")]
@@ -39,5 +41,6 @@ pub mod wait;
 #[cfg(target_os = "linux")]
 pub use {
     error::{Error, Result},
+    quick_lock::{QuickGuard, QuickLock},
     sync::{Atomics, lock},
 };

@@ -30,7 +30,7 @@ const WANTS_ROOM: usize = 1;
 
 /// How many lines ahead the ends fetch, so that a stream of records does not wait for each line.
 const WRITE_AHEAD: u64 = 32;
-const READ_AHEAD: u64 = 16;
+const READ_AHEAD: u64 = 8;
 
 /// The length in a padding stamp.
 const PADDING: u32 = u32::MAX;
@@ -167,19 +167,20 @@ impl Producer {
         true
     }
 
-    /// The same for a record of two lines. It also fails where that would need padding.
+    /// The same for a record of two lines, whose words are asked for by their places. It also fails
+    /// where the record would need padding.
     #[inline(always)]
-    pub fn try_push_pair(&mut self, words: &[u64; 2 * LINE - 1], len: usize) -> bool {
+    pub fn try_push_pair(&mut self, word: impl Fn(usize) -> u64, len: usize) -> bool {
         assert!(lines_for(len) == 2);
         if self.ring.line_at(self.tail + 1) == 0 || !self.has_room(2) {
             return false;
         }
         let ([_, first @ ..], second) = (self.ring.line(self.tail), self.ring.line(self.tail + 1));
         for at in 0..LINE - 1 {
-            first[at].store(words[at], Relaxed);
+            first[at].store(word(at), Relaxed);
         }
         for at in 0..LINE {
-            second[at].store(words[LINE - 1 + at], Relaxed);
+            second[at].store(word(LINE - 1 + at), Relaxed);
         }
         self.publish(2, len as u32);
         self.write_ahead(2);

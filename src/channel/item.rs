@@ -25,16 +25,12 @@ impl Item {
         }
     }
 
-    #[inline(always)]
     pub fn decode<T: Travels>(&mut self) -> Result<T> {
         match self {
-            Self::Small { len, chunks } => {
-                codec::decode_plain(&bytemuck::cast_slice(chunks)[..*len])
-            }
-            Self::Any(payload) => codec::decode_owned(payload),
-            Self::Obituary(error) => return Err(error.clone()),
+            Self::Small { len, chunks } => decode_small(*len, chunks),
+            Self::Any(payload) => codec::decode_owned(payload).map_err(undecodable),
+            Self::Obituary(error) => Err(error.clone()),
         }
-        .map_err(undecodable)
     }
 
     pub fn into_outcome(self) -> Outcome {
@@ -56,6 +52,11 @@ impl Item {
             Self::Obituary(error) => Err(error.clone()),
         }
     }
+}
+
+#[inline(always)]
+pub(super) fn decode_small<T: Travels>(len: usize, body: &SmallBody) -> Result<T> {
+    codec::decode_plain(&bytemuck::cast_slice(body)[..len]).map_err(undecodable)
 }
 
 #[cold]

@@ -1,10 +1,10 @@
 //! A channel, as its owner keeps it.
 
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 
+use ringleader_shm::QuickLock;
 use ringleader_shm::frame::{Attachment, Payload, SmallBody};
 use ringleader_shm::heap::Token;
-use ringleader_shm::lock;
 use ringleader_shm::roster::Key;
 
 use super::item::Item;
@@ -15,14 +15,16 @@ use crate::protocol::{Label, ObjectId, code, failure, verb};
 use crate::{ErrorKind, Result};
 
 /// So many items at one reading of the rings mean that a sender is running ahead.
-const STREAM: usize = 4;
+const STREAM: usize = 8;
+/// A receiver then lets it get ahead again, for some microseconds at most.
+const MAX_LAGS: usize = 4;
 
 pub(super) struct Channel {
     node: Weak<Node>,
     /// The owner's own holds on the tokens of the two ends.
     senders: Token,
     receivers: Token,
-    state: Mutex<State>,
+    state: QuickLock<State>,
 }
 
 #[derive(Default)]
@@ -46,13 +48,13 @@ pub(crate) fn create(node: &Arc<Node>, payload: &Payload) -> Result<Arc<dyn Obje
         node: Arc::downgrade(node),
         senders: senders.duplicate()?,
         receivers: receivers.duplicate()?,
-        state: Mutex::new(State { queue, ..State::default() }),
+        state: QuickLock::new(State { queue, ..State::default() }),
     }))
 }
 
 impl Channel {
     pub fn clients(&self) -> Peers {
-        lock(&self.state).clients.clone()
+        self.state.lock().clients.clone()
     }
 
     /// Takes in the items that were sent on credit.
@@ -60,19 +62,34 @@ impl Channel {
         self.clients().iter().for_each(|client| client.pump());
     }
 
-    /// The next item, for a receiver in the owner, if one is here and nobody waits before it.
+    /// Like [`Self::pop`], for a small item whose going concerns nobody else. Returns its length.
     #[inline(always)]
+    pub fn pop_small(&self, body: &mut SmallBody) -> Option<usize> {
+        let queue = &mut self.state.lock().queue;
+        let is_quiet =
+            queue.takers.is_empty() && queue.retractions.is_empty() && queue.offers.is_empty();
+        let Some(&Item::Small { len, ref chunks }) =
+            queue.items.front().filter(|_| is_quiet && queue.until_grant > 1)
+        else {
+            return None;
+        };
+        *body = *chunks;
+        queue.until_grant -= 1;
+        // It has nothing to drop.
+        std::mem::forget(queue.items.pop_front());
+        Some(len)
+    }
+
+    /// The next item, for a receiver in the owner, if one is here and nobody waits before it.
     pub fn pop(&self, may_linger: bool) -> Option<Item> {
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         if state.queue.items.is_empty() {
-            let is_streaming = std::mem::take(&mut state.arrivals) >= STREAM;
+            let lags = (std::mem::take(&mut state.arrivals) / STREAM).min(MAX_LAGS);
             drop(state);
-            if is_streaming && may_linger {
-                // Reading right behind the sender would take each line from it while it writes there.
-                ringleader_shm::wait::lag_behind();
-            }
+            // Reading right behind the sender would take each line from it while it writes there.
+            (0..lags).filter(|_| may_linger).for_each(|_| ringleader_shm::wait::lag_behind());
             self.read_rings();
-            state = lock(&self.state);
+            state = self.state.lock();
         }
         let queue = &mut state.queue;
         if queue.items.is_empty() || !queue.takers.is_empty() || !queue.retractions.is_empty() {
@@ -92,7 +109,7 @@ impl Channel {
     fn pass_room_on(&self) {
         self.read_rings();
         let mut effects = Effects::default();
-        lock(&self.state).queue.settle(&mut effects);
+        self.state.lock().queue.settle(&mut effects);
         effects.run();
     }
 
@@ -162,7 +179,7 @@ impl Channel {
 
 impl Object for Channel {
     fn handle(&self, from: &Peer, message: Message, payload: &mut Payload, effects: &mut Effects) {
-        Self::handle_other(&mut lock(&self.state), from, message, payload, effects);
+        Self::handle_other(&mut self.state.lock(), from, message, payload, effects);
         payload.rewind();
     }
 
@@ -177,7 +194,7 @@ impl Object for Channel {
         if message.verb != verb::ITEM {
             return self.handle(from, message, payload, effects);
         }
-        let State { queue, arrivals, .. } = &mut *lock(&self.state);
+        let State { queue, arrivals, .. } = &mut *self.state.lock();
         let before = queue.items.len();
         queue.items.push_back(Item::take_from(payload));
         loop {
@@ -197,7 +214,7 @@ impl Object for Channel {
 
     fn review(&self, effects: &mut Effects) -> bool {
         let Some(node) = self.node.upgrade() else { return false };
-        let State { queue, clients, missing, .. } = &mut *lock(&self.state);
+        let State { queue, clients, missing, .. } = &mut *self.state.lock();
         // In this order, so that no sender can be missed by dying in between.
         let (has_senders, has_receivers) = (!self.senders.is_alone(), !self.receivers.is_alone());
         missing.extend(self.senders.take_dead_holders());

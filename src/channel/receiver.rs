@@ -10,10 +10,10 @@ use std::time::{Duration, Instant};
 
 use futures_core::Stream;
 use ringleader_shm::doorbell::Urgency;
-use ringleader_shm::frame::Payload;
+use ringleader_shm::frame::{Payload, SmallBody};
 use rkyv::Archive;
 
-use super::item::{Item, undecodable};
+use super::item::{Item, decode_small, undecodable};
 use super::{End, define_end};
 use crate::codec::Checked;
 use crate::node::{Answer, AsyncWait, Message, Node, Question};
@@ -49,6 +49,12 @@ impl Received {
 
 impl End {
     #[inline(always)]
+    fn pop_small<T: Travels>(&self) -> Option<Result<T>> {
+        let mut body = SmallBody::default();
+        let len = self.local.as_ref()?.pop_small(&mut body)?;
+        Some(decode_small(len, &body))
+    }
+
     fn pop(&self, verb: u8) -> Option<Item> {
         self.local.as_ref().filter(|_| verb & !verb::AT_ONCE == verb::TAKE)?.pop(verb == verb::TAKE)
     }
@@ -166,10 +172,9 @@ impl<T: Travels> Receiver<T> {
     /// Waits for an item.
     #[inline]
     pub fn recv(&self) -> Result<T> {
-        match self.0.pop(verb::TAKE) {
-            Some(mut item) => item.decode(),
-            None => certain(self.0.ask_for_item(verb::TAKE, None).open(|mut item| item.decode())),
-        }
+        self.0.pop_small().unwrap_or_else(|| {
+            certain(self.0.receive(verb::TAKE, None).open(|mut item| item.decode()))
+        })
     }
 
     /// Like [`recv`](Self::recv), but gives `None` instead of waiting for an item. It may wait for
@@ -262,7 +267,11 @@ impl<T: Travels> Iterator for Items<T> {
 
     #[inline]
     fn next(&mut self) -> Option<Result<T>> {
-        let received = self.receiver.as_ref()?.0.receive(verb::TAKE, None);
+        let end = &self.receiver.as_ref()?.0;
+        if let Some(item) = end.pop_small() {
+            return Some(item);
+        }
+        let received = end.receive(verb::TAKE, None);
         self.yielded(received)
     }
 }

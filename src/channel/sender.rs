@@ -81,7 +81,7 @@ impl Shared {
     }
 
     /// If it fails, the payload holds the item again, or else is empty.
-    #[inline]
+    #[inline(always)]
     fn send(&self, payload: &mut Payload, patience: Patience) -> Result<()> {
         loop {
             if let Some(is_backlogged) = self.send_on_credit(payload)? {

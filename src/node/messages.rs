@@ -205,15 +205,18 @@ impl Session<'_> {
         self.run_later(effects);
     }
 
-    /// Handles a message, and the small ones like it that follow.
-    pub(super) fn deliver_run(&mut self, header: Header, payload: &mut Payload) {
+    /// Handles a message, and the small ones like it that follow. Returns whether the ring was then
+    /// empty: to look again would be to chase the sender from line to line.
+    pub(super) fn deliver_run(&mut self, header: Header, payload: &mut Payload) -> bool {
         let (peer, message, mut effects) = (self.peer, Message::of(&header), Effects::default());
         if let (Ok(Some(object)), Some(link)) =
             (self.addressee(message, payload), &mut self.state.link)
         {
             object.handle_run(peer, message, payload, Run { link, header, len: 0 }, &mut effects);
         }
+        let is_drained = !self.is_ready(Lane::Express);
         self.run_later(effects);
+        is_drained
     }
 }
 

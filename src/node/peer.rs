@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
+use ringleader_shm::QuickLock;
 use ringleader_shm::doorbell::Bell;
 use ringleader_shm::frame::Payload;
 use ringleader_shm::link::{Lane, Link, Note, Port};
@@ -35,7 +36,7 @@ pub(crate) struct Peer {
     /// Unset until there is a link.
     pub(super) port: OnceLock<Port>,
     pub(super) overseer: Box<dyn Overseer>,
-    pub(super) state: Mutex<State>,
+    pub(super) state: QuickLock<State>,
     /// Changes whenever a waiter's condition may have, so that waiters can spin without the lock.
     pub(super) progress: AtomicU64,
     /// A copy of the number of open calls.
@@ -108,7 +109,7 @@ impl Peer {
             me: me.clone(),
             port: OnceLock::new(),
             overseer,
-            state: Mutex::new(state),
+            state: QuickLock::new(state),
             progress: AtomicU64::new(0),
             load: AtomicUsize::new(0),
             queue_ceiling: AtomicU32::new(0),

@@ -1,14 +1,14 @@
 //! Work under a peer's lock: reading its frames, and putting off what must happen outside.
 
 use std::mem::ManuallyDrop;
-use std::sync::MutexGuard;
+
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
 
 use ringleader_shm::doorbell::{Bell, Due, Urgency};
 use ringleader_shm::frame::{Header, Payload};
 use ringleader_shm::link::{Lane, Link};
-use ringleader_shm::lock;
+use ringleader_shm::{QuickGuard, lock};
 
 use super::calls::{CallId, Completion, Ending, Receiver, SinkId};
 use super::peer::{Peer, State};
@@ -16,7 +16,7 @@ use crate::protocol::{failure, flag, kind};
 use crate::{Error, ErrorKind, Result};
 
 impl Peer {
-    #[inline]
+    #[inline(always)]
     pub(super) fn lock(&self) -> Session<'_> {
         let later = Later {
             peer: self,
@@ -24,7 +24,7 @@ impl Peer {
             waker: ManuallyDrop::new(None),
             rare: ManuallyDrop::new(None),
         };
-        Session { peer: self, state: lock(&self.state), later }
+        Session { peer: self, state: self.state.lock(), later }
     }
 }
 
@@ -35,7 +35,7 @@ fn recycled() -> Error {
 /// A peer's lock. What must not happen under it happens when it is released.
 pub(super) struct Session<'a> {
     pub peer: &'a Peer,
-    pub state: MutexGuard<'a, State>,
+    pub state: QuickGuard<'a, State>,
     // Declared after the guard, so that it is dropped after it.
     pub later: Later<'a>,
 }
@@ -71,7 +71,8 @@ impl Session<'_> {
         let mut payload = std::mem::take(&mut self.state.scratch);
         while let Some(header) = self.receive(Lane::Express, &mut payload) {
             match header.kind {
-                kind::MESSAGE => self.deliver_run(header, &mut payload),
+                kind::MESSAGE if self.deliver_run(header, &mut payload) => break,
+                kind::MESSAGE => {}
                 _ => self.dispatch(header, &mut payload),
             }
         }

@@ -60,10 +60,11 @@ impl Link {
         payload: &Payload,
         urgency: Urgency,
     ) -> Result<()> {
-        if let Some((words, len)) = wire::to_pair(header, payload)
-            && self.outlets[lane as usize].try_send_pair(&words, len, urgency, &mut self.due)
-        {
-            return Ok(());
+        if let Some((head, body, len)) = wire::to_pair(header, payload) {
+            let word = |at: usize| if at < head.len() { head[at] } else { body[at - head.len()] };
+            if self.outlets[lane as usize].try_send_pair(word, len, urgency, &mut self.due) {
+                return Ok(());
+            }
         }
         self.send_any(lane, header, payload, urgency)
     }

@@ -61,12 +61,12 @@ impl Outlet {
     #[inline(always)]
     pub fn try_send_pair(
         &mut self,
-        words: &[u64; 2 * LINE - 1],
+        word: impl Fn(usize) -> u64,
         len: usize,
         urgency: Urgency,
         due: &mut Due,
     ) -> bool {
-        let sent = !self.has_backlog() && self.producer.try_push_pair(words, len);
+        let sent = !self.has_backlog() && self.producer.try_push_pair(word, len);
         self.ring_if(sent, urgency, due)
     }
 

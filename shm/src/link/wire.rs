@@ -36,14 +36,14 @@ pub fn to_line(header: &Header, payload: &Payload) -> Option<([u64; LINE - 1], u
     Some(([call, task, shape, a, b, c, d], HEAD_WORDS + len.div_ceil(8)))
 }
 
-/// The same for a frame that takes two lines.
+/// The head, the body and the length of a frame that takes two lines.
 #[inline(always)]
-pub fn to_pair(header: &Header, payload: &Payload) -> Option<([u64; 2 * LINE - 1], usize)> {
-    let (len, chunks) = payload.small_body().filter(|&(len, _)| len > LINE_WORDS * 8)?;
-    let mut words = [0; 2 * LINE - 1];
-    words[..HEAD_WORDS].copy_from_slice(&head(header, len));
-    words[HEAD_WORDS..].copy_from_slice(bytemuck::cast_slice(&chunks));
-    Some((words, HEAD_WORDS + len.div_ceil(8)))
+pub fn to_pair<'a>(
+    header: &Header,
+    payload: &'a Payload,
+) -> Option<([u64; HEAD_WORDS], &'a [u64; 12], usize)> {
+    let (len, body) = payload.long_but_small()?;
+    Some((head(header, len), bytemuck::cast_ref(body), HEAD_WORDS + len.div_ceil(8)))
 }
 
 /// Copies a frame out of a record of `len` words, if that is one line and its header is `wanted`.
