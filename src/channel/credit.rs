@@ -9,8 +9,8 @@ use ringleader_shm::frame::Payload;
 use crate::node::{Effects, Message, Object, Peer};
 use crate::protocol::{ObjectId, verb};
 
-/// The most that one sender has. So many small items fill half a ring.
-const MAX_CREDIT: usize = 512;
+/// The most that one sender has. So many small items fit in a ring, with room to spare.
+const MAX_CREDIT: usize = 768;
 
 /// A sender's side. It changes only under the lock of the owner's peer, so an item that it allows
 /// is in the ring before any `YIELD`.

@@ -96,6 +96,7 @@ impl Shared {
         }
     }
 
+    #[inline(never)]
     fn offer_and_wait(&self, payload: &mut Payload, patience: Patience) -> Result<bool> {
         let (flags, deadline, declined) = match patience {
             Patience::None => {

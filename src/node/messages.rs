@@ -123,11 +123,32 @@ impl Peer {
         payload: &Payload,
         credit: &AtomicU64,
     ) -> Result<Option<bool>> {
+        let (header, urgency, mut session) =
+            (message.header(kind::MESSAGE), Urgency::Prompt, self.lock());
+        if let (Some(link), left @ 1..) = (&mut session.state.link, credit.load(Relaxed))
+            && !link.is_ready(Lane::Express)
+            && (link.try_send_pair(Lane::Express, &header, payload, urgency)
+                || link.try_send_line(Lane::Express, &header, payload, urgency))
+        {
+            credit.store(left - 1, Relaxed);
+            return Ok(Some(false));
+        }
+        drop(session);
+        self.pump_and_tell_on_credit(&header, payload, credit)
+    }
+
+    #[inline(never)]
+    fn pump_and_tell_on_credit(
+        &self,
+        header: &Header,
+        payload: &Payload,
+        credit: &AtomicU64,
+    ) -> Result<Option<bool>> {
         let mut session = self.lock();
         session.pump();
         let left = credit.load(Relaxed).checked_sub(1).filter(|_| session.state.link.is_some());
         let Some(left) = left else { return Ok(None) };
-        session.send(&message.header(kind::MESSAGE), payload, Urgency::Prompt)?;
+        session.send(header, payload, Urgency::Prompt)?;
         credit.store(left, Relaxed);
         Ok(Some(session.has_backlog()))
     }

@@ -60,13 +60,24 @@ impl Link {
         payload: &Payload,
         urgency: Urgency,
     ) -> Result<()> {
-        if let Some((head, body, len)) = wire::to_pair(header, payload) {
-            let word = |at: usize| if at < head.len() { head[at] } else { body[at - head.len()] };
-            if self.outlets[lane as usize].try_send_pair(word, len, urgency, &mut self.due) {
-                return Ok(());
-            }
+        match self.try_send_pair(lane, header, payload, urgency) {
+            true => Ok(()),
+            false => self.send_any(lane, header, payload, urgency),
         }
-        self.send_any(lane, header, payload, urgency)
+    }
+
+    /// Like [`Self::try_send_line`], for most frames that take two.
+    #[inline(always)]
+    pub fn try_send_pair(
+        &mut self,
+        lane: Lane,
+        header: &Header,
+        payload: &Payload,
+        urgency: Urgency,
+    ) -> bool {
+        let Some((head, body, len)) = wire::to_pair(header, payload) else { return false };
+        let word = |at: usize| if at < head.len() { head[at] } else { body[at - head.len()] };
+        self.outlets[lane as usize].try_send_pair(word, len, urgency, &mut self.due)
     }
 
     /// Sends a frame if it fits in one cache line, and the ring has room.
