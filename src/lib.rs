@@ -30,6 +30,8 @@
 //! - [`task`](macro@task) makes a function callable, and [`data`] makes a type sendable.
 //! - A [`Cluster`] owns the processes. A [`Worker`] or a [`Pool`] takes [`Job`]s.
 //! - [`Buffer`], [`BufferMut`] and [`View`] share large data without copying it.
+//! - Tasks can call each other, leave results in [`Remote`]s, and stream through
+//!   [channels](Worker::channel) and [`Pipeline`]s.
 //! - A task that fails, panics, crashes or hangs costs its caller one [`Error`].
 //!
 //! # Cargo features
@@ -136,6 +138,7 @@ pub mod __private {
 /// Runs the code in the manual.
 #[cfg(doctest)]
 #[doc = concat!(include_str!("../README.md"), include_str!("../docs/tasks.md"))]
+#[doc = concat!(include_str!("../docs/peers.md"), include_str!("../docs/pipelines.md"))]
 struct Manual;
 
 /// Property tests give the same cases on every run.

@@ -21,6 +21,9 @@ use proc_macro::TokenStream;
 /// | `&Context` | nothing | the running job |
 /// | `#[state] &T` or `#[state] &mut T` | nothing | the thread's state of that type |
 ///
+/// A function that takes one owned value or one `&Archived<T>` also gets `name::stage()`, for
+/// pipelines.
+///
 /// If the function returns a `Result`, its caller gets the `Ok` value, or an error of the kind
 /// `Failed` with the text and the causes of the `Err`.
 ///

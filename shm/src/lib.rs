@@ -2,7 +2,7 @@
 //!
 //! This crate is released in step with `ringleader` and has no stable API of its own.
 //! Each module uses only those before it:
-//! `error` → [`sys`] → `sync` → [`ring`] → [`doorbell`] → [`wait`] → [`roster`] → [`heap`] →
+//! `error` → [`sys`] → `sync`, `quick_lock` → [`ring`] → [`doorbell`] → [`wait`] → [`roster`] → [`heap`] →
 //! [`frame`] → [`link`].
 //!
 //! Every acquire or release ordering carries a label in square brackets, which its partner shares.

@@ -176,11 +176,11 @@ impl Producer {
             return false;
         }
         let ([_, first @ ..], second) = (self.ring.line(self.tail), self.ring.line(self.tail + 1));
-        for at in 0..LINE - 1 {
-            first[at].store(word(at), Relaxed);
+        for (at, slot) in first.iter().enumerate() {
+            slot.store(word(at), Relaxed);
         }
-        for at in 0..LINE {
-            second[at].store(word(LINE - 1 + at), Relaxed);
+        for (at, slot) in second.iter().enumerate() {
+            slot.store(word(LINE - 1 + at), Relaxed);
         }
         self.publish(2, len as u32);
         self.write_ahead(2);

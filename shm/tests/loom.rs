@@ -13,7 +13,7 @@ use ringleader_shm::Atomics;
 use ringleader_shm::doorbell::{Bell, Bells, Ringer, Sleepers, Urgency};
 use ringleader_shm::heap::ledger::{Card, Ledger};
 use ringleader_shm::ring::{CONTROL_WORDS, Consumer, LINE, Producer, Ring};
-use ringleader_shm::roster::Roster;
+use ringleader_shm::roster::{Roster, Seat};
 
 fn model(preemptions: usize, run: fn()) {
     let mut builder = loom::model::Builder::new();
@@ -199,5 +199,46 @@ fn a_block_that_is_being_forwarded_is_never_taken_for_free() {
         drop(second);
         maker.join().unwrap();
         assert!(!ledger.is_held(Card(0)));
+    });
+}
+
+fn ledger_with_holders<const N: usize>() -> (Arc<Ledger>, [Seat; N]) {
+    let roster = Roster::new(Atomics::private(5));
+    let seats = [(); N].map(|()| roster.admit(None).unwrap());
+    (Arc::new(Ledger::new(Atomics::private(Ledger::words_for(1)), 1, roster)), seats)
+}
+
+#[test]
+fn of_two_handles_that_go_at_once_one_tells_the_owner() {
+    model(3, || {
+        let (ledger, seats) = ledger_with_holders::<3>();
+        let [_owner, first, second] =
+            seats.each_ref().map(|seat| ledger.grant_traced(Card(0), seat.key()).unwrap());
+        let far_ledger = ledger.clone();
+        let other = thread::spawn(move || {
+            far_ledger.release(first);
+            far_ledger.leaves_one_hold(Card(0))
+        });
+        ledger.release(second);
+        let has_told = ledger.leaves_one_hold(Card(0));
+        assert!(other.join().unwrap() || has_told);
+    });
+}
+
+#[test]
+fn an_owner_is_not_alone_while_a_handle_is_being_forwarded() {
+    model(3, || {
+        let (ledger, [owner, sender, receiver]) = ledger_with_holders();
+        // The receiver gets the earliest cell, which a scan reads first.
+        let [spare, _anchor, held] =
+            [&receiver, &owner, &sender].map(|it| ledger.grant_traced(Card(0), it.key()).unwrap());
+        ledger.release(spare);
+        let owners_ledger = ledger.clone();
+        let review = thread::spawn(move || assert!(!owners_ledger.has_one_hold(Card(0))));
+        ledger.grant(Card(0), receiver.key()).unwrap();
+        ledger.release(held);
+        review.join().unwrap();
+        receiver.close();
+        assert!(ledger.has_one_hold(Card(0)));
     });
 }

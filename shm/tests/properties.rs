@@ -11,12 +11,12 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use ringleader_shm::doorbell::Urgency;
-use ringleader_shm::frame::{Attachment, Header, Payload};
+use ringleader_shm::frame::{Attachment, BodyWriter, Header, Payload, SmallBody};
 use ringleader_shm::heap::{Bytes, Heap};
 use ringleader_shm::link::{Endpoint, Introduction, Lane, Link};
 use ringleader_shm::ring::{CONTROL_WORDS, Consumer, LINE, Producer, Ring};
 use ringleader_shm::sys::Socket;
-use ringleader_shm::{Atomics, Error};
+use ringleader_shm::{Atomics, Error, QuickLock};
 
 const LINES: usize = 16;
 
@@ -39,6 +39,11 @@ fn word() -> impl Strategy<Value = u64> + Clone {
         any::<u64>(),
         (0..150_u64, 0..40_u64).prop_map(|(at, len)| 1 << 63 | at << 32 | len)
     ]
+}
+
+/// Mostly short, so that whole laps pass without a long one.
+fn record() -> impl Strategy<Value = Vec<u64>> {
+    prop_oneof![8 => vec(word(), 0..LINE), 2 => vec(word(), 0..LINES / 4 * LINE)]
 }
 
 fn connect(heaps: [&Arc<Heap>; 2]) -> [Link; 2] {
@@ -92,14 +97,20 @@ proptest! {
     #![proptest_config(config(200))]
 
     #[test]
-    fn a_ring_is_a_queue(steps in vec(proptest::option::of(vec(word(), 0..LINES / 4 * LINE)), 0..200)) {
+    fn a_ring_is_a_queue(steps in vec(proptest::option::weighted(0.45, record()), 0..300)) {
         let ring = Ring::new(Atomics::private(CONTROL_WORDS), Atomics::private(LINES * LINE));
         let (mut producer, mut consumer) = (Producer::new(ring.clone()), Consumer::new(ring));
         let mut model = VecDeque::new();
         for step in steps {
             if let Some(record) = step {
                 let (head, tail) = record.split_at(record.len() / 3);
-                let has_fitted = producer.try_push([head, tail]);
+                // What lies past a record's end may look like a stamp too.
+                let word = |at: usize| record.get(at).or(record.first()).copied().unwrap_or(0);
+                let has_fitted = match (record.len() / LINE, record.len() % 3) {
+                    (0, 1..) => producer.try_push_line(std::array::from_fn(word), record.len()),
+                    (1, 1..) if producer.try_push_pair(word, record.len()) => true,
+                    _ => producer.try_push([head, tail]),
+                };
                 prop_assert!(has_fitted || !model.is_empty());
                 model.extend(has_fitted.then_some(record));
             } else {
@@ -168,4 +179,53 @@ proptest! {
         let usage = maker.usage();
         prop_assert!(usage.held == 0 && usage.cached <= LIMIT, "{usage:?}");
     }
+}
+
+#[test]
+fn a_body_of_any_length_arrives_whole_in_a_payload_that_is_reused() {
+    support::watchdog();
+    let heap = Heap::found().unwrap();
+    let [mut sender, mut receiver] = connect([&heap, &heap]);
+    let (mut sent, mut received, header) =
+        (Payload::default(), Payload::default(), Header { call: 7, ..Header::default() });
+    // Enough to wrap the ring in the middle of each kind of frame.
+    for (round, len) in (0..20_000).map(|round| (round, round * 37 % 131)) {
+        let body: Vec<_> = (round..round + len).map(|byte| byte as u8).collect();
+        sent.rewind();
+        let mut writer = BodyWriter::new(&mut sent);
+        body.chunks(1 + round % 100).for_each(|chunk| writer.write(chunk));
+        sender.send(Lane::Express, &header, &sent, Urgency::Prompt).unwrap();
+        let mut small = SmallBody::default();
+        match (round % 2 == 0)
+            .then(|| receiver.receive_small(Lane::Express, &header, &mut small))
+            .flatten()
+        {
+            Some(len) => assert_eq!(bytemuck::cast_slice::<_, u8>(&small)[..len], body),
+            None => {
+                assert_eq!(receiver.receive(Lane::Express, &mut received).unwrap(), Some(header));
+                assert_eq!(received.body(), body);
+            }
+        }
+    }
+}
+
+#[test]
+fn a_quick_lock_excludes_and_wakes() {
+    support::watchdog();
+    let count = QuickLock::new(0);
+    std::thread::scope(|scope| {
+        for _ in 0..8 {
+            scope.spawn(|| {
+                for round in 0..20_000 {
+                    let mut guard = count.lock();
+                    let before = *guard;
+                    if round % 1000 == 0 {
+                        std::thread::yield_now();
+                    }
+                    *guard = before + 1;
+                }
+            });
+        }
+    });
+    assert_eq!(*count.lock(), 160_000);
 }

@@ -78,6 +78,8 @@ impl Default for Rules {
     }
 }
 
+type SomeObject = Arc<dyn Object>;
+
 /// What the modules above do for a node.
 #[derive(Clone, Copy)]
 pub(crate) struct Hooks {
@@ -86,7 +88,7 @@ pub(crate) struct Hooks {
     /// Runs and answers a job that a waiting task has taken, with its slot.
     pub run_nested: fn(&Arc<Peer>, usize, &mut Frame),
     /// Makes the object that a message is for, if that message is one that may.
-    pub create: fn(&Arc<Node>, Message, &Payload) -> Result<Option<Arc<dyn Object>>>,
+    pub create: fn(&Arc<Node>, Message, &Payload) -> Result<Option<SomeObject>>,
 }
 
 /// Who a node is.

@@ -29,7 +29,7 @@ fn hold(handle: Handle) {
 
 #[task]
 fn make(owner: Worker, byte: u8) -> Result<()> {
-    if byte % 4 == 0 {
+    if byte.is_multiple_of(4) {
         let (sender, receiver) = owner.channel(4)?;
         [Handle::Sending(sender), Handle::Receiving(receiver)].into_iter().for_each(hold);
     } else {

@@ -10,11 +10,11 @@
 //! *traced*: those stay until someone has asked who died.
 
 use std::ops::Range;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 
 use crate::ring::LINE;
 use crate::roster::{Key, Roster};
-use crate::sync::{AtomicU64, Atomics};
+use crate::sync::{AtomicU64, Atomics, fence};
 
 /// The most cards that a ledger can have.
 pub const MAX_CARDS: usize = 1 << 20;
@@ -186,6 +186,14 @@ impl Ledger {
             cells.map(|(_, cell)| cell).filter(can_be_used).map(|cell| cell & COUNT).sum::<u64>()
         };
         self.scan(card, add_up) == Some(1)
+    }
+
+    /// Like [`Self::has_one_hold`], for a holder that has just released its own. Of several that
+    /// leave one hold behind at the same time, at least one sees it.
+    pub fn leaves_one_hold(&self, card: Card) -> bool {
+        // SeqCst: [farewell]
+        fence(SeqCst);
+        self.has_one_hold(card)
     }
 
     /// Names the holders that died with a traced hold on the block, and forgets them.

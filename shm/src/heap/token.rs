@@ -7,12 +7,11 @@
 
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
 
 use super::ledger::Card;
 use super::{Heap, Segment, Span};
 use crate::roster::Key;
-use crate::sync::fence;
+
 use crate::{Error, Result};
 
 /// The longest label.
@@ -37,9 +36,7 @@ struct Farewell {
 
 impl Drop for Farewell {
     fn drop(&mut self) {
-        // SeqCst: [farewell] of two that leave at once, one sees the other gone.
-        fence(SeqCst);
-        if self.segment.ledger.has_one_hold(self.card) {
+        if self.segment.ledger.leaves_one_hold(self.card) {
             self.heap.last_handle_hook.get().into_iter().for_each(|hook| hook(&self.label));
         }
     }
