@@ -8,7 +8,7 @@
 //! - Now and then stay awake for much longer, in case slow wake-ups are all that makes waits long.
 //! - Do not poll for a peer that last ran on this CPU. It cannot answer until we give way.
 //! - Yield between polls, so that three busy processes share two cores; but stop yielding for a
-//!   while when a yield gives away a whole time slice to unrelated work.
+//!   while when yields give away whole time slices to unrelated work.
 //! - While yields find other threads that want this CPU, do not poll between them.
 //! - On a busy machine the kernel keeps two peers that wake each other on one CPU, where each call
 //!   costs two context switches. A worker that finds itself there for long moves to another.
@@ -29,6 +29,8 @@ const COSTLY_YIELD: Duration = Duration::from_micros(500);
 const USEFUL_YIELD: Duration = Duration::from_nanos(1200);
 /// After so many yields in a row that did not, the thread has its CPU to itself again.
 const IDLE_YIELDS: u8 = 4;
+/// One costly yield may be a hiccup of the machine. It takes a second among so many.
+const SUSPECT_YIELDS: u8 = 16;
 const SHORTEST_BAN: Duration = Duration::from_millis(2);
 const LONGEST_BAN: Duration = Duration::from_secs(1);
 /// A move costs about as much as ten calls on a shared CPU.
@@ -54,7 +56,9 @@ thread_local! {
     static LONG_WAITS: Cell<u32> = const { Cell::new(0) };
     /// When the latest ban on yielding ends, and how long it was.
     static YIELD_BAN: Cell<Option<(Instant, Duration)>> = const { Cell::new(None) };
-    /// How many more idle yields it takes to resume polling.
+    /// How many more yields the latest costly one is remembered for.
+ static SUSPICION: Cell<u8> = const { Cell::new(0) };
+ /// How many more idle yields it takes to resume polling.
  static CONTENTION: Cell<u8> = const { Cell::new(0) };
  /// Sleeps or yields in a row that made way for a peer on this CPU. `None` if the thread may not move.
     static CROWDED_WAITS: Cell<Option<u32>> = const { Cell::new(None) };
@@ -82,7 +86,11 @@ pub fn lag_behind() {
 /// lasts for all of `TRIAL_EVERY` waits, unless one of them outlasts it.
 fn is_in_long_trial(long_waits: u32) -> bool {
     let period = long_waits / TRIAL_EVERY;
-    matches!(period, 1 | 4 | 16) || period > 0 && period.is_multiple_of(64)
+    match period {
+        0 => IS_IN_CHAIN.get(),
+        1 | 4 | 16 => true,
+        _ => period.is_multiple_of(64),
+    }
 }
 
 fn count_crowded_wait(crowded: bool) {
@@ -175,12 +183,16 @@ impl Vigil {
         let after = Instant::now();
         let is_useful = (USEFUL_YIELD..=COSTLY_YIELD).contains(&(after - now));
         CONTENTION.set(if is_useful { IDLE_YIELDS } else { CONTENTION.get().saturating_sub(1) });
+        let is_suspect = SUSPICION.replace(SUSPICION.get().saturating_sub(1)) > 0;
         if after - now > COSTLY_YIELD {
-            CONTENTION.set(0);
+            SUSPICION.set(SUSPECT_YIELDS);
             // Soon after the last ban means that the competition is still there.
             let repeated = ban.filter(|&(until, length)| now < until + length.max(after - now));
             let length = repeated.map_or(SHORTEST_BAN, |(_, length)| LONGEST_BAN.min(length * 8));
-            YIELD_BAN.set(Some((after + length, length)));
+            if is_suspect {
+                CONTENTION.set(0);
+                YIELD_BAN.set(Some((after + length, length)));
+            }
         }
         true
     }

@@ -6,6 +6,7 @@
 //! Locks are taken in one order: a pipeline's, a supervisor's, the desk's, a pool's, a peer's, the
 //! leader's as a peer, an object's, then the node's own.
 
+mod async_wait;
 mod calls;
 mod conditions;
 mod desk;
@@ -30,6 +31,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::Duration;
 
+pub(crate) use async_wait::AsyncWait;
 pub(crate) use calls::{CallId, Completion, Ending, Outcome, Receiver, Sink, SinkId};
 pub(crate) use conditions::{Reply, Room};
 pub(crate) use desk::{Follower, News};
@@ -49,7 +51,7 @@ use ringleader_shm::wait::WaitPolicy;
 pub(crate) use service::Reminder;
 use slab::Slab;
 pub(crate) use stopping::Stop;
-pub(crate) use wait::{AsyncWait, Condition};
+pub(crate) use wait::Condition;
 pub(crate) use waiters::{Place, Waiters};
 
 use crate::protocol::{Card, ClusterId};

@@ -1,9 +1,8 @@
-//! The one function through which threads wait for frames, and its async twin.
+//! The one function through which threads wait for frames.
 
-use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
-use std::task::{Context, Poll, Wake, Waker};
+use std::task::{Wake, Waker};
 use std::thread::Thread;
 use std::time::{Duration, Instant};
 
@@ -254,7 +253,7 @@ fn park<C: Condition>(condition: &mut C, timeout: Option<Duration>) -> Option<C:
 }
 
 /// Polls with the service thread watching the condition's peers.
-fn poll_watched<C: Condition>(
+pub(super) fn poll_watched<C: Condition>(
     condition: &mut C,
     watches: &mut Vec<Watch>,
     waker: &Waker,
@@ -295,85 +294,6 @@ impl Wake for Alarm {
     fn wake(self: Arc<Self>) {
         if self.is_set.swap(false, SeqCst) {
             self.bells.ring(self.bell);
-        }
-    }
-}
-
-impl Node {
-    /// [`Self::wait_for`] for async code.
-    pub async fn wait_async<C: Condition>(&self, mut condition: C) -> C::Output {
-        let mut waiting = AsyncWait::default();
-        std::future::poll_fn(|context| waiting.poll(self, &mut condition, context)).await
-    }
-}
-
-/// One wait of an async task. While staying awake pays, the task asks its runtime to poll it again;
-/// after that the service thread wakes it.
-#[derive(Default)]
-pub(crate) struct AsyncWait {
-    vigil: Option<Vigil>,
-    watches: Vec<Watch>,
-    /// How many waits this thread had begun when this one stepped aside.
-    stepped_aside_at: Option<u32>,
-}
-
-thread_local! {
-    static WAITS_BEGUN: Cell<u32> = const { Cell::new(0) };
-    /// Whether other waits began while the latest one stepped aside.
-    static HAS_COMPANY: Cell<bool> = const { Cell::new(false) };
-}
-
-impl AsyncWait {
-    /// A future that polls for its reply straight away keeps the others on its thread from making
-    /// their calls. So it first lets them run, if that has paid lately, and now and then to see.
-    #[inline]
-    fn steps_aside(&mut self) -> bool {
-        if let Some(begun) = self.stepped_aside_at.take() {
-            HAS_COMPANY.set(WAITS_BEGUN.get() != begun);
-        } else if self.vigil.is_none() {
-            let begun = WAITS_BEGUN.get().wrapping_add(1);
-            WAITS_BEGUN.set(begun);
-            self.stepped_aside_at =
-                (HAS_COMPANY.get() || begun.is_multiple_of(256)).then_some(begun);
-        }
-        self.stepped_aside_at.is_some()
-    }
-
-    pub fn poll<C: Condition>(
-        &mut self,
-        node: &Node,
-        condition: &mut C,
-        context: &Context<'_>,
-    ) -> Poll<C::Output> {
-        if self.steps_aside() {
-            context.waker().wake_by_ref();
-            return Poll::Pending;
-        }
-        let vigil = self.vigil.get_or_insert_with(|| match node.rules.wait_policy {
-            WaitPolicy::Spin => Vigil::new(WaitPolicy::Adaptive),
-            policy => Vigil::new(policy),
-        });
-        let mut output = condition.poll(None);
-        if output.is_none() && self.watches.is_empty() {
-            let crowded = condition.is_crowded();
-            // Other tasks have more use for this thread than a call far back in the queue does.
-            let is_next = condition.is_next();
-            if is_next && vigil.watch(crowded, || condition.is_stirred()) {
-                output = condition.poll(None);
-            }
-            let may_go_on = if is_next { Vigil::stay_awake } else { Vigil::is_young };
-            if output.is_none() && may_go_on(vigil, crowded) {
-                context.waker().wake_by_ref();
-                return Poll::Pending;
-            }
-        }
-        match output.or_else(|| poll_watched(condition, &mut self.watches, context.waker())) {
-            None => Poll::Pending,
-            Some(output) => {
-                vigil.finish();
-                *self = Self::default();
-                Poll::Ready(output)
-            }
         }
     }
 }

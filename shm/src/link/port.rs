@@ -18,6 +18,8 @@ pub const NOTE_SLOTS: usize = 1024;
 pub(super) const BOARD_WORDS: usize = NOTES + 2 * NOTE_SLOTS;
 const NOTES: usize = 2 * LINE;
 const CPU: usize = 0;
+/// The highest slot that was ever used. Reading further would fault in pages.
+const REACH: usize = LINE;
 const CONDEMNED: u64 = 1 << 63;
 
 /// A job that is running. It outlives the process, for its supervisor to read.
@@ -85,6 +87,9 @@ impl Port {
     #[inline]
     pub fn post_note(&self, slot: usize, note: Note) {
         let at = NOTES + 2 * slot;
+        if slot > 0 && self.board[REACH].load(Relaxed) < slot as u64 {
+            self.board[REACH].fetch_max(slot as u64, Relaxed);
+        }
         // Release: [note] a reader who sees this time also sees that the old call has ended.
         self.board[at + 1].store(note.started, Release);
         // Release: [note]
@@ -108,13 +113,13 @@ impl Port {
     /// The slots and calls that this process has noted.
     pub fn own_notes(&self) -> impl Iterator<Item = (usize, u64)> {
         let calls =
-            self.board[NOTES..].iter().step_by(2).map(|call| call.load(Relaxed) & !CONDEMNED);
+            used_notes(&self.board).iter().step_by(2).map(|call| call.load(Relaxed) & !CONDEMNED);
         calls.enumerate().filter(|&(_, call)| call != 0)
     }
 
     /// What the peer is running for this process, or was when it died.
     pub fn peer_notes(&self) -> impl Iterator<Item = Note> {
-        self.peer_board[NOTES..].chunks(2).filter_map(|note| {
+        used_notes(&self.peer_board).chunks(2).filter_map(|note| {
             // Acquire: [note]
             let (call, started) = (note[0].load(Acquire), note[1].load(Acquire));
             let is_current = call != 0 && note[0].load(Relaxed) == call;
@@ -125,7 +130,12 @@ impl Port {
     /// If the peer is still running `call`, makes sure that its thread starts nothing else, and
     /// returns true. Killing the peer then cannot hit that thread's next job.
     pub fn condemn(&self, call: u64) -> bool {
-        let mut notes = self.peer_board[NOTES..].iter().step_by(2);
+        let mut notes = used_notes(&self.peer_board).iter().step_by(2);
         notes.any(|note| note.compare_exchange(call, call | CONDEMNED, Relaxed, Relaxed).is_ok())
     }
+}
+
+fn used_notes(board: &[AtomicU64]) -> &[AtomicU64] {
+    let slots = board[REACH].load(Relaxed).min(NOTE_SLOTS as u64 - 1) as usize + 1;
+    &board[NOTES..NOTES + 2 * slots]
 }
