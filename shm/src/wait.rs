@@ -9,7 +9,8 @@
 //! - Do not poll for a peer that last ran on this CPU. It cannot answer until we give way.
 //! - Yield between polls, so that three busy processes share two cores; but stop yielding for a
 //!   while when yields give away whole time slices to unrelated work.
-//! - While yields find other threads that want this CPU, do not poll between them.
+//! - While yields find other threads that want this CPU, poll between them only when the wait
+//!   is likely to end soon.
 //! - On a busy machine the kernel keeps two peers that wake each other on one CPU, where each call
 //!   costs two context switches. A worker that finds itself there for long moves to another.
 
@@ -58,6 +59,8 @@ thread_local! {
     static YIELD_BAN: Cell<Option<(Instant, Duration)>> = const { Cell::new(None) };
     /// How many more yields the latest costly one is remembered for.
  static SUSPICION: Cell<u8> = const { Cell::new(0) };
+ /// A running mean of the short waits that were long enough to be timed.
+ static USUAL_WAIT: Cell<Duration> = const { Cell::new(Duration::ZERO) };
  /// How many more idle yields it takes to resume polling.
  static CONTENTION: Cell<u8> = const { Cell::new(0) };
  /// Sleeps or yields in a row that made way for a peer on this CPU. `None` if the thread may not move.
@@ -116,13 +119,15 @@ pub struct Vigil {
     since: Option<Instant>,
     /// How long the latest wake-up took.
     waking: Duration,
+    /// It has lasted most of the time that waits have lately taken.
+    is_due: bool,
 }
 
 impl Vigil {
     /// Begins a wait.
     #[inline]
     pub fn new(policy: WaitPolicy) -> Self {
-        Self { policy, since: None, waking: Duration::ZERO }
+        Self { policy, since: None, waking: Duration::ZERO, is_due: false }
     }
 
     /// Polls for a microsecond or two, or until `stirred` is true, which it returns.
@@ -130,7 +135,7 @@ impl Vigil {
     #[inline(always)]
     pub fn watch(&self, crowded: bool, stirred: impl Fn() -> bool) -> bool {
         if self.policy == WaitPolicy::Spin
-            || !(crowded || CONTENTION.get() > 0 || self.allowance().is_zero())
+            || !(crowded || CONTENTION.get() > 0 && !self.is_due || self.allowance().is_zero())
         {
             for _ in 0..POLLS {
                 if stirred() {
@@ -181,6 +186,7 @@ impl Vigil {
         }
         std::thread::yield_now();
         let after = Instant::now();
+        self.is_due = self.since.is_some_and(|since| after - since > USUAL_WAIT.get() / 2);
         let is_useful = (USEFUL_YIELD..=COSTLY_YIELD).contains(&(after - now));
         CONTENTION.set(if is_useful { IDLE_YIELDS } else { CONTENTION.get().saturating_sub(1) });
         let is_suspect = SUSPICION.replace(SUSPICION.get().saturating_sub(1)) > 0;
@@ -211,7 +217,10 @@ impl Vigil {
     fn count_after(&self, waited: Duration) -> u32 {
         let count = LONG_WAITS.get();
         match waited.saturating_sub(self.waking) {
-            short if short <= AWAKE => 0,
+            short if short <= AWAKE => {
+                USUAL_WAIT.set((USUAL_WAIT.get() * 7 + short) / 8);
+                0
+            }
             long if long > TRIAL && is_in_long_trial(count) => {
                 (count | (TRIAL_EVERY - 1)).wrapping_add(2)
             }

@@ -67,7 +67,7 @@ pub(super) struct State {
     /// The object that the latest message was for. The next is likely to be for it too.
     pub addressee: Option<(ObjectId, Weak<dyn Object>)>,
     /// For reading the express lane into. It keeps its memory between frames.
-    pub scratch: Payload,
+    pub scratch: Option<Box<Payload>>,
     pub time_check: Reminder,
     /// Who waits for room in the queue or in a ring.
     pub room_waiters: Waiters,
@@ -97,7 +97,7 @@ impl Peer {
             is_first_call: card.id == WorkerId::LEADER,
             questions: BTreeMap::new(),
             addressee: None,
-            scratch: Payload::default(),
+            scratch: None,
             time_check: Reminder::default(),
             room_waiters: Waiters::default(),
             watchers: 0,

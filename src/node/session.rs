@@ -68,7 +68,7 @@ impl Session<'_> {
     }
 
     fn drain(&mut self) {
-        let mut payload = std::mem::take(&mut self.state.scratch);
+        let mut payload = self.state.scratch.take().unwrap_or_default();
         while let Some(header) = self.receive(Lane::Express, &mut payload) {
             match header.kind {
                 kind::MESSAGE if self.deliver_run(header, &mut payload) => break,
@@ -77,7 +77,7 @@ impl Session<'_> {
             }
         }
         payload.rewind();
-        self.state.scratch = payload;
+        self.state.scratch = Some(payload);
     }
 
     #[inline(always)]

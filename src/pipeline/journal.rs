@@ -8,7 +8,7 @@ use super::sink::Sink;
 use super::stats::Timings;
 use crate::node::CallId;
 use crate::protocol::failure;
-use crate::stage::{Content, Parcel, Position};
+use crate::stage::{Content, Mode, Parcel, Position};
 use crate::{Error, WorkerId};
 
 /// A step, and a position in what goes into it.
@@ -57,25 +57,25 @@ impl Journal {
         rest.next().filter(|(place, _)| place.0 == step && place.1.is_within(input))
     }
 
-    fn finish(&mut self, layout: &Layout, step: usize, input: &Position, time: Option<Duration>) {
-        while let Some(place) = self.first_for(step, input).map(|(place, _)| place.clone()) {
-            self.entries.remove(&place);
-
-            self.progress[layout.stage_at(step, &place.1)].next =
-                layout.modes[step].turn_of(&place.1).successor();
-            if !layout.modes[step].joins() {
-                break;
-            }
+    fn finish(&mut self, layout: &Layout, step: usize, input: Position, time: Option<Duration>) {
+        let (mode, progress) =
+            (layout.modes[step], &mut self.progress[layout.stage_at(step, &input)]);
+        time.into_iter().for_each(|time| progress.timings.record(time));
+        progress.next =
+            if mode == Mode::Branch { input.parent() } else { input.clone() }.successor();
+        if !mode.joins() {
+            return drop(self.entries.remove(&(step, input)));
         }
-        time.into_iter()
-            .for_each(|time| self.progress[layout.stage_at(step, input)].timings.record(time));
+        while let Some(place) = self.first_for(step, &input).map(|(place, _)| place.clone()) {
+            self.entries.remove(&place);
+        }
     }
 
     /// A worker of `step` has made `parcel`, and its task took `time` if it was called.
     pub fn record(&mut self, layout: &Layout, step: usize, parcel: Parcel, time: Option<Duration>) {
         let (input, results) = layout.shape_into(step + 1).input(parcel.position.clone());
         if parcel.is_last {
-            self.finish(layout, step, &input, time);
+            self.finish(layout, step, input, time);
         } else if let Some((_, entry)) = self.first_for(step, &input) {
             (entry.results, entry.forwarded) = (results, entry.forwarded + 1);
         }
@@ -93,7 +93,7 @@ impl Journal {
         let input = if layout.modes[step].joins() { position.parent() } else { position.clone() };
         let missing =
             layout.shape_into(step + 1).outputs(input.clone(), entry.results).skip(entry.forwarded);
-        self.finish(layout, step, &input, None);
+        self.finish(layout, step, input, None);
         let mut content = (Content::Error, failure::encode(error));
         for position in missing {
             self.enter(layout, step + 1, Parcel::new(position, std::mem::take(&mut content)));
