@@ -1,8 +1,8 @@
 //! A lock between the threads of one process, which is released by a plain store.
 //!
 //! The standard one releases with a read-modify-write, which costs a sixth of a channel's item.
-//! Without it, the releaser could in theory miss a thread that is just going to sleep: its store
-//! would have to stay unseen for all of that thread's system call. Sleeps are therefore bounded.
+//! Without it, the releaser can miss a thread that is just going to sleep. That thread therefore looks
+//! again for a while after it has said so, which outlasts any store buffer, and its sleep is bounded.
 
 use std::cell::UnsafeCell;
 use std::marker::PhantomData;
@@ -51,26 +51,29 @@ impl<T> QuickLock<T> {
 
     #[cold]
     fn wait(&self) {
-        for _ in 0..SPINS {
-            if self.is_held.load(Relaxed) == 0 && self.try_take() {
-                return;
-            }
-            std::hint::spin_loop();
+        let spin = |times| {
+            (0..times).any(|_| {
+                std::hint::spin_loop();
+                self.is_held.load(Relaxed) == 0 && self.try_take()
+            })
+        };
+        if spin(SPINS) {
+            return;
         }
         loop {
             // Also by a thread that has been woken, on behalf of those that still sleep.
             self.has_sleeper.store(1, SeqCst);
-            if self.try_take() {
+            if spin(SPINS / 4) {
                 return;
             }
-            let _ = futex::wait(&self.is_held, Flags::PRIVATE, 1, Some(&LONGEST_SLEEP));
+            let _ = futex::wait(&self.has_sleeper, Flags::PRIVATE, 1, Some(&LONGEST_SLEEP));
         }
     }
 
     #[cold]
     fn wake_one(&self) {
         self.has_sleeper.store(0, SeqCst);
-        let _ = futex::wake(&self.is_held, Flags::PRIVATE, 1);
+        let _ = futex::wake(&self.has_sleeper, Flags::PRIVATE, 1);
     }
 }
 

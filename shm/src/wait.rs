@@ -30,8 +30,6 @@ const COSTLY_YIELD: Duration = Duration::from_micros(500);
 const USEFUL_YIELD: Duration = Duration::from_nanos(1200);
 /// After so many yields in a row that did not, the thread has its CPU to itself again.
 const IDLE_YIELDS: u8 = 4;
-/// One costly yield may be a hiccup of the machine. It takes a second among so many.
-const SUSPECT_YIELDS: u8 = 16;
 const SHORTEST_BAN: Duration = Duration::from_millis(2);
 const LONGEST_BAN: Duration = Duration::from_secs(1);
 /// A move costs about as much as ten calls on a shared CPU.
@@ -57,10 +55,8 @@ thread_local! {
     static LONG_WAITS: Cell<u32> = const { Cell::new(0) };
     /// When the latest ban on yielding ends, and how long it was.
     static YIELD_BAN: Cell<Option<(Instant, Duration)>> = const { Cell::new(None) };
-    /// How many more yields the latest costly one is remembered for.
- static SUSPICION: Cell<u8> = const { Cell::new(0) };
- /// A running mean of the short waits that were long enough to be timed.
- static USUAL_WAIT: Cell<Duration> = const { Cell::new(Duration::ZERO) };
+    /// A running mean of the short waits that were long enough to be timed, in nanoseconds.
+ static USUAL_WAIT: Cell<u64> = const { Cell::new(0) };
  /// How many more idle yields it takes to resume polling.
  static CONTENTION: Cell<u8> = const { Cell::new(0) };
  /// Sleeps or yields in a row that made way for a peer on this CPU. `None` if the thread may not move.
@@ -186,19 +182,20 @@ impl Vigil {
         }
         std::thread::yield_now();
         let after = Instant::now();
-        self.is_due = self.since.is_some_and(|since| after - since > USUAL_WAIT.get() / 2);
+        self.is_due = self
+            .since
+            .is_some_and(|since| after - since > Duration::from_nanos(USUAL_WAIT.get() / 2));
         let is_useful = (USEFUL_YIELD..=COSTLY_YIELD).contains(&(after - now));
         CONTENTION.set(if is_useful { IDLE_YIELDS } else { CONTENTION.get().saturating_sub(1) });
-        let is_suspect = SUSPICION.replace(SUSPICION.get().saturating_sub(1)) > 0;
         if after - now > COSTLY_YIELD {
-            SUSPICION.set(SUSPECT_YIELDS);
-            // Soon after the last ban means that the competition is still there.
-            let repeated = ban.filter(|&(until, length)| now < until + length.max(after - now));
-            let length = repeated.map_or(SHORTEST_BAN, |(_, length)| LONGEST_BAN.min(length * 8));
-            if is_suspect {
-                CONTENTION.set(0);
-                YIELD_BAN.set(Some((after + length, length)));
-            }
+            // One may be a hiccup of the machine. Another soon after means competition.
+            let repeated =
+                ban.filter(|&(until, length)| now < until + length.max(2 * (after - now)));
+            let length = repeated.map_or(Duration::ZERO, |(_, length)| {
+                (length * 8).clamp(SHORTEST_BAN, LONGEST_BAN)
+            });
+            CONTENTION.set(0);
+            YIELD_BAN.set(Some((after + length, length)));
         }
         true
     }
@@ -218,7 +215,7 @@ impl Vigil {
         let count = LONG_WAITS.get();
         match waited.saturating_sub(self.waking) {
             short if short <= AWAKE => {
-                USUAL_WAIT.set((USUAL_WAIT.get() * 7 + short) / 8);
+                USUAL_WAIT.set((USUAL_WAIT.get() * 7 + short.as_nanos() as u64) / 8);
                 0
             }
             long if long > TRIAL && is_in_long_trial(count) => {

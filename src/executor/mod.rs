@@ -5,6 +5,8 @@ mod panics;
 mod retirement;
 mod run;
 
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, Mutex, Once};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
@@ -34,6 +36,8 @@ pub(crate) struct Executor {
     retirement: Retirement,
     /// Held by the one idle thread that waits on the rings.
     turn: Mutex<()>,
+    /// The threads beside the first that have not ended. Until they have, it does not leave.
+    other_threads: AtomicUsize,
     warning: Once,
 }
 
@@ -43,7 +47,8 @@ type FirstJob = (Arc<Peer>, Frame);
 impl Executor {
     /// The caller must have [claimed](Node::claim_executor) the node's jobs.
     pub fn new(node: Arc<Node>, retirement: Retirement) -> Self {
-        Self { node, retirement, turn: Mutex::new(()), warning: Once::new() }
+        let other_threads = AtomicUsize::new(node.rules.threads - 1);
+        Self { node, retirement, other_threads, turn: Mutex::new(()), warning: Once::new() }
     }
 
     /// Like [`Self::serve`], on a new thread of a leader.
@@ -76,7 +81,11 @@ impl Executor {
                     continue;
                 }
                 let builder = std::thread::Builder::new().stack_size(STACK_BYTES);
-                let started = builder.spawn_scoped(scope, move || self.work(thread, first));
+                let started = builder.spawn_scoped(scope, move || {
+                    self.work(thread, first);
+                    // Release: [thread ended]
+                    self.other_threads.fetch_sub(1, Release);
+                });
                 if let Err(cause) = started
                     && let Some(leader) = self.node.member(WorkerId::LEADER)
                 {
@@ -173,7 +182,9 @@ impl Executor {
         let mut pause = Duration::ZERO;
         while !node.late_job(callers, thread, job, Instant::now() + pause) {
             node.catch_up();
-            let has_calls = node.peers().iter().any(|peer| peer.load() > 0)
+            // Acquire: [thread ended]
+            let has_calls = self.other_threads.load(Acquire) > 0
+                || node.peers().iter().any(|peer| peer.load() > 0)
                 || !lock(&node.busy_pools).is_empty();
             if node.is_closing() || !has_calls {
                 // Its state may hold handles.

@@ -76,14 +76,8 @@ impl Admission {
                 !promises.is_empty()
                     && Label::all_in(&job.payload).any(|it| promises.contains(&it.object))
             };
-            let mut held_depth = None;
             queued.iter().position(|job| {
-                let is_open = job.header.kind == kind::JOB
-                    && is_deep(job.header.depth)
-                    && held_depth != Some(job.header.depth);
-                let is_held = is_open && would_wait_for_us(job);
-                held_depth = held_depth.or(is_held.then_some(job.header.depth));
-                is_open && !is_held
+                job.header.kind == kind::JOB && is_deep(job.header.depth) && !would_wait_for_us(job)
             })
         })
     }

@@ -276,3 +276,33 @@ fn a_job_does_not_start_above_the_task_whose_result_it_is_given() {
     drop(held);
     assert_eq!(doubled.wait().unwrap(), 2);
 }
+
+#[test]
+fn a_job_that_is_held_back_does_not_hold_back_the_awaited_one() {
+    let (cluster, [a]) = workers();
+    let later = cluster.leader().empty_remote().unwrap();
+    let first = a.keep(await_own::job(later.clone())).unwrap();
+    let doubled = a.spawn(plus::job(first.clone(), first));
+    later.set(a.keep(add::job(1, 2)).unwrap()).unwrap();
+    assert_eq!(doubled.wait().unwrap(), 6);
+}
+
+#[task]
+fn put_after(gate: &Path, context: &Context) -> Result<Remote<u32>> {
+    context.this_worker()?.put(pass(gate))
+}
+
+#[test]
+fn a_recycled_worker_stays_for_a_reference_that_any_of_its_threads_makes_last() {
+    for _ in 0..8 {
+        let ((_cluster, [a]), gate) =
+            (all_workers(builder(1).recycle_after(1).threads_per_worker(3)), Gate::new());
+        let made = a.spawn(put_after::job(gate.path()));
+        let held = gate.arrival();
+        until(|| a.call(pid::job()).is_err());
+        drop(held);
+        let reference = made.wait().unwrap();
+        until(|| !a.is_alive() || threads_of(a.pid()).len() <= 4);
+        assert_eq!(reference.fetch().unwrap(), a.pid());
+    }
+}

@@ -3,8 +3,12 @@
 //! A payload is filled and read where it stands. Moving one just after it was written stalls the
 //! CPU for longer than the rest of a small call takes.
 
+mod writer;
+
 use std::num::NonZeroUsize;
 use std::os::fd::OwnedFd;
+
+pub use writer::BodyWriter;
 
 use crate::heap::{Bytes, BytesMut, Token};
 use crate::{Error, Result};
@@ -328,67 +332,5 @@ impl Payload {
     fn set_long(&mut self, body: LongBody) {
         self.len = PrivateLen::default();
         self.extra.get_or_insert_default().body = body;
-    }
-}
-
-/// Writes a body. Past its capacity it only counts, so that a second pass can go straight into a
-/// block of the exact size.
-pub struct BodyWriter<'a> {
-    payload: &'a mut Payload,
-    position: usize,
-    block: Option<BytesMut>,
-}
-
-impl<'a> BodyWriter<'a> {
-    /// Starts the body of an empty payload.
-    #[inline]
-    pub fn new(payload: &'a mut Payload) -> Self {
-        Self { payload, position: 0, block: None }
-    }
-
-    /// Starts it again, in `block`.
-    pub fn in_block(payload: &'a mut Payload, block: BytesMut) -> Self {
-        Self { payload, position: 0, block: Some(block) }
-    }
-
-    /// The bytes written or counted so far.
-    #[inline]
-    pub fn position(&self) -> usize {
-        self.position
-    }
-
-    /// Appends `bytes`, or counts them if they do not fit.
-    #[inline(always)]
-    pub fn write(&mut self, bytes: &[u8]) {
-        let (start, end) = (self.position, self.position.saturating_add(bytes.len()));
-        self.position = end;
-        let room = match end > SHORT_LIMIT || self.block.is_some() {
-            true => self.long_room(),
-            false => bytemuck::cast_slice_mut(self.payload.grow_to(end)),
-        };
-        if let Some(target) = room.get_mut(start..).and_then(|rest| rest.get_mut(..bytes.len())) {
-            target.copy_from_slice(bytes);
-        }
-    }
-
-    #[inline(never)]
-    fn long_room(&mut self) -> &mut [u8] {
-        match &mut self.block {
-            Some(block) => block,
-            None if self.position > INLINE_LIMIT => &mut [],
-            None => bytemuck::cast_slice_mut(self.payload.grow_long(self.position)),
-        }
-    }
-
-    /// The length of a body that was too long for private memory, and was only counted.
-    #[inline(always)]
-    pub fn counted(&self) -> Option<usize> {
-        (self.position > INLINE_LIMIT).then_some(self.position)
-    }
-
-    /// Completes a body in a block. False if it did not fit.
-    pub fn finish_block(&mut self) -> bool {
-        let block = self.block.take().filter(|block| self.position <= block.len());
-        block.map(|block| self.payload.set_block(block.freeze().slice(0..self.position))).is_some()
     }
 }
