@@ -101,8 +101,7 @@ pub(crate) async fn call_async<T>(target: impl Target + Sync, job: Job<'_, T>) -
         }
     }
     if !target.seems_to_have_room() {
-        // Boxed, because it is rare and would make every call's future larger.
-        Box::pin(target.node().wait_async(target.room())).await;
+        target.node().wait_async(target.room()).await;
     }
     (&mut CancelOnDrop(start(&target, job)).0).await
 }
