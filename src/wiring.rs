@@ -10,7 +10,7 @@ use crate::protocol::verb;
 use crate::{Result, channel, remote, stage};
 
 pub(crate) const HOOKS: Hooks = Hooks {
-    start_executor: |node| Executor::start(node, 0, || {}).map(drop),
+    start_executor: |node| Executor::start(node, 0, || {}),
     run_nested: executor::run_nested,
     create,
 };

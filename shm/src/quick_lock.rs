@@ -17,7 +17,6 @@ const SPINS: u32 = 128;
 const LONGEST_SLEEP: Timespec = Timespec { tv_sec: 0, tv_nsec: 10_000_000 };
 
 /// A mutex with no poisoning.
-#[derive(Default)]
 pub struct QuickLock<T> {
     is_held: AtomicU32,
     /// Whether a thread may be asleep that nobody has woken.

@@ -8,7 +8,6 @@ mod run;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, Mutex, Once};
-use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 pub use context::Context;
@@ -56,14 +55,14 @@ impl Executor {
         node: &Arc<Node>,
         init_jobs: usize,
         then: impl FnOnce() + Send + 'static,
-    ) -> Result<JoinHandle<()>> {
+    ) -> Result<()> {
         let executor = Self::new(node.clone(), Retirement::default());
         let thread = std::thread::Builder::new().name("rl-executor".into()).stack_size(STACK_BYTES);
         let run = move || {
             executor.serve(init_jobs);
             then();
         };
-        thread.spawn(run).map_err(|cause| cannot("start a thread", cause))
+        thread.spawn(run).map(drop).map_err(|cause| cannot("start a thread", cause))
     }
 
     /// Runs jobs on this thread and as many more as the rules ask for, until it is told to stop.

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use ringleader_shm::link::{HalfLink, Introduction, Link, Port};
 use ringleader_shm::roster::{Key, Seat};
-use ringleader_shm::sys::{Process, Socket, raise_descriptor_limit};
+use ringleader_shm::sys::{Process, Socket, allow_descriptors};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::{Command, OutputStream, Pipes, WorkerSettings};
@@ -40,10 +40,7 @@ pub(crate) fn launch(
     abort: BorrowedFd<'_>,
 ) -> Result<Vec<Launched>> {
     let total = (node.peers().len() + workers.len()) as u64;
-    // Half of the usual limit is left to the program itself.
-    if total * DESCRIPTORS_PER_WORKER > 512 {
-        raise_descriptor_limit(1024 + total * DESCRIPTORS_PER_WORKER);
-    }
+    allow_descriptors(total * DESCRIPTORS_PER_WORKER);
     let deadline = Instant::now().checked_add(timeout);
     let mut starters = Starters(Vec::new());
     for settings in workers {

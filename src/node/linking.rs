@@ -14,7 +14,7 @@ use ringleader_shm::frame::{Attachment, Header, Payload};
 use ringleader_shm::link::{Link, Port, Proposal};
 use ringleader_shm::lock;
 use ringleader_shm::roster::{Key, Seat};
-use ringleader_shm::sys::raise_descriptor_limit;
+use ringleader_shm::sys::allow_descriptors;
 
 use super::session::Session;
 use super::{Node, Overseer, Peer, shut_down};
@@ -138,11 +138,7 @@ impl Peer {
 
 impl Node {
     fn allow_for_link(&self) {
-        // Half of the usual limit is left to the program itself.
-        let needed = (self.peers().len() as u64 + 1) * DESCRIPTORS_PER_LINK;
-        if needed > 512 {
-            raise_descriptor_limit(1024 + needed);
-        }
+        allow_descriptors((self.peers().len() as u64 + 1) * DESCRIPTORS_PER_LINK);
     }
 
     fn copy_bells(&self) -> Result<OwnedFd> {

@@ -121,10 +121,9 @@ impl Session<'_> {
                 slot.is_answered.store(true, Relaxed);
             }
             Stage::Abandoned(heir) => {
-                heir.take()
-                    .into_iter()
-                    .zip([answer])
-                    .for_each(|(it, answer)| self.later.then(|_| it(answer)));
+                if let Some(heir) = heir.take() {
+                    self.later.then(|_| heir(answer));
+                }
             }
             Stage::Answered(_) => {}
         }
@@ -224,6 +223,8 @@ impl Drop for Question {
             return;
         };
         drop(stage);
-        heir.into_iter().zip([answer]).for_each(|(heir, answer)| heir(answer));
+        if let Some(heir) = heir {
+            heir(answer);
+        }
     }
 }

@@ -169,15 +169,12 @@ impl Courier {
         let collected = self.collect_files();
         // Those before it belong to frames that were never sent, or could not be read.
         self.files.retain(|file| file.0 >= number);
-        match self
-            .files
-            .front()
-            .is_some_and(|file| file.0 == number)
-            .then(|| self.files.pop_front())
+        if self.files.front().is_some_and(|file| file.0 == number)
+            && let Some((_, file)) = self.files.pop_front()
         {
-            Some(Some((_, file))) => Ok(file),
-            _ => collected.and(Err(Error::malformed("a frame names a file that was not sent"))),
+            return Ok(file);
         }
+        collected.and(Err(Error::malformed("a frame names a file that was not sent")))
     }
 
     fn accept_block(&mut self, descriptor: Descriptor) -> Result<Attachment> {

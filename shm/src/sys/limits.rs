@@ -31,10 +31,15 @@ fn cgroup_limit(mount: &Path, membership: &str) -> Option<usize> {
     limits.min()
 }
 
-/// Raises the soft limit on descriptors to `wanted`, or as near as the hard limit allows.
-pub fn raise_descriptor_limit(wanted: u64) {
+/// Makes room for `needed` descriptors of the library's, as far as the hard limit allows.
+pub fn allow_descriptors(needed: u64) {
+    const USUAL_LIMIT: u64 = 1024;
+    // Half of the usual limit is left to the program itself.
+    if needed <= USUAL_LIMIT / 2 {
+        return;
+    }
     let limit = getrlimit(Resource::Nofile);
-    let wanted = wanted.min(limit.maximum.unwrap_or(u64::MAX));
+    let wanted = (USUAL_LIMIT + needed).min(limit.maximum.unwrap_or(u64::MAX));
     if limit.current.is_some_and(|current| current < wanted) {
         let _ = setrlimit(Resource::Nofile, Rlimit { current: Some(wanted), ..limit });
     }

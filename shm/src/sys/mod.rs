@@ -9,7 +9,7 @@ mod spawn;
 mod thread;
 
 pub use build_id::gnu_build_id;
-pub use limits::{memory_limit, raise_descriptor_limit};
+pub use limits::{allow_descriptors, memory_limit};
 pub use memory::{Mapping, MemoryFile};
 pub use process::Process;
 pub use socket::{Message, Socket};
