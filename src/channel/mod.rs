@@ -13,6 +13,7 @@ mod receiver;
 mod sender;
 
 use std::sync::Arc;
+use std::time::Instant;
 
 pub use error::SendError;
 pub(crate) use error::write_item;
@@ -22,9 +23,9 @@ use ringleader_shm::frame::{Attachment, Payload};
 pub use sender::Sender;
 
 use self::owner::Channel;
-use crate::node::Question;
+use crate::node::{Answer, Question};
 use crate::protocol::{ObjectId, Role, verb};
-use crate::remote::Address;
+use crate::remote::{Address, answer_deadline};
 use crate::{Error, ErrorKind, Result, Travels, Worker};
 
 const MAX_CAPACITY: usize = 1 << 24;
@@ -89,6 +90,19 @@ impl End {
         // A client that comes after this has the question answered with `AGAIN`.
         question.sources = Some(channel.clients());
         Ok(question)
+    }
+
+    /// Withdraws the question at `deadline`. `None` if the owner does not answer that either.
+    fn wait_or_withdraw(
+        &self,
+        question: &mut Question,
+        deadline: Option<Instant>,
+    ) -> Option<Result<Answer>> {
+        let node = self.address.node();
+        node.wait(&mut *question, deadline).or_else(|| {
+            question.withdraw();
+            node.wait(question, answer_deadline())
+        })
     }
 
     fn ask_and_wait(&self, verb: u8) -> Result<u64> {

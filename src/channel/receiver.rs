@@ -71,10 +71,7 @@ impl End {
                 Ok(question) => question,
                 Err(error) => return Received::Ended(error),
             };
-            let answer = self.address.node().wait(&mut question, deadline).or_else(|| {
-                question.withdraw();
-                self.address.node().wait(&mut question, answer_deadline())
-            });
+            let answer = self.wait_or_withdraw(&mut question, deadline);
             match answer.map(|answer| self.interpret(answer)) {
                 Some(Some(received)) => return received,
                 Some(None) => {}

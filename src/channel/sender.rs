@@ -106,11 +106,8 @@ impl Shared {
                 (0, deadline, (ErrorKind::TimedOut, "the channel stayed full"))
             }
         };
-        let (node, mut question) = (self.end.address.node(), self.offer(payload, flags)?);
-        let answer = node.wait(&mut question, deadline).or_else(|| {
-            question.withdraw();
-            node.wait(&mut question, answer_deadline())
-        });
+        let mut question = self.offer(payload, flags)?;
+        let answer = self.end.wait_or_withdraw(&mut question, deadline);
         let silent = || {
             let why = "the channel's owner does not answer, and may yet get the item";
             Err(Error::new(ErrorKind::TimedOut, why).on_worker(self.end.address.owner.id))

@@ -273,11 +273,7 @@ impl Flow {
     }
 }
 
-/// A parcel that cannot be sent goes as an error instead.
 fn send(parcel: &mut Parcel, to: &Peer, pipeline: ObjectId, urgency: Urgency) -> Result<()> {
     let message = Message { object: pipeline, verb: verb::PARCEL, number: 0 };
-    parcel.send(to, message, urgency).or_else(|error| {
-        parcel.spoil(&error.during("cannot send the item").on_worker(to.id));
-        parcel.send(to, message, urgency)
-    })
+    parcel.send(to, message, urgency, |it| it.during("cannot send the item").on_worker(to.id))
 }

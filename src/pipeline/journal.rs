@@ -90,7 +90,7 @@ impl Journal {
         else {
             return;
         };
-        let input = if layout.modes[step].joins() { position.parent() } else { position.clone() };
+        let input = layout.modes[step].input_of(position);
         let missing =
             layout.shape_into(step + 1).outputs(input.clone(), entry.results).skip(entry.forwarded);
         self.finish(layout, step, input, None);

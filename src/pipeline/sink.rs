@@ -7,7 +7,7 @@ use super::stats::Timings;
 use crate::Error;
 use crate::node::Outcome;
 use crate::protocol::failure;
-use crate::stage::{Content, Parcel, Position, Reorder};
+use crate::stage::{Content, Few, Parcel, Position, Reorder};
 
 enum Output {
     Result(u64, Outcome),
@@ -58,7 +58,7 @@ impl Sink {
     }
 
     pub fn push(&mut self, parcel: Parcel) {
-        let mut due = smallvec::SmallVec::<[_; 1]>::new();
+        let mut due = Few::new();
         self.order.push(parcel.position.clone(), parcel, |parcel| due.push(parcel));
         due.into_iter().for_each(|parcel| self.release(parcel));
     }

@@ -183,13 +183,22 @@ impl Parcel {
         call >> 62 == 1
     }
 
-    /// Makes it an error, with the same address.
-    pub fn spoil(&mut self, error: &Error) {
-        (self.content, self.payload) = (Content::Error, failure::encode_short(error));
+    /// Sends it. If that fails it goes as an error instead, which `explain` makes of the cause.
+    pub fn send(
+        &mut self,
+        to: &Peer,
+        message: Message,
+        urgency: Urgency,
+        explain: impl FnOnce(Error) -> Error,
+    ) -> Result<()> {
+        self.send_as_is(to, message, urgency).or_else(|cause| {
+            (self.content, self.payload) = (Content::Error, failure::encode_short(&explain(cause)));
+            self.send_as_is(to, message, urgency)
+        })
     }
 
     /// Its own copy of an exclusive attachment must stay unused, unless `to` dies before it starts.
-    pub fn send(&mut self, to: &Peer, message: Message, urgency: Urgency) -> Result<()> {
+    fn send_as_is(&mut self, to: &Peer, message: Message, urgency: Urgency) -> Result<()> {
         let flags =
             self.content as u64 | u64::from(self.wants_receipt) << 2 | u64::from(self.is_last) << 3;
         let marks = (self.position.parts.len() as u64) << 4 | flags;

@@ -32,6 +32,11 @@ impl Mode {
         matches!(self, Self::JoinParts | Self::JoinBranches)
     }
 
+    /// The position of what the task is called on, for a parcel at `position`.
+    pub fn input_of(self, position: &Position) -> Position {
+        if self.joins() { position.parent() } else { position.clone() }
+    }
+
     /// The position by which a stage that works in order sorts what it has got at `position`.
     pub fn turn_of(self, position: &Position) -> Position {
         if self.joins() || self == Self::Branch { position.parent() } else { position.clone() }
@@ -230,8 +235,7 @@ impl Runner<'_> {
     fn work_on(&mut self, mut unit: Unit) -> Result<()> {
         let flags = if self.assignment.timeout.is_some() { flag::TIMED } else { 0 };
         let header = Header { flags, call: unit[0].note().0, ..Header::default() };
-        let first = &unit[0].position;
-        let input = if self.assignment.mode.joins() { first.parent() } else { first.clone() };
+        let input = self.assignment.mode.input_of(&unit[0].position);
         self.leader.note_start(self.slot, &header);
         let (results, time) = self.results_of(&mut unit, &header);
         self.leader.stop_clock(self.slot);
@@ -303,16 +307,11 @@ impl Runner<'_> {
         }
         let urgency = if next.is_some() { Urgency::Silent } else { Urgency::Prompt };
         let record = self.message(verb::RECORD, time);
-        if let Err(error) = parcel.send(&self.leader, record, urgency) {
-            parcel.spoil(&self.cannot_send(error));
-            parcel.send(&self.leader, record, urgency)?;
-        }
+        parcel.send(&self.leader, record, urgency, |it| self.cannot_send(it))?;
         self.leader.wait_until_sent();
         let Some(next) = next else { return Ok(()) };
-        parcel.send(&next, self.message(verb::PARCEL, 0), Urgency::Prompt).or_else(|error| {
-            parcel.spoil(&self.cannot_send(error));
-            parcel.send(&next, self.message(verb::PARCEL, 0), Urgency::Prompt)
-        })
+        parcel
+            .send(&next, self.message(verb::PARCEL, 0), Urgency::Prompt, |it| self.cannot_send(it))
     }
 
     fn cannot_send(&self, error: Error) -> Error {
