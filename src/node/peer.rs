@@ -97,7 +97,7 @@ impl Peer {
             is_first_call: card.id == WorkerId::LEADER,
             questions: BTreeMap::new(),
             addressee: None,
-            scratch: None,
+            scratch: Some(Box::default()),
             time_check: Reminder::default(),
             room_waiters: Waiters::default(),
             watchers: 0,

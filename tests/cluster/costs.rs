@@ -65,6 +65,8 @@ fn a_small_call_allocates_nothing_on_either_side() {
         let (_cluster, worker) = with_worker(builder(1).wait_policy(policy));
         let counts = || [worker.call(allocations::job()).unwrap(), allocations()];
         counts();
+        // An executor allocates its place among the sleepers when it first sleeps.
+        until(|| all_asleep(worker.pid(), None));
         let before = counts();
         for n in 0..5000 {
             assert_eq!(worker.call(add::job(n, 1)).unwrap(), n + 1);
