@@ -19,7 +19,7 @@ pub enum ErrorKind {
     Failed,
     /// The task panicked. The worker lives on.
     Panicked,
-    /// The worker's process ended. See [`Error::exit_status`] and [`Error::stderr`].
+    /// The worker's process ended, or its host was lost. See [`Error::exit_status`] and [`Error::stderr`].
     WorkerDied,
     /// A timeout or a deadline passed.
     TimedOut,
@@ -28,9 +28,10 @@ pub enum ErrorKind {
     /// The cluster is shut down, the worker was retired, a pool has no workers and none coming, or
     /// a channel or pipeline is closed.
     Closed,
-    /// A worker did not come up.
+    /// A worker did not come up, or its host could not be reached.
     Launch,
-    /// A peer's greeting does not match ours, or the [topology](crate::Topology) has no such link.
+    /// A peer's greeting does not match ours, a bridge said no, or the [topology](crate::Topology)
+    /// has no such link.
     Refused,
     /// A frame, a job or a setting is malformed.
     Invalid,
@@ -57,6 +58,7 @@ struct Details {
     exit_status: Option<ExitStatus>,
     stderr: Option<String>,
     origin: Option<Error>,
+    is_outcome_unknown: bool,
 }
 
 /// The text of an error from another process, and of those beneath it.
@@ -98,6 +100,13 @@ impl Error {
         self.0.backtrace.as_deref()
     }
 
+    /// Whether the worker went out of reach, so that the job may have run in full, in part or not at
+    /// all, and may even be running still. The kind is then [`ErrorKind::WorkerDied`], unless the job
+    /// had been told to stop.
+    pub fn is_outcome_unknown(&self) -> bool {
+        self.0.is_outcome_unknown
+    }
+
     /// Where the trouble began. If a task failed by passing on an `Error`, from a nested call or a
     /// [`Remote`](crate::Remote), it is the first one of that chain; otherwise it is this error.
     pub fn origin(&self) -> &Self {
@@ -137,6 +146,7 @@ impl Error {
             exit_status: None,
             stderr: None,
             origin: None,
+            is_outcome_unknown: false,
         }))
     }
 
@@ -158,6 +168,10 @@ impl Error {
     pub(crate) fn during(mut self, action: &str) -> Self {
         self.0.message = format!("{action}: {}", self.0.message);
         self
+    }
+
+    pub(crate) fn on_host(self, name: &str) -> Self {
+        self.during(&format!("host `{}`", name.escape_debug()))
     }
 
     pub(crate) fn with_kind(mut self, kind: ErrorKind) -> Self {
@@ -198,6 +212,11 @@ impl Error {
         self
     }
 
+    pub(crate) fn with_unknown_outcome(mut self, is_unknown: bool) -> Self {
+        self.0.is_outcome_unknown = is_unknown;
+        self
+    }
+
     /// Whether the worker's process ended with it.
     pub(crate) fn ended_worker(&self) -> bool {
         self.0.stderr.is_some()
@@ -206,6 +225,7 @@ impl Error {
     /// Takes over what `death` knows about the end of the process.
     pub(crate) fn with_exit_of(self, death: &Self) -> Self {
         self.with_exit(death.exit_status(), death.stderr().unwrap_or_default().to_owned())
+            .with_unknown_outcome(death.is_outcome_unknown())
     }
 }
 
@@ -217,6 +237,18 @@ impl From<ringleader_shm::Error> for Error {
             ringleader_shm::Error::TooLarge(text) => Self::new(ErrorKind::TooLarge, text),
             ringleader_shm::Error::Malformed(text) => Self::invalid(text),
         }
+    }
+}
+
+#[cfg(feature = "bridge")]
+impl From<ringleader_bridge::Error> for Error {
+    fn from(error: ringleader_bridge::Error) -> Self {
+        let kind = match error.kind {
+            ringleader_bridge::Kind::Refused => ErrorKind::Refused,
+            ringleader_bridge::Kind::Broken => ErrorKind::Launch,
+            ringleader_bridge::Kind::Invalid => ErrorKind::Invalid,
+        };
+        Self::new(kind, crate::log::printable(error.to_string().as_bytes()))
     }
 }
 
@@ -236,6 +268,9 @@ impl fmt::Display for Error {
         }
         f.write_str(&self.0.message)?;
         self.causes().try_for_each(|cause| write!(f, ": {cause}"))?;
+        if self.is_outcome_unknown() {
+            f.write_str("; the outcome is unknown")?;
+        }
         match self.stderr().map(str::trim_end) {
             Some(tail) if !tail.is_empty() => write!(f, "\nits stderr ended with:\n{tail}"),
             _ => Ok(()),

@@ -1,5 +1,6 @@
 //! This process's shared heap, which all its clusters and buffers use.
 
+use std::cell::RefCell;
 use std::sync::{Arc, OnceLock};
 
 use ringleader_shm::heap::{Heap, HeapUsage};
@@ -8,11 +9,23 @@ use crate::{Error, Result};
 
 static HEAP: OnceLock<Arc<Heap>> = OnceLock::new();
 
-pub(crate) fn get() -> Result<&'static Arc<Heap>> {
-    match HEAP.get() {
+thread_local! {
+/// In a shared worker, the heap of the client whose job this thread runs.
+static CLIENTS: RefCell<Option<Arc<Heap>>> = const { RefCell::new(None) };
+}
+
+pub(crate) fn get() -> Result<Arc<Heap>> {
+    match CLIENTS.try_with(|it| it.borrow().clone()).ok().flatten().or_else(|| HEAP.get().cloned())
+    {
         Some(heap) => Ok(heap),
-        None => Ok(Heap::found().map(|new| HEAP.get_or_init(|| new))?),
+        None => Ok(Heap::found().map(|new| HEAP.get_or_init(|| new).clone())?),
     }
+}
+
+/// Makes this thread allocate from `heap`, or from the process's again.
+#[cfg(feature = "bridge")]
+pub(crate) fn switch_to(heap: Option<Arc<Heap>>) {
+    CLIENTS.set(heap);
 }
 
 /// Gives a worker the heap that its leader admitted.

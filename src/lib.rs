@@ -38,6 +38,7 @@
 //!
 //! | Feature | Default | Effect |
 //! |---|---|---|
+//! | `bridge` | on | Workers on other hosts: `Host`, `Bridge` and `Key`. It needs a C compiler, for encryption and hashing. |
 //! | `pointer_width_64` | on | Turns on rkyv's feature of that name, which changes rkyv's format for the whole program. Without it `usize` is cut to 32 bits and a payload is limited to 2 GiB. |
 //! | `serde` | off | `Serde<T>`, for values that have only serde's traits. |
 //! | `indicatif` | off | `Map::progress`, which drives a progress bar. |
@@ -53,6 +54,7 @@ mod linked;
 mod log;
 mod topology;
 
+mod artifact;
 mod cpu;
 mod heap;
 
@@ -84,12 +86,17 @@ mod wiring;
 
 mod launch;
 
+#[cfg(feature = "bridge")]
+mod hosts;
+
+mod entry;
 mod supervision;
 
 mod pipeline;
 
 mod cluster;
 
+pub use artifact::Artifact;
 pub use buffer::{ArchivedBuffer, ArchivedBufferMut, Buffer, BufferMut};
 pub use channel::{Items, Receiver, SendError, Sender};
 pub use cluster::{Cluster, ClusterBuilder, Removal};
@@ -99,14 +106,17 @@ pub use codec::foreign::{MessagePack, Serde};
 pub use codec::parameters::Travels;
 pub use codec::path::{ArchivedPath, AsPath};
 pub use cpu::pin_current_thread;
+pub use entry::init;
 pub use error::{Error, ErrorKind, Result};
 pub use events::{Event, EventSender, Events};
 pub use executor::Context;
 pub use handle::{ArchivedHandle, Full, Pending, View, Worker};
 pub use heap::{heap_usage, set_heap_limit};
+#[cfg(feature = "bridge")]
+pub use hosts::{Bridge, BridgeBuilder, Host, HostInfo, Key};
 pub use id::WorkerId;
 pub use launch::OutputStream;
-pub use launch::entry::init;
+
 pub use pipeline::{Latency, Outputs, Pipeline, PipelineBuilder, PipelineStats, StageStats};
 pub use pool::{IntoJob, Map, MapStream, MapUnordered, MapUnorderedStream, Pool};
 pub use remote::Remote;
@@ -128,7 +138,8 @@ pub mod __private {
     pub use crate::codec::adapters::{Each, Recursive};
     pub use crate::codec::encode;
     pub use crate::codec::parameters::{Borrowed, InPlace, Owned};
-    pub use crate::launch::entry::{WORKER_TESTS, serve_if_test_worker};
+    pub use crate::entry::serve_if_test_worker;
+    pub use crate::launch::readiness::WORKER_TESTS;
     pub use crate::stage::glue::*;
     pub use crate::task::glue::*;
     pub use crate::task::registry::{LAYOUTS, TASKS, Task};

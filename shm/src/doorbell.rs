@@ -187,6 +187,11 @@ pub enum Urgency {
     Urgent,
 }
 
+impl Urgency {
+    /// All of them, by their numbers.
+    pub const ALL: [Self; 4] = [Self::Silent, Self::Batchable, Self::Prompt, Self::Urgent];
+}
+
 /// The sender's side of [`Sleepers`].
 pub struct Ringer {
     sleepers: Sleepers,

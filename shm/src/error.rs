@@ -29,6 +29,26 @@ impl Error {
         Self::Exhausted(format!("cannot {action}: {cause}{hint}"))
     }
 
+    /// A byte for its variant, then the start of its text.
+    pub fn to_bytes(&self) -> Vec<u8> {
+        let variant = match self {
+            Self::Exhausted(_) => 0,
+            Self::TooLarge(_) => 1,
+            Self::Malformed(_) => 2,
+        };
+        [variant].into_iter().chain(self.to_string().into_bytes()).take(1024).collect()
+    }
+
+    /// The other way round.
+    pub fn from_bytes(bytes: &[u8]) -> Self {
+        let text = String::from_utf8_lossy(bytes.get(1..).unwrap_or_default()).into_owned();
+        match bytes.first() {
+            Some(0) => Self::Exhausted(text),
+            Some(1) => Self::TooLarge(text),
+            _ => Self::Malformed(text),
+        }
+    }
+
     #[cold]
     pub(crate) fn malformed(what: impl Into<String>) -> Self {
         Self::Malformed(what.into())

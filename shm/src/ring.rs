@@ -196,6 +196,19 @@ impl Producer {
         }
     }
 
+    /// The position after the latest record.
+    pub fn tail(&self) -> u64 {
+        self.tail
+    }
+
+    /// The position up to which the consumer has reported its progress.
+    #[inline(always)]
+    pub fn freed(&mut self) -> u64 {
+        // Acquire: [freed]. A peer cannot have consumed more than was written.
+        self.freed = self.ring.control[FREED].load(Acquire).min(self.tail);
+        self.freed
+    }
+
     /// Says whether the producer waits for room. After saying so, it must try once more.
     pub fn want_room(&mut self, wanted: bool) {
         self.ring.control[WANTS_ROOM].store(wanted.into(), Relaxed);
@@ -208,8 +221,7 @@ impl Producer {
         let end = self.tail + lines as u64;
         let capacity = self.ring.lines() as u64;
         if end - self.freed >= capacity {
-            // Acquire: [freed]. A peer cannot have consumed more than was written.
-            self.freed = self.ring.control[FREED].load(Acquire).min(self.tail);
+            self.freed();
         }
         end - self.freed < capacity
     }
@@ -241,14 +253,16 @@ pub struct Consumer {
     head: u64,
     /// A copy of `head` for probes.
     shown_head: Arc<AtomicU64>,
-    reported: u64,
+    /// The head at which it next reports its progress.
+    report_at: u64,
     room_made: bool,
 }
 
 impl Consumer {
     /// The only consumer of a new ring.
     pub fn new(ring: Ring) -> Self {
-        Self { ring, head: 0, shown_head: Arc::default(), reported: 0, room_made: false }
+        let report_at = (ring.lines() / 8) as u64;
+        Self { ring, head: 0, shown_head: Arc::default(), report_at, room_made: false }
     }
 
     /// A probe of this ring.
@@ -321,19 +335,48 @@ impl Consumer {
     fn advance(&mut self, lines: usize) {
         self.head += lines as u64;
         self.shown_head.store(self.head, Relaxed);
-        if (self.head - self.reported) as usize >= self.ring.lines() / 8 {
+        if self.head >= self.report_at {
             self.report();
         }
     }
 
+    /// Reports its progress now.
     #[cold]
-    fn report(&mut self) {
-        self.reported = self.head;
+    pub fn report(&mut self) {
+        self.report_at = self.head + (self.ring.lines() / 8) as u64;
+        self.free_up_to(self.head);
+    }
+
+    /// From now on the producer gets room only through [`Self::free_up_to`].
+    pub fn stop_reporting(&mut self) {
+        self.report_at = u64::MAX;
+    }
+
+    /// The position of the next record.
+    pub fn head(&self) -> u64 {
+        self.head
+    }
+
+    /// Lets the producer overwrite what lies before `position`.
+    pub fn free_up_to(&mut self, position: u64) {
         // Release: [freed]
-        self.ring.control[FREED].store(self.head, Release);
+        self.ring.control[FREED].store(position.min(self.head), Release);
         // SeqCst: [room]
         fence(SeqCst);
-        self.room_made |= self.ring.control[WANTS_ROOM].load(Relaxed) != 0;
+        self.room_made |= self.is_room_wanted();
+    }
+
+    /// Whether the producer waits for room.
+    pub fn is_room_wanted(&self) -> bool {
+        self.ring.control[WANTS_ROOM].load(Relaxed) != 0
+    }
+
+    /// Moves past padding, so that [`Self::peek_line`] shows a record.
+    pub fn skip_padding(&mut self) {
+        let first = self.ring.line_at(self.head);
+        if first > 0 && self.ring.published_at(self.head) == Some(PADDING) {
+            self.advance(self.ring.lines() - first);
+        }
     }
 }
 

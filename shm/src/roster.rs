@@ -23,6 +23,13 @@ const MAX_DEPTH: usize = 64;
 pub struct Key(pub NonZeroU32);
 
 impl Key {
+    /// Stands for a process of another host, or with `None` for all of them. It is never alive.
+    pub fn far(host: u32, process: Option<Self>) -> Self {
+        let both = u64::from(host) << 32 | process.map_or(0, Self::word);
+        let hash = (both.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 33) as u32;
+        Self(NonZeroU32::MIN.saturating_add((1 << 31) - 1) | hash)
+    }
+
     /// The key in the low half of `word`.
     #[inline]
     pub(crate) fn from_word(word: u64) -> Option<Self> {
@@ -49,6 +56,12 @@ impl Roster {
     #[inline]
     fn seat(&self, key: Key) -> &AtomicU64 {
         &self.0[1 + (key.word() as usize & (self.0.len() - 2))]
+    }
+
+    /// Whether both are this process's view of one table.
+    #[inline]
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        std::ptr::eq(self.0.as_ptr(), other.0.as_ptr())
     }
 
     /// Seats a new key.
@@ -115,6 +128,11 @@ impl Seat {
     pub fn hand_over(mut self) {
         // No seat has this key, so the drop changes nothing.
         self.key = Key(NonZeroU32::MAX);
+    }
+
+    /// Makes it live as long as `parent`, instead of the parent that it has.
+    pub fn move_under(&self, parent: Key) {
+        self.replace(|entry| entry & CLOSED | parent.word() << 32 | self.key.word());
     }
 
     /// Says that the link which delivers under this key is gone.

@@ -93,19 +93,29 @@ impl<T: Pod> BufferMut<T> {
         chunks
     }
 
-    /// Puts neighbouring parts of one buffer back together. Nothing is copied.
+    /// Puts parts together, in order. Nothing is copied if each directly follows the one before it
+    /// in one buffer. Parts that have been to another host do not, and are copied into a new one.
     ///
-    /// It fails with [`ErrorKind::Invalid`], and drops the parts, if there are none or if one does
-    /// not directly follow the one before it.
+    /// It fails with [`ErrorKind::Invalid`] if there are none.
     pub fn join(parts: impl IntoIterator<Item = Self>) -> Result<Self> {
-        let mut parts = parts.into_iter().map(Self::into_bytes);
-        let mut whole = parts.next().ok_or_else(|| Error::invalid("there are no parts to join"))?;
-        for (before, part) in parts.enumerate() {
-            whole.unsplit(part).map_err(|_| {
-                let at = before + 1;
-                Error::invalid(format!("part {at} does not follow part {before} in one buffer"))
-            })?;
+        let mut runs: Vec<BytesMut> = Vec::new();
+        for part in parts.into_iter().map(Self::into_bytes) {
+            match runs.last_mut() {
+                Some(run) => run.unsplit(part).unwrap_or_else(|apart| runs.push(apart)),
+                None => runs.push(part),
+            }
         }
+        if runs.len() < 2 {
+            return runs
+                .pop()
+                .map(Self::new)
+                .ok_or_else(|| Error::invalid("there are no parts to join"));
+        }
+        let mut whole = heap::get()?.allocate(runs.iter().map(|run| run.len()).sum())?;
+        runs.into_iter().fold(0, |at, run| {
+            whole[at..at + run.len()].copy_from_slice(&run);
+            at + run.len()
+        });
         Ok(Self::new(whole))
     }
 }

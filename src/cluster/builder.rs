@@ -3,11 +3,13 @@
 use std::ffi::OsString;
 use std::fmt;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::Cluster;
+use crate::artifact::Artifacts;
 use crate::executor::MAX_THREADS;
-use crate::launch::{Command, WorkerSettings};
+use crate::launch::{Command, Venue, WorkerSettings};
 use crate::node::Selection;
 use crate::pool::Broadcast;
 use crate::protocol::identity::Agreement;
@@ -47,14 +49,17 @@ pub struct ClusterBuilder {
     shutdown_grace: Option<Duration>,
     leaves_the_dead: bool,
     output: Option<Destination>,
+    artifacts: Vec<(String, PathBuf)>,
+    #[cfg(feature = "bridge")]
+    pub(super) hosts: Vec<crate::Host>,
 }
 
 impl ClusterBuilder {
-    /// How many workers to start. The default is the number of CPUs that this process may use,
-    /// by its affinity and its cgroup.
+    /// How many workers to start on this host. The default is the number of CPUs that this process
+    /// may use, by its affinity and its cgroup; or none, if the cluster is given other hosts.
     ///
-    /// With none, the pool runs its jobs on a thread of the leader, for debugging. Timeouts cannot
-    /// be enforced there, and a crash ends the program.
+    /// With none and no other host, the pool runs its jobs on a thread of the leader, for debugging.
+    /// Timeouts cannot be enforced there, and a crash ends the program.
     pub fn workers(mut self, count: usize) -> Self {
         self.workers = Some(count);
         self
@@ -71,6 +76,14 @@ impl ClusterBuilder {
     /// `#[task(state)]` function gives the thread its state. If it fails, so does the launch.
     pub fn init(mut self, job: Job<'_, ()>) -> Self {
         self.init_jobs.push(Broadcast::new(job).map(|job| job.request));
+        self
+    }
+
+    /// Names a file, such as a model or a table, that tasks read in place through
+    /// [`Context::artifact`](crate::Context::artifact). Each other host is sent it once, unless its
+    /// store has it. The file must not change while the cluster lasts.
+    pub fn artifact(mut self, name: impl Into<String>, path: impl Into<PathBuf>) -> Self {
+        self.artifacts.push((name.into(), path.into()));
         self
     }
 
@@ -94,7 +107,8 @@ impl ClusterBuilder {
         self
     }
 
-    /// Sets a variable in the workers' environment, which is otherwise the leader's at the start.
+    /// Sets a variable in the workers' environment, which is otherwise the leader's at the start,
+    /// or on another host its bridge's.
     pub fn env(mut self, name: impl Into<OsString>, value: impl Into<OsString>) -> Self {
         self.environment.push((name.into(), Some(value.into())));
         self
@@ -112,7 +126,7 @@ impl ClusterBuilder {
         THREAD_COUNT_VARIABLES.into_iter().fold(self, |builder, name| builder.env(name, "1"))
     }
 
-    /// The workers' working folder. The default is the leader's.
+    /// The workers' working folder. The default is the leader's, or on another host its bridge's.
     pub fn current_dir(mut self, folder: impl Into<PathBuf>) -> Self {
         self.folder = Some(folder.into());
         self
@@ -217,13 +231,40 @@ impl ClusterBuilder {
         check_range("queue_limit", rules.queue_limit as u64, MAX_QUEUE_LIMIT as u64)?;
         check_range("recycle_after", self.settings.recycle_after.unwrap_or(1), u64::MAX)?;
         self.settings.topology.validate()?;
+        let agreement = if self.allows_other_builds { Agreement::Tasks } else { Agreement::Build };
+        let local_agreement =
+            if self.program.is_some() { agreement } else { Agreement::Executable };
+        let artifacts = Artifacts::find(self.artifacts)?;
+        let command = Arc::new(Command::new(
+            self.program,
+            self.arguments,
+            self.environment.clone(),
+            self.folder.clone(),
+        )?);
+        let local = Arc::new(Venue::local(command.clone(), local_agreement, artifacts.clone()));
+        #[cfg(feature = "bridge")]
+        let (has_hosts, provisions) = {
+            let recipe = ringleader_bridge::Recipe {
+                arguments: command.arguments.clone(),
+                environment: self.environment,
+                folder: self.folder.map(Into::into),
+                is_shared: false,
+            };
+            let (command, artifacts) = (command.clone(), artifacts.clone());
+            let may_spin = rules.wait_policy != WaitPolicy::Sleep;
+            (
+                !self.hosts.is_empty(),
+                crate::hosts::Provisions { command, recipe, agreement, artifacts, may_spin },
+            )
+        };
+        #[cfg(not(feature = "bridge"))]
+        let has_hosts = false;
+        let workers = self.workers.unwrap_or(if has_hosts { 0 } else { local.cpus });
         let plan = Plan {
-            agreement: match (self.allows_other_builds, &self.program) {
-                (_, None) => Agreement::Executable,
-                (false, Some(_)) => Agreement::Build,
-                (true, Some(_)) => Agreement::Tasks,
-            },
-            command: Command::new(self.program, self.arguments, self.environment, self.folder)?,
+            command,
+            artifacts,
+            local: Arc::new(local),
+            prefers_local: workers > 0,
             settings: self.settings,
             cpus: self.cpus,
             init_jobs: self.init_jobs.into_iter().collect::<Result<_>>()?,
@@ -232,18 +273,23 @@ impl ClusterBuilder {
             replaces_the_dead: !self.leaves_the_dead,
         };
         let supervisor = Supervisor::start(plan, self.output.unwrap_or(Destination::Prefixed))?;
-        let cluster =
-            Cluster { pool: Pool::of_posts(&supervisor.node, Selection::Shared), supervisor };
-        match self.workers.unwrap_or_else(usable_cpus) {
+        let cluster = Cluster {
+            pool: Pool::of_posts(&supervisor.node, Selection::Shared),
+            #[cfg(feature = "bridge")]
+            network: crate::hosts::Network::new(
+                provisions,
+                supervisor.node.endpoint.heap().clone(),
+            ),
+            supervisor,
+        };
+        match workers {
+            #[cfg(feature = "bridge")]
+            _ if has_hosts => drop(cluster.connect_all(workers, self.hosts)?),
             0 => cluster.supervisor.start_local_executor()?,
-            count => drop(cluster.add_workers(count)?),
+            _ => drop(cluster.add_workers(workers)?),
         }
         Ok(cluster)
     }
-}
-
-fn usable_cpus() -> usize {
-    std::thread::available_parallelism().map_or(1, usize::from)
 }
 
 fn check_range(name: &str, value: u64, most: u64) -> Result<()> {

@@ -1,6 +1,8 @@
 //! A group of worker processes, owned by the process that started them.
 
 mod builder;
+#[cfg(feature = "bridge")]
+mod connecting;
 
 use std::fmt;
 use std::sync::{Arc, mpsc};
@@ -18,6 +20,8 @@ use crate::{Job, PipelineBuilder, Pool, Result, Worker, WorkerId, log};
 pub struct Cluster {
     supervisor: Arc<Supervisor>,
     pool: Pool,
+    #[cfg(feature = "bridge")]
+    network: Arc<crate::hosts::Network>,
 }
 
 impl Cluster {
@@ -60,8 +64,27 @@ impl Cluster {
     }
 
     /// Starts more workers, in parallel: all of them, or none. A cluster has at most 4,096.
+    ///
+    /// They start on this host. In a cluster that was started with no workers here and has other
+    /// hosts, they go to those in turn.
     pub fn add_workers(&self, count: usize) -> Result<Vec<Worker>> {
-        self.supervisor.add_workers(count)
+        self.supervisor.add_workers(None, count)
+    }
+
+    /// Like [`add_workers`](Self::add_workers), on one of the [hosts](Self::hosts), or on `"local"`.
+    pub fn add_workers_on(&self, host: &str, count: usize) -> Result<Vec<Worker>> {
+        self.supervisor.add_workers(Some(host), count)
+    }
+
+    /// The names of the other hosts that it has been connected to, also those that are lost for now.
+    pub fn hosts(&self) -> Vec<String> {
+        self.supervisor.site_names()
+    }
+
+    /// The name of a worker's host, which is `"local"` for the leader's.
+    /// It fails as [`worker`](Self::worker) does.
+    pub fn host_of(&self, worker: impl Into<WorkerId>) -> Result<String> {
+        self.supervisor.site_name_of(worker.into())
     }
 
     /// Removes the given workers (or ids) and waits until they have ended.
@@ -103,6 +126,8 @@ impl Cluster {
     /// Waits until every whole line that the workers have printed so far has been passed on.
     /// An [output callback](ClusterBuilder::on_output) must not call this.
     pub fn flush_output(&self) {
+        #[cfg(feature = "bridge")]
+        self.network.flush_output();
         self.supervisor.flush_output();
     }
 
@@ -110,7 +135,10 @@ impl Cluster {
     /// [grace](ClusterBuilder::shutdown_grace), and then kills what is left, whose jobs fail with
     /// `Closed`. It fails only if a killed worker does not disappear. A second call does nothing.
     pub fn shutdown(&self) -> Result<()> {
-        self.supervisor.shut_down()
+        let outcome = self.supervisor.shut_down();
+        #[cfg(feature = "bridge")]
+        self.network.shut_down();
+        outcome
     }
 }
 

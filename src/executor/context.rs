@@ -9,7 +9,7 @@ use ringleader_shm::frame::Header;
 use crate::codec::parameters::Travels;
 use crate::node::{Level, Node, Peer};
 use crate::protocol::{flag, kind};
-use crate::{Error, Result, WorkerId, codec, events};
+use crate::{Artifact, Error, Result, WorkerId, codec, events};
 
 thread_local! {
     /// The peer whose job this thread runs, or ran last.
@@ -76,6 +76,12 @@ impl Context {
         self.0
             .as_ref()
             .is_some_and(|job| job.peer.node.is_cancelled(job.level.slot as usize, job.level.call))
+    }
+
+    /// The file that [`ClusterBuilder::artifact`](crate::ClusterBuilder::artifact) has given this
+    /// name. Any other name is `Invalid`.
+    pub fn artifact(&self, name: &str) -> Result<Artifact> {
+        self.node()?.identity.artifacts.get(name)
     }
 
     /// Sends `event` to the caller's [`Events`](crate::Events). If the caller has not asked for

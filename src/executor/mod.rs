@@ -4,6 +4,8 @@ mod context;
 mod panics;
 mod retirement;
 mod run;
+#[cfg(feature = "bridge")]
+pub(crate) mod shared;
 
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Release};

@@ -31,14 +31,14 @@ impl Worker {
         self.0.id
     }
 
-    /// Its process id.
+    /// Its process id, on its own host.
     pub fn pid(&self) -> u32 {
         self.0.card.pid
     }
 
     /// Whether it shares this process's host, and so its memory.
     pub fn is_local(&self) -> bool {
-        self.0.card.host == self.0.node.identity.card.host
+        !self.0.is_distant()
     }
 
     /// Whether its process exists. One that is stopped in a debugger is alive.

@@ -1,19 +1,20 @@
 //! The leader's side of starting: it spawns workers and waits for their greetings, all at once.
 
 use std::os::fd::{AsFd, BorrowedFd};
-use std::process::ExitStatus;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ringleader_shm::link::{HalfLink, Introduction, Link, Port};
 use ringleader_shm::roster::{Key, Seat};
-use ringleader_shm::sys::{Process, Socket, allow_descriptors};
+use ringleader_shm::sys::{Socket, allow_descriptors, wait_readable};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use super::{Command, OutputStream, Pipes, WorkerSettings};
+use super::{End, Life, OutputStream, Patience, Pipes, Venue, WorkerSettings};
 use crate::node::{Node, cannot, shut_down};
+use crate::protocol::Card;
 use crate::protocol::greeting::Greeting;
-use crate::protocol::identity::Agreement;
-use crate::{Error, ErrorKind, Result, WorkerId};
+
+use crate::{Error, ErrorKind, Result};
 
 /// A program that prints more than this before it greets is taken not to be a worker.
 const MAX_EARLY_OUTPUT: usize = 1 << 20;
@@ -24,30 +25,32 @@ const LAST_WORDS: Duration = Duration::from_secs(1);
 
 /// A worker that has greeted.
 pub(crate) struct Launched {
-    pub id: WorkerId,
-    pub process: Process,
+    /// It has no serial number yet.
+    pub card: Card,
+    pub process: Box<dyn Life>,
     pub pipes: Pipes,
     pub seat: Seat,
     pub link: (Link, Port),
 }
 
-/// Starts all of `workers`, or none. It gives up when `abort` becomes readable.
+/// Starts all of `workers`, or none.
 pub(crate) fn launch(
     node: &Node,
-    (command, agreement): (&Command, Agreement),
-    workers: &[WorkerSettings],
+    workers: &[(WorkerSettings, Arc<Venue>)],
     timeout: Duration,
-    abort: BorrowedFd<'_>,
+    Patience { deadline, abort }: Patience<'_>,
 ) -> Result<Vec<Launched>> {
     let total = (node.peers().len() + workers.len()) as u64;
     allow_descriptors(total * DESCRIPTORS_PER_WORKER);
-    let deadline = Instant::now().checked_add(timeout);
+
     let mut starters = Starters(Vec::new());
-    for settings in workers {
-        let starter = Starter::spawn(node, command, agreement, settings);
-        starters
-            .0
-            .push(starter.map_err(|it| it.with_kind(ErrorKind::Launch).on_worker(settings.id))?);
+    for (settings, venue) in workers {
+        let failed = |error: Error| {
+            let kind =
+                if error.kind() == ErrorKind::Refused { error.kind() } else { ErrorKind::Launch };
+            venue.locate(error.with_kind(kind)).on_worker(settings.id)
+        };
+        starters.0.push(Starter::spawn(node, settings, venue).map_err(failed)?);
     }
     while let Some(silent) = starters.0.iter().position(|starter| starter.answer.is_none()) {
         let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
@@ -59,7 +62,7 @@ pub(crate) fn launch(
         }
         for at in wait_for_news(&starters.0, abort, left)? {
             let starter = &mut starters.0[at];
-            starter.listen(command, agreement).map_err(|error| starter.fail(error))?;
+            starter.listen().map_err(|error| starter.fail(error))?;
         }
     }
     std::mem::take(&mut starters.0).into_iter().map(Starter::finish).collect()
@@ -109,8 +112,9 @@ fn wait_for_news(
 }
 
 struct Starter {
-    id: WorkerId,
-    process: Process,
+    card: Card,
+    venue: Arc<Venue>,
+    process: Box<dyn Life>,
     pipes: Pipes,
     seat: Seat,
     socket: Socket,
@@ -119,18 +123,16 @@ struct Starter {
 }
 
 impl Starter {
-    fn spawn(
-        node: &Node,
-        command: &Command,
-        agreement: Agreement,
-        settings: &WorkerSettings,
-    ) -> Result<Self> {
+    fn spawn(node: &Node, settings: &WorkerSettings, venue: &Arc<Venue>) -> Result<Self> {
         let heap = node.endpoint.heap();
-        let seat = heap.admit()?;
+        // A shared worker may keep what it has been sent for longer than this process lives.
+        let seat = heap.roster().admit((!venue.is_shared).then(|| heap.key()))?;
         let (half, rings) = node.endpoint.offer()?;
         let (socket, theirs) = Socket::pair().map_err(|cause| cannot("make a socket", cause))?;
         let greeting = settings
-            .write(agreement.greeting())
+            .write(venue.agreement.greeting())
+            .with("host", venue.host)
+            .with("artifacts", venue.artifacts.describe()?)
             .with("cluster_high", node.identity.cluster[0])
             .with("cluster_low", node.identity.cluster[1])
             .with("pid", std::process::id())
@@ -139,12 +141,14 @@ impl Starter {
             .with("your_key", seat.key().0);
         let descriptors = [rings.as_fd(), node.endpoint.bell_file(), heap.roster_file()];
         socket.send(&greeting.to_bytes(), &descriptors).map_err(|cause| cannot("greet", cause))?;
-        let spawned = command.spawn(&theirs)?;
-        let (process, pipes) = (spawned.process, Pipes::new(spawned.output));
-        Ok(Self { id: settings.id, process, pipes, seat, socket, half, answer: None })
+        let (process, output) = (venue.spawn)(settings.id, &theirs)?;
+        let WorkerSettings { id, post, .. } = *settings;
+        let card = Card { id, post, serial: 0, host: venue.host, pid: 0, key: seat.key() };
+        let (venue, pipes) = (venue.clone(), Pipes::new(output));
+        Ok(Self { card, venue, process, pipes, seat, socket, half, answer: None })
     }
 
-    fn listen(&mut self, command: &Command, agreement: Agreement) -> Result<()> {
+    fn listen(&mut self) -> Result<()> {
         let launch_error = |why: &str| Error::new(ErrorKind::Launch, why);
         let has_ended = self.has_ended_within(Duration::ZERO);
         let message = self.socket.receive().map_err(|cause| cannot("read its greeting", cause))?;
@@ -165,11 +169,15 @@ impl Starter {
         let greeting = Greeting::parse(&message.bytes)?;
         let mut descriptors = message.descriptors.into_iter();
         let bells = descriptors.next();
-        agreement.check(&greeting, descriptors.next())?;
+        self.venue.agreement.check(&greeting, descriptors.next())?;
         let bells = bells.ok_or_else(|| launch_error("its greeting lacks its descriptors"))?;
         let inbox = Key(greeting.require("inbox")?);
-        self.answer = Some(Introduction { process: self.seat.key(), inbox, bells });
-        if command.is_test {
+        self.card.key = Key(greeting.require("key")?);
+        self.card.pid = self.process.pid().map_or_else(|| greeting.require("pid"), Ok)?;
+        // The other end of the link is the bridge, if one has said so.
+        let process = greeting.get("relay").map_or(self.card.key, Key);
+        self.answer = Some(Introduction { process, inbox, bells });
+        if self.venue.is_test {
             self.pipes.discard(OutputStream::Stdout);
         }
         Ok(())
@@ -181,30 +189,31 @@ impl Starter {
     }
 
     fn has_ended_within(&self, time: Duration) -> bool {
-        let mut fds = [PollFd::new(&self.process, PollFlags::IN)];
-        poll(&mut fds, Timespec::try_from(time).ok().as_ref()).is_ok_and(|ready| ready > 0)
+        wait_readable(&[self.process.as_fd()], Some(Instant::now() + time)).is_some()
     }
 
     /// Ends the process, and adds what is known about it to `error`.
     fn fail(&self, error: Error) -> Error {
         let had_ended = self.has_ended_within(Duration::ZERO);
         self.process.kill();
-        let status: Option<ExitStatus> = self.process.reap().filter(|_| had_ended);
-        let error = match status {
-            Some(status) => Error::new(error.kind(), format!("{} ({status})", error.message())),
-            None => error,
+        let (error, status) = match self.process.reap() {
+            End::Exited(Some(status)) if had_ended => {
+                (Error::new(error.kind(), format!("{} ({status})", error.message())), Some(status))
+            }
+            End::Gone(why) if had_ended => (why, None),
+            _ => (error, None),
         };
-        error.on_worker(self.id).with_exit(status, self.pipes.finish())
+        self.venue.locate(error).on_worker(self.card.id).with_exit(status, self.pipes.finish())
     }
 
     fn finish(self) -> Result<Launched> {
-        let Self { id, process, pipes, seat, socket, half, answer } = self;
+        let Self { card, process, pipes, seat, socket, half, answer, .. } = self;
         match half.join(socket, answer.expect("every starter has answered")) {
-            Ok(link) => Ok(Launched { id, process, pipes, seat, link }),
+            Ok(link) => Ok(Launched { card, process, pipes, seat, link }),
             Err(error) => {
                 process.kill();
                 process.reap();
-                Err(Error::from(error).with_kind(ErrorKind::Launch).on_worker(id))
+                Err(Error::from(error).with_kind(ErrorKind::Launch).on_worker(card.id))
             }
         }
     }

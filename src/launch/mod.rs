@@ -1,14 +1,16 @@
 //! Starts worker processes, from both sides: the leader's and the worker's.
 
-mod boot;
+pub(crate) mod boot;
 mod command;
-pub mod entry;
 mod handshake;
 mod pipes;
+pub mod readiness;
 mod settings;
+mod site;
 
 pub(crate) use command::Command;
 pub(crate) use handshake::{Launched, launch};
 pub use pipes::OutputStream;
 pub(crate) use pipes::Pipes;
 pub(crate) use settings::WorkerSettings;
+pub(crate) use site::{End, LOCAL, Life, Patience, Site, Started, Venue};

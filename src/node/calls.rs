@@ -17,6 +17,11 @@ use crate::{Error, Result};
 pub(crate) struct CallId(pub u64);
 
 impl CallId {
+    /// Whether it is the note for an item of a pipeline, and no call.
+    pub fn is_item(self) -> bool {
+        self.0 >> 62 == 1
+    }
+
     #[inline]
     fn index(self) -> usize {
         self.0 as u32 as usize

@@ -113,6 +113,7 @@ enum Space {
     },
     Ring,
     FarEnd,
+    Inspection(u64),
 }
 
 impl<'a> Room<'a> {
@@ -124,6 +125,11 @@ impl<'a> Room<'a> {
     /// Room in the express ring for all that has been sent.
     pub fn in_ring(peer: &'a Arc<Peer>) -> Self {
         Self(Lookout::new(peer), Space::Ring, Place::default())
+    }
+
+    /// So many inspections' having been answered.
+    pub(super) fn after_inspection(peer: &'a Arc<Peer>, count: u64) -> Self {
+        Self(Lookout::new(peer), Space::Inspection(count), Place::default())
     }
 
     /// The peer's having its end of the link.
@@ -147,6 +153,9 @@ impl Condition for Room<'_> {
                     || session.state.refusal.is_some()
             }
             Space::Ring => !session.has_backlog(),
+            Space::Inspection(count) => {
+                session.state.link.is_none() || session.state.distance.answered >= count
+            }
             Space::FarEnd => {
                 session.state.link.is_none()
                     || session.peer.port.get().is_some_and(Port::is_taken_up)

@@ -3,6 +3,7 @@
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, Weak};
+use std::time::{Duration, Instant};
 
 use ringleader_shm::doorbell::Urgency;
 use ringleader_shm::frame::{Frame, Header, Payload};
@@ -13,11 +14,13 @@ use rkyv::{Archive, Deserialize, Serialize};
 use super::session::Session;
 use super::{Node, Peer, Standing};
 use crate::protocol::failure::{self, Report};
-use crate::protocol::{Card, ObjectId, Post, kind, topic};
+use crate::protocol::{Card, Post, kind, topic};
 use crate::{Error, Result, WorkerId, codec};
 
 /// So many pieces of news fit in a ring, if none holds an error.
 const NEWS_PER_FRAME: usize = 32;
+/// How often a member of another host that has ended is looked at, until its last frame has come.
+const LAST_WORDS: Duration = Duration::from_millis(2);
 
 /// A change of the membership.
 pub(crate) enum News {
@@ -125,21 +128,15 @@ impl Session<'_> {
 
 impl Peer {
     /// Sends a notice over a link that exists. `other` is the member that it is for or from.
-    pub(super) fn send_notice(
-        &self,
-        topic: u8,
-        other: WorkerId,
-        number: u64,
-        payload: &Payload,
-    ) -> Result<()> {
+    pub(super) fn send_notice(&self, topic: u8, other: WorkerId, payload: &Payload) -> Result<()> {
         let header =
-            Header { kind: kind::NOTICE, flags: topic, depth: 0, call: number, task: other.get() };
+            Header { kind: kind::NOTICE, flags: topic, task: other.get(), ..Header::default() };
         self.lock().send(&header, payload, Urgency::Urgent)
     }
 
     fn send_news(&self, frames: &[Payload]) {
         for payload in frames {
-            let _ = self.send_notice(topic::NEWS, WorkerId::LEADER, 0, payload);
+            let _ = self.send_notice(topic::NEWS, WorkerId::LEADER, payload);
         }
     }
 }
@@ -213,6 +210,15 @@ impl Node {
     }
 
     fn bury(self: &Arc<Self>, id: WorkerId, why: &Error) {
+        if self
+            .peers()
+            .iter()
+            .any(|peer| peer.id == id && peer.is_distant() && peer.is_still_heard())
+        {
+            let (node, news) = (self.clone(), vec![News::Ended(id, why.clone())]);
+            let again = move || node.apply(news, &mut lock(&node.desk.followers));
+            return self.schedule(Instant::now() + LAST_WORDS, again);
+        }
         self.peers()
             .iter()
             .filter(|peer| peer.id == id)
@@ -226,7 +232,19 @@ impl Node {
     fn clear_tray(self: &Arc<Self>) {
         let mut followers = lock(&self.desk.followers);
         while let Some((from, notice)) = { lock(&self.desk.tray).pop_front() } {
-            self.handle_notice(&from, notice, &mut followers);
+            match notice.header.kind {
+                kind::NOTICE => self.handle_notice(&from, notice, &mut followers),
+                kind::RELEASE => self.release(notice.payload.body()),
+                kind::PROPOSAL if self.id == WorkerId::LEADER => self.pass_proposal(&notice),
+                kind::PROPOSAL => {
+                    self.take_up(notice);
+                    tell(&mut followers);
+                }
+                _ => {
+                    self.drop_link(&from);
+                    tell(&mut followers);
+                }
+            }
         }
     }
 
@@ -236,7 +254,7 @@ impl Node {
         Frame { header, mut payload }: Frame,
         followers: &mut Vec<Weak<dyn Follower>>,
     ) {
-        let (other, number) = (WorkerId(header.task), header.call);
+        let other = WorkerId(header.task);
         let is_passing = self.id == WorkerId::LEADER && other != self.id;
         match header.flags {
             topic::NEWS if from.id == WorkerId::LEADER => {
@@ -251,22 +269,12 @@ impl Node {
                     .into_iter()
                     .for_each(|it| it.kill(failure::decode(&mut payload)));
             }
-            topic::PROPOSAL if is_passing => self.pass_proposal(from, other, number, &payload),
-            topic::PROPOSAL => {
-                self.take_up(other, number, payload);
-                tell(followers);
-            }
-            topic if is_passing => {
-                self.member(other).map(|it| it.send_notice(topic, from.id, number, &payload));
-                if topic == topic::SEVERANCE {
-                    let _ = from.send_notice(topic, other, number, &payload);
-                }
-            }
+            topic::SEVERANCE if is_passing => self.announce_severance([from.id, other], &payload),
             topic::SEVERANCE => {
                 self.sever(other, &failure::decode(&mut payload));
                 tell(followers);
             }
-            topic::RELEASE => self.review(ObjectId(number)),
+
             topic => self.warn(
                 Error::invalid(format!("a notice has the unknown topic {topic}"))
                     .on_worker(from.id),

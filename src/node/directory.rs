@@ -8,7 +8,7 @@ use ringleader_shm::link::{Link, Port};
 use ringleader_shm::lock;
 use ringleader_shm::roster::Key;
 
-use super::linking::Distant;
+use super::linking::Stranger;
 use super::{Node, Outlook, Overseer, Peer, Posts, Selection, Standing, shut_down};
 use crate::protocol::{Card, Post};
 use crate::{Error, ErrorKind, Result, WorkerId};
@@ -67,6 +67,13 @@ impl Directory {
         self.members.get_mut(&id)?.1.take()
     }
 
+    /// Forgets `peer` if this process's calls go through it.
+    pub fn drop_route(&mut self, peer: &Peer) {
+        if let Some((_, route)) = self.members.get_mut(&peer.id) {
+            route.take_if(|route| std::ptr::eq(&**route, peer));
+        }
+    }
+
     /// Its peers refer back to the node.
     pub fn clear(&mut self) -> impl Sized + use<> {
         (self.is_closing, self.announced) = (true, u64::MAX);
@@ -100,7 +107,7 @@ impl Node {
     pub fn member(self: &Arc<Self>, id: WorkerId) -> Option<Arc<Peer>> {
         let mut directory = lock(&self.directory);
         let (card, peer) = directory.members.get_mut(&id)?;
-        Some(peer.get_or_insert_with(|| Peer::new(self, *card, Distant::new(self, id))).clone())
+        Some(peer.get_or_insert_with(|| Peer::new(self, *card, Stranger::new(self, id))).clone())
     }
 
     /// The peer for a card, which may be ahead of the news or long out of date.
@@ -112,7 +119,7 @@ impl Node {
         drop(directory);
         self.member(card.id).unwrap_or_else(|| {
             let why = lock(&self.directory).cause_of_end(|ended| ended.id == card.id);
-            Peer::ended(self, card, Distant::new(self, card.id), why)
+            Peer::ended(self, card, Stranger::new(self, card.id), why)
         })
     }
 
@@ -150,12 +157,19 @@ impl Node {
         })
     }
 
-    /// Once it is `Ended`, all that the process sent has been read.
+    /// For a key of this host or a [far](Key::far) one. Once it is `Ended`, all that the process
+    /// sent has been read.
     pub fn fate_of(&self, process: Key) -> Fate {
+        let is_it = |card: &Card| match card.host == self.identity.card.host {
+            true => card.key == process,
+            false => {
+                [Some(card.key), None].into_iter().any(|it| Key::far(card.host, it) == process)
+            }
+        };
         let directory = lock(&self.directory);
-        match directory.cards().any(|card| card.key == process) {
+        match directory.cards().any(|card| is_it(&card)) {
             true => Fate::Living,
-            false => Fate::Ended(directory.cause_of_end(|ended| ended.key == process)),
+            false => Fate::Ended(directory.cause_of_end(is_it)),
         }
     }
 

@@ -16,6 +16,7 @@ use ringleader_shm::wait::Vigil;
 use rustix::process::{Signal, getpid, kill_process};
 
 use super::Peer;
+use super::calls::CallId;
 use super::conditions::Room;
 use super::nesting::Admission;
 use super::session::Session;
@@ -292,9 +293,11 @@ impl Session<'_> {
                 self.measure_queue();
             }
             self.return_job(&mut job, 0);
-        } else if header.flags & flag::CANCEL != 0
+        } else if header.flags != 0
             && let Some(port) = self.peer.port.get()
-            && let Some((slot, call)) = port.own_notes().find(|note| note.1 == header.call)
+            && let Some((slot, call)) = port.own_notes().find(|&(_, call)| {
+                call == header.call || header.flags & flag::ANY_ITEM != 0 && CallId(call).is_item()
+            })
         {
             self.peer.node.intake.cancelled[slot].store(call, Relaxed);
         }

@@ -2,8 +2,9 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::task::Waker;
+use std::thread::Thread;
 use std::time::{Duration, Instant};
 
 use ringleader_shm::frame::Frame;
@@ -35,6 +36,8 @@ pub(super) struct Intake {
     /// It has dropped its state, and stays only for its references and channels.
     is_spent: AtomicBool,
     pub has_executor: AtomicBool,
+    /// An executor that serves other nodes too, and so cannot sleep on this one's bells.
+    shared_executor: OnceLock<Thread>,
     /// For each slot, the call that was told to stop.
     pub cancelled: Box<[AtomicU64]>,
 }
@@ -48,6 +51,7 @@ impl Intake {
             is_retiring: false.into(),
             is_spent: false.into(),
             has_executor: false.into(),
+            shared_executor: OnceLock::new(),
             cancelled: (0..NOTE_SLOTS).map(|_| AtomicU64::new(0)).collect(),
         }
     }
@@ -63,6 +67,7 @@ impl Intake {
     pub fn stir(&self) -> impl Iterator<Item = Waker> + use<> {
         // Release: [intake]
         self.changes.fetch_add(1, Release);
+        self.shared_executor.get().into_iter().for_each(Thread::unpark);
         lock(&self.sleepers).drain()
     }
 }
@@ -74,6 +79,7 @@ impl Node {
     }
 
     pub(super) fn need_executor(self: &Arc<Self>) {
+        self.intake.shared_executor.get().into_iter().for_each(Thread::unpark);
         if !self.intake.has_executor.load(Relaxed)
             && self.claim_executor()
             && let Err(error) = (self.hooks.start_executor)(self)
@@ -120,6 +126,38 @@ impl Node {
         let mut next = NextJob::new(self, callers, slot, None, job);
         next.heeds_stop = false;
         self.wait_alone(next, Some(deadline)).is_some()
+    }
+}
+
+#[cfg(feature = "bridge")]
+impl Node {
+    /// Says that the calling thread will run this node's jobs among those of others.
+    pub fn share_executor(&self) {
+        self.intake.shared_executor.get_or_init(std::thread::current);
+    }
+
+    /// Like [`Self::next_work`], but never waits.
+    pub fn poll_work(&self, callers: &mut Callers, job: &mut Frame) -> Option<Work> {
+        NextJob::new(self, callers, 0, None, job).poll(None)
+    }
+
+    /// Until the result is dropped, each job has the service thread unpark the shared executor.
+    pub fn watch_for_jobs(&self) -> impl Drop + use<> {
+        use ringleader_shm::doorbell::{Bell, Sleepers};
+        struct Marks(Peers);
+        impl Marks {
+            fn sleepers(&self) -> impl Iterator<Item = &Sleepers> {
+                self.0.iter().filter_map(|peer| Some(peer.port.get()?.sleepers(Lane::Jobs)))
+            }
+        }
+        impl Drop for Marks {
+            fn drop(&mut self) {
+                self.sleepers().for_each(|it| it.unmark(Bell::SERVICE));
+            }
+        }
+        let marks = Marks(self.peers());
+        marks.sleepers().for_each(|it| it.mark(Bell::SERVICE, 0));
+        marks
     }
 }
 

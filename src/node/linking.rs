@@ -1,40 +1,39 @@
 //! Links between workers, which are made on first use.
 //!
 //! The worker that needs a link makes it and can send at once. The far end's descriptors go through
-//! the leader. If two workers propose at the same time they get two links, and each calls over its
-//! own; a link from a process to itself is two peers as well.
+//! the leader, or through the bridges. If two workers propose at the same time they get two links,
+//! and each calls over its own; a link from a process to itself is two peers as well.
 
-use std::num::NonZeroU32;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Weak};
 use std::task::Waker;
 
 use ringleader_shm::doorbell::{Due, Urgency};
-use ringleader_shm::frame::{Attachment, Header, Payload};
-use ringleader_shm::link::{Link, Port, Proposal};
+use ringleader_shm::frame::{Attachment, Frame, Header, Payload};
+use ringleader_shm::link::{Addressing, Link, Port, Proposal, pop_file};
 use ringleader_shm::lock;
-use ringleader_shm::roster::{Key, Seat};
+
 use ringleader_shm::sys::allow_descriptors;
 
 use super::session::Session;
 use super::{Node, Overseer, Peer, shut_down};
-use crate::protocol::{failure, kind, topic};
-use crate::{Error, Result, WorkerId};
+use crate::protocol::{Card, failure, kind, topic};
+use crate::{Error, ErrorKind, Result, WorkerId};
 
 /// A socket, and a few segments.
 const DESCRIPTORS_PER_LINK: u64 = 8;
 
 /// For a process that this one did not start.
-pub(super) struct Distant(Weak<Node>, WorkerId);
+pub(super) struct Stranger(Weak<Node>, WorkerId);
 
-impl Distant {
+impl Stranger {
     #[allow(clippy::new_ret_no_self)]
     pub fn new(node: &Arc<Node>, id: WorkerId) -> Box<dyn Overseer> {
         Box::new(Self(Arc::downgrade(node), id))
     }
 }
 
-impl Overseer for Distant {
+impl Overseer for Stranger {
     fn can_kill(&self) -> bool {
         self.1 != WorkerId::LEADER
     }
@@ -48,25 +47,17 @@ impl Overseer for Distant {
     }
 }
 
-/// The keys of a proposal travel in the header, so that its seat is freed even if its files are lost.
-fn pack(proposal: &Proposal) -> u64 {
-    u64::from(proposal.seat.key().0.get()) << 32 | u64::from(proposal.proposer_inbox.0.get())
+/// The proposer, and the member that it is for.
+fn ends_of(proposal: &Frame) -> [WorkerId; 2] {
+    let (from, to) = Addressing::ends(&proposal.header);
+    [from, to].map(|id| WorkerId(id.into()))
 }
 
-fn unpack(node: &Node, keys: u64) -> Result<(Seat, Key)> {
-    let key = |word: u64| NonZeroU32::new(word as u32).map(Key).ok_or_else(malformed);
-    Ok((node.endpoint.heap().roster().adopt(key(keys >> 32)?), key(keys)?))
-}
-
-fn malformed() -> Error {
-    Error::invalid("a frame about a link is malformed")
-}
-
-fn pop_file(payload: &mut Payload) -> Result<OwnedFd> {
-    payload.check()?;
-    match payload.pop() {
-        Some(Attachment::File(file)) => Ok(file),
-        _ => Err(malformed()),
+/// A bridge that cannot take a proposal up answers with one that says why.
+fn check(proposal: &Frame) -> Result<()> {
+    match proposal.header.flags {
+        0 => Ok(()),
+        _ => Err(ringleader_shm::Error::from_bytes(proposal.payload.body()).into()),
     }
 }
 
@@ -75,7 +66,10 @@ fn cannot_link(error: Error) -> Error {
 }
 
 impl Session<'_> {
-    pub(super) fn attach(&mut self, (link, port): (Link, Port)) {
+    pub(super) fn attach(&mut self, (mut link, port): (Link, Port)) {
+        if self.peer.is_distant() {
+            link.lead_to(self.peer.card.host, &port);
+        }
         let node = &self.peer.node;
         self.peer.port.get_or_init(|| port);
         self.state.link = Some(link);
@@ -101,18 +95,21 @@ impl Session<'_> {
         }
         node.allow_for_link();
         let connect = || {
-            let (link, proposal) = node.endpoint.propose(peer.card.key)?;
+            let Card { id, host, key, .. } = peer.card;
+            let (link, proposal) = node.endpoint.propose((!peer.is_distant()).then_some(key))?;
             if peer.is_self() {
-                let far = node.endpoint.take_up(proposal, peer.card.key)?;
+                let far = node.endpoint.take_up(proposal, Some(key))?;
                 link.1.learn_bells(node.copy_bells()?)?;
-                Peer::new(node, peer.card, Distant::new(node, peer.id)).lock().attach(far);
+                Peer::new(node, peer.card, Stranger::new(node, peer.id)).lock().attach(far);
                 return Ok(link);
             }
-            let (keys, mut payload) = (pack(&proposal), Payload::default());
-            payload.attach(proposal.files.map(Attachment::File).into());
+            let addressing =
+                Addressing { from: node.id.get() as u32, to: id.get() as u32, host, key };
+            let card = node.own_peer().card.to_words();
+            let (frame, seat) = proposal.into_frame(addressing, bytemuck::cast_slice(&card));
             let leader = node.member(WorkerId::LEADER).ok_or_else(shut_down)?;
-            leader.send_notice(topic::PROPOSAL, peer.id, keys, &payload)?;
-            proposal.seat.hand_over();
+            leader.lock().send(&frame.header, &frame.payload, Urgency::Urgent)?;
+            seat.hand_over();
             Ok(link)
         };
         connect().map(|link| self.attach_late(link)).map_err(cannot_link)
@@ -120,9 +117,9 @@ impl Session<'_> {
 
     pub(super) fn complete_link(&mut self, payload: &mut Payload) {
         let Some(port) = self.peer.port.get() else { return };
-        match pop_file(payload).and_then(|bells| Ok(port.learn_bells(bells)?)) {
+        match pop_file(payload).and_then(|bells| port.learn_bells(bells)) {
             Ok(()) => self.wake_room_waiters(),
-            Err(error) => self.later.then(|peer| peer.node.give_up_link(peer.id, error)),
+            Err(error) => self.later.then(|peer| peer.node.give_up_link(peer.id, error.into())),
         }
     }
 }
@@ -144,7 +141,7 @@ impl Node {
     fn copy_bells(&self) -> Result<OwnedFd> {
         let copy = self.endpoint.bell_file().try_clone_to_owned();
         copy.map_err(|cause| {
-            super::cannot("copy a descriptor", cause).with_kind(crate::ErrorKind::OutOfMemory)
+            super::cannot("copy a descriptor", cause).with_kind(ErrorKind::OutOfMemory)
         })
     }
 
@@ -157,44 +154,52 @@ impl Node {
 
     fn tell_leader(self: &Arc<Self>, topic: u8, about: WorkerId, error: &Error) {
         let leader = self.member(WorkerId::LEADER);
-        leader.map(|it| it.send_notice(topic, about, 0, &failure::encode_short(error)));
+        leader.map(|it| it.send_notice(topic, about, &failure::encode_short(error)));
     }
 
-    /// The leader hands a proposal on.
-    pub(super) fn pass_proposal(
-        self: &Arc<Self>,
-        from: &Peer,
-        to: WorkerId,
-        keys: u64,
-        payload: &Payload,
-    ) {
+    /// The leader hands a proposal on, to a worker or to its bridge.
+    pub(super) fn pass_proposal(self: &Arc<Self>, proposal: &Frame) {
         let pass = || {
-            let (seat, _) = unpack(self, keys)?;
+            check(proposal)?;
+            let seat = Proposal::seat_in(&proposal.header, self.endpoint.heap().roster())?;
             // The proposer hears of an end from the news.
-            if let Some(to) = self.member(to) {
-                to.send_notice(topic::PROPOSAL, from.id, keys, payload)?;
+            if let Some(to) = self.member(ends_of(proposal)[1]) {
+                to.lock().send(&proposal.header, &proposal.payload, Urgency::Urgent)?;
                 seat.hand_over();
             }
             Ok(())
         };
         if let Err(error) = pass() {
-            let why = failure::encode_short(&cannot_link(error));
-            let _ = from.send_notice(topic::SEVERANCE, to, 0, &why);
-            self.member(to).map(|to| to.send_notice(topic::SEVERANCE, from.id, 0, &why));
+            self.announce_severance(ends_of(proposal), &failure::encode_short(&cannot_link(error)));
         }
     }
 
-    pub(super) fn take_up(self: &Arc<Self>, from: WorkerId, keys: u64, mut payload: Payload) {
-        let mut take_up = || {
-            let (seat, proposer_inbox) = unpack(self, keys)?;
-            let Some(route) = self.member(from) else { return Ok(()) };
-            self.allow_for_link();
-            let [bells, socket, rings] = [(); 3].map(|()| pop_file(&mut payload));
-            let proposal = Proposal { files: [rings?, socket?, bells?], proposer_inbox, seat };
-            let link = self.endpoint.take_up(proposal, route.card.key)?;
-            payload.attach(vec![Attachment::File(self.copy_bells()?)]);
+    pub(super) fn announce_severance(self: &Arc<Self>, [a, b]: [WorkerId; 2], why: &Payload) {
+        for (end, other) in [(b, a), (a, b)] {
+            self.member(end).map(|end| end.send_notice(topic::SEVERANCE, other, why));
+        }
+    }
 
-            let second = Peer::new(self, route.card, Distant::new(self, from));
+    pub(super) fn take_up(self: &Arc<Self>, mut frame: Frame) {
+        let [from, _] = ends_of(&frame);
+        let mut take_up = || {
+            check(&frame)?;
+            let seat = Proposal::seat_in(&frame.header, self.endpoint.heap().roster())?;
+            self.allow_for_link();
+            let proposal = Proposal::from_frame(&mut frame, seat)?;
+            // A proposal from another host can be ahead of the news.
+            let card = Card::from_words(
+                bytemuck::try_cast_slice(frame.payload.body()).unwrap_or_default(),
+            )?;
+            let route = self.peer_for(card);
+            if !route.is_alive() {
+                return Ok(());
+            }
+            let link =
+                self.endpoint.take_up(proposal, (!route.is_distant()).then_some(card.key))?;
+            let mut payload = Payload::default();
+            payload.push(Attachment::File(self.copy_bells()?));
+            let second = Peer::new(self, route.card, Stranger::new(self, from));
             let mut session = route.lock();
             if route.port.get().is_some() {
                 drop(session);
@@ -208,6 +213,18 @@ impl Node {
             )
         };
         take_up().unwrap_or_else(|error| self.give_up_link(from, error));
+    }
+
+    /// Closes a link whose other end, on another host, is gone. Later handles get a new one.
+    pub(super) fn drop_link(self: &Arc<Self>, peer: &Peer) {
+        lock(&self.directory).drop_route(peer);
+        if peer.is_alive() {
+            peer.close(Error::new(
+                ErrorKind::WorkerDied,
+                "it has given up its link to this worker",
+            ));
+            self.review_after_death();
+        }
     }
 
     /// The leader tells both ends.

@@ -11,6 +11,7 @@ mod calls;
 mod conditions;
 mod desk;
 mod directory;
+mod distance;
 mod inbound;
 mod intake;
 mod linking;
@@ -45,6 +46,7 @@ pub(crate) use peer::{LastDays, Overseer, Peer, Peers, Watch};
 pub(crate) use posts::{Outlook, Posts, Selection, Standing};
 pub(crate) use questions::{Answer, Question};
 use ringleader_shm::frame::{Frame, Payload};
+use ringleader_shm::heap::Heap;
 use ringleader_shm::link::Endpoint;
 use ringleader_shm::lock;
 use ringleader_shm::wait::WaitPolicy;
@@ -54,6 +56,7 @@ pub(crate) use stopping::Stop;
 pub(crate) use wait::Condition;
 pub(crate) use waiters::{Place, Waiters};
 
+use crate::artifact::Artifacts;
 use crate::protocol::{Card, ClusterId};
 use crate::{Error, ErrorKind, Result, Topology, WorkerId};
 
@@ -98,6 +101,7 @@ pub(crate) struct Identity {
     pub cluster: ClusterId,
     pub card: Card,
     pub topology: Topology,
+    pub artifacts: Artifacts,
 }
 
 /// This process's nodes, for the handles that arrive to find theirs.
@@ -126,8 +130,13 @@ pub(crate) struct Node {
 
 impl Node {
     /// It must be [dissolved](Self::dissolve), unless it lasts as long as the process.
-    pub fn new(identity: Identity, rules: Rules, hooks: Hooks) -> Result<Arc<Self>> {
-        let endpoint = Endpoint::new(crate::heap::get()?.clone())?;
+    pub fn new(
+        heap: Arc<Heap>,
+        identity: Identity,
+        rules: Rules,
+        hooks: Hooks,
+    ) -> Result<Arc<Self>> {
+        let endpoint = Endpoint::new(heap)?;
         endpoint.heap().on_last_handle(objects::report_last_handle);
         let node = Arc::new(Self {
             id: identity.card.id,
@@ -156,7 +165,7 @@ impl Node {
     pub fn of(cluster: ClusterId) -> Result<Arc<Self>> {
         let nodes: smallvec::SmallVec<[_; 4]> =
             lock(&NODES).iter().filter_map(Weak::upgrade).collect();
-        let node = nodes.into_iter().find(|node| node.identity.cluster == cluster);
+        let node = nodes.into_iter().rfind(|node| node.identity.cluster == cluster);
         node.ok_or_else(|| Error::invalid("a handle can be used only in its own cluster"))
     }
 

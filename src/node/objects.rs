@@ -7,11 +7,12 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use ringleader_shm::frame::Payload;
+use ringleader_shm::doorbell::Urgency;
+use ringleader_shm::frame::{Header, Payload};
 use ringleader_shm::lock;
 
 use super::{Effects, Message, Node, Peer, Run};
-use crate::protocol::{Label, ObjectId, topic};
+use crate::protocol::{Label, ObjectId, kind};
 use crate::{Result, WorkerId};
 
 /// After a death, other processes give up what was on its way to them without telling anyone. So
@@ -99,7 +100,23 @@ impl Node {
         lock(&self.objects.table).values().any(|object| object.holds_data())
     }
 
-    pub(super) fn review(&self, id: ObjectId) {
+    /// A token may have only one hold left on this host: its owner's, or else the bridge's.
+    pub(super) fn release(self: &Arc<Self>, label: &[u8]) {
+        let Ok(Label { object, owner, .. }) = Label::parse(label) else { return };
+        if owner.id == self.id {
+            return self.review(object);
+        }
+        if owner.host != self.identity.card.host {
+            return send_release(self.way_to_bridge(), label);
+        }
+        // This is not worth a link.
+        let direct =
+            self.member(owner.id).filter(|peer| peer.port.get().is_some_and(|it| it.is_taken_up()));
+        let leader = || self.member(WorkerId::LEADER).filter(|leader| !leader.is_self());
+        send_release(direct.or_else(leader), label);
+    }
+
+    fn review(&self, id: ObjectId) {
         let mut effects = Effects::default();
         if self.any_object(id).is_some_and(|object| !object.review(&mut effects)) {
             self.remove_object(id);
@@ -108,6 +125,9 @@ impl Node {
     }
 
     pub(super) fn review_after_death(self: &Arc<Self>) {
+        if self.id == WorkerId::LEADER {
+            send_release(self.way_to_bridge(), &[]);
+        }
         let death = self.objects.deaths.fetch_add(1, Relaxed) + 1;
         if !lock(&self.objects.table).is_empty() {
             let node = self.clone();
@@ -132,19 +152,17 @@ impl Node {
     }
 }
 
-/// Has the owner of a token look at its object. Any lock may be held.
+/// Any lock may be held.
 pub(super) fn report_last_handle(label: &[u8]) {
-    let Ok(Label { cluster, object, owner, .. }) = Label::parse(label) else { return };
-    let Ok(node) = Node::of(cluster) else { return };
-    node.clone().soon(move || {
-        if owner.id == node.id {
-            return node.review(object);
-        }
-        // This is not worth a link.
-        let direct =
-            node.member(owner.id).filter(|peer| peer.port.get().is_some_and(|it| it.is_taken_up()));
-        let via =
-            direct.or_else(|| node.member(WorkerId::LEADER).filter(|leader| !leader.is_self()));
-        via.map(|it| it.send_notice(topic::RELEASE, owner.id, object.0, &Payload::default()));
-    });
+    if let Ok(node) = Label::parse(label).and_then(|label| Node::of(label.cluster)) {
+        let label = label.to_vec();
+        node.clone().soon(move || node.release(&label));
+    }
+}
+
+fn send_release(via: Option<Arc<Peer>>, label: &[u8]) {
+    let (header, mut payload) =
+        (Header { kind: kind::RELEASE, ..Header::default() }, Payload::default());
+    payload.set_body(label);
+    via.map(|via| via.lock().send(&header, &payload, Urgency::Urgent));
 }

@@ -10,6 +10,7 @@ use ringleader_shm::frame::Payload;
 use ringleader_shm::link::{Lane, Link, Note, Port};
 
 use super::calls::{CallId, Calls, Ending};
+use super::distance::Distance;
 use super::inbound::Inbound;
 use super::messages::Letter;
 use super::questions::Slot;
@@ -53,6 +54,7 @@ pub(super) struct State {
     pub link: Option<Link>,
     pub calls: Calls,
     pub inbound: Inbound,
+    pub distance: Distance,
     /// Why new calls are refused.
     pub refusal: Option<Error>,
     /// Why it is no longer alive.
@@ -90,6 +92,7 @@ impl Peer {
             link: None,
             calls: Calls::default(),
             inbound: Inbound::default(),
+            distance: Distance::default(),
             refusal: node.check_route(&card).err(),
             end: None,
             kill_reason: None,
@@ -127,7 +130,8 @@ impl Peer {
     ) -> Arc<Self> {
         let peer = Self::new(node, card, overseer);
         peer.is_alive.store(false, Relaxed);
-        let (mut session, why) = (peer.lock(), Some(why.on_worker(card.id)));
+        let (mut session, why) =
+            (peer.lock(), Some(why.on_worker(card.id).with_unknown_outcome(false)));
         (session.state.refusal, session.state.end) = (why.clone(), why);
         drop(session);
         peer
@@ -143,9 +147,15 @@ impl Peer {
         self.id == self.node.id
     }
 
-    /// What it is running for this process, or was when it died.
+    /// What it is running for this process, or was when it died or was last inspected.
     pub fn notes(&self) -> Vec<Note> {
         self.port.get().into_iter().flat_map(Port::peer_notes).collect()
+    }
+
+    /// Whether it is having this process killed.
+    #[cfg(feature = "bridge")]
+    pub fn has_condemned(&self) -> bool {
+        self.port.get().is_some_and(Port::is_condemned)
     }
 
     /// Whether it last waited on the CPU that this thread runs on.
@@ -204,11 +214,12 @@ impl Peer {
         let mut session = self.lock();
         session.pump();
         session.drop_inbound();
+        let is_unknown = death.is_outcome_unknown() || session.is_cut_short();
         let state = &mut *session.state;
         let error = state.kill_reason.take().map_or(death.clone(), |it| it.with_exit_of(&death));
-        let error = error.on_worker(self.id);
+        let error = error.on_worker(self.id).with_unknown_outcome(is_unknown);
         if state.refusal.as_ref().is_none_or(|refusal| refusal.kind() != ErrorKind::Closed) {
-            state.refusal = Some(error.clone());
+            state.refusal = Some(error.clone().with_unknown_outcome(false));
         }
         state.end = Some(error.clone());
         // If it is gone already, replies were lost with it, and any job may have run.
@@ -221,7 +232,7 @@ impl Peer {
         for &call in &unanswered {
             session.finish(
                 call,
-                match running.contains(&call) || link.is_none() {
+                match running.contains(&call) || link.is_none() || is_unknown {
                     true => Ending::Finished(Err(error.clone())),
                     false => Ending::Returned(error.clone()),
                 },

@@ -145,7 +145,11 @@ impl Session<'_> {
                 self.later.then(|peer| peer.overseer.retire());
             }
             kind::NUDGE => {}
-            kind::NOTICE => self.receive_notice(*header, std::mem::take(payload)),
+            kind::NOTICE | kind::PROPOSAL | kind::RELEASE => {
+                self.receive_notice(*header, std::mem::take(payload))
+            }
+            kind::FINDINGS => self.receive_findings(header),
+            kind::ENDED => self.receive_end(header),
             kind::LINKED => self.complete_link(payload),
             other => self.break_off(&format_args!("a frame has the unknown kind {other}")),
         }

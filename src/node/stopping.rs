@@ -4,6 +4,7 @@
 //! the task is told, and when the grace ends with the call still noted as running, the worker is
 //! killed. A worker that answers nothing and runs nothing is paused, and is left alone.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ringleader_shm::doorbell::Urgency;
@@ -48,6 +49,14 @@ impl Stop {
     }
 }
 
+/// A call whose grace has ended.
+#[derive(Clone, Copy)]
+pub(super) struct Sentence {
+    pub call: CallId,
+    why: Stop,
+    task: &'static str,
+}
+
 impl Peer {
     pub fn cancel(&self, call: CallId) {
         let mut session = self.lock();
@@ -56,7 +65,10 @@ impl Peer {
     }
 
     /// Cancels what the peer is running for this process, and returns how many jobs that is.
-    pub fn interrupt(&self) -> usize {
+    pub fn interrupt(self: &Arc<Self>) -> usize {
+        if self.is_distant() && self.load() > 0 {
+            self.wait_until_delivered();
+        }
         let mut session = self.lock();
         let running = self.notes();
         session.pump();
@@ -68,9 +80,14 @@ impl Peer {
         self.lock().revoke(call, flag::CANCEL);
     }
 
+    /// The same for whichever item of a pipeline it is running.
+    pub fn cancel_any_item(&self) {
+        self.lock().revoke(CallId(0), flag::ANY_ITEM);
+    }
+
     /// Kills the peer if it is still running what it has noted as `call`.
-    pub fn kill_if_running(&self, call: CallId, why: Stop, task: &str) {
-        self.lock().kill_if_running(call, why, task);
+    pub fn kill_if_running(&self, call: CallId, why: Stop, task: &'static str) {
+        self.lock().end_grace(Sentence { call, why, task });
     }
 
     /// Asks for jobs back. Each is returned unless it has started.
@@ -112,14 +129,15 @@ impl Session<'_> {
             self.peer.node.schedule(time, move || {
                 let Some(peer) = peer.upgrade() else { return };
                 let mut session = peer.lock();
-                if session.state.time_check.fired(time) {
-                    session.check_times();
+                if session.state.time_check.fired(time) && session.check_times() {
+                    session.refresh_notes();
                 }
             });
         }
     }
 
-    fn check_times(&mut self) {
+    /// Returns whether any call is left to look at again.
+    pub(super) fn check_times(&mut self) -> bool {
         let now = Instant::now();
         let notes = self.peer.notes();
         self.pump();
@@ -128,9 +146,7 @@ impl Session<'_> {
             let note = notes.iter().find(|note| note.call == id.0);
             next = next.into_iter().chain(self.check(id, note, now).map(|time| (time, id))).min();
         }
-        if let Some((time, id)) = next {
-            self.check_time_of(id, time);
-        }
+        next.map(|(time, id)| self.check_time_of(id, time)).is_some()
     }
 
     /// Acts if the call's time is up; else returns when to look again.
@@ -141,7 +157,7 @@ impl Session<'_> {
                 return grace_end;
             }
             let task = call.task.name();
-            self.end_grace(id, why, task);
+            self.end_grace(Sentence { call: id, why, task });
             return None;
         }
         let options = call.options.as_deref()?;
@@ -161,21 +177,26 @@ impl Session<'_> {
         None
     }
 
-    fn kill_if_running(&mut self, id: CallId, why: Stop, task: &str) -> bool {
+    fn end_grace(&mut self, sentence: Sentence) {
+        self.state.calls.timed.remove(&sentence.call);
+        if self.peer.is_distant() {
+            self.inspect(Some(sentence));
+            return;
+        }
         let is_condemned = self.peer.overseer.can_kill()
-            && self.peer.port.get().is_some_and(|port| port.condemn(id.0));
+            && self.peer.port.get().is_some_and(|port| port.condemn(sentence.call.0));
+        self.carry_out(sentence, is_condemned);
+    }
+
+    pub(super) fn carry_out(
+        &mut self,
+        Sentence { call: id, why, task }: Sentence,
+        is_condemned: bool,
+    ) {
         if is_condemned {
             let reason =
                 format!("the worker was killed because `{task}` {}", why.error().message());
-            self.kill(Error::new(ErrorKind::WorkerDied, reason));
-        }
-        is_condemned
-    }
-
-    fn end_grace(&mut self, id: CallId, why: Stop, task: &str) {
-        self.state.calls.timed.remove(&id);
-        if self.kill_if_running(id, why, task) {
-            return;
+            return self.kill(Error::new(ErrorKind::WorkerDied, reason));
         }
         self.pump();
         let is_running = self.peer.notes().iter().any(|note| note.call == id.0);

@@ -10,7 +10,7 @@ use super::journal::Journal;
 use super::layout::Layout;
 use crate::node::{CallId, Node, Outcome, Peer, Receiver, Refusal, Standing, Stop, shut_down};
 use crate::protocol::ObjectId;
-use crate::stage::{Parcel, run_stage};
+use crate::stage::run_stage;
 use crate::{Error, ErrorKind, Result, WorkerId};
 
 /// How often a stage with a short timeout is looked at.
@@ -77,9 +77,10 @@ impl Crew {
         let Some(Hand { peer, stage, stopping, .. }) = self.0.remove(&worker) else { return };
         let (plan, death) = (&layout.stages[stage], peer.end().unwrap_or_else(shut_down));
         journal.progress[stage].deaths += 1;
-        for note in
-            peer.notes().iter().filter(|note| Parcel::is_note(note.call)).map(|it| CallId(it.call))
-        {
+        if death.is_outcome_unknown() {
+            return journal.fail_all_due(layout, (stage, worker), &death.in_task(plan.task.name()));
+        }
+        for note in peer.notes().iter().map(|it| CallId(it.call)).filter(|it| it.is_item()) {
             let timeout = plan.timeout.filter(|_| stopping.is_some_and(|it| it.0 == note));
             let error =
                 timeout.map_or(death.clone(), |it| Stop::Timeout(it).error_after_kill(&death));
@@ -93,10 +94,13 @@ impl Crew {
         let check = |hand: &mut Hand| {
             let (task, timeout) =
                 (layout.stages[hand.stage].task, layout.stages[hand.stage].timeout?);
-            let next_item = now.checked_add(timeout.max(SHORTEST_CHECK));
+            // What is known of a distant worker is as old as the look before this one.
+            let interval = if hand.peer.is_distant() { timeout / 4 } else { timeout };
+            let next_item = now.checked_add(interval.max(SHORTEST_CHECK));
+            hand.peer.refresh_notes();
             let notes = hand.peer.notes();
             let Some(note) =
-                notes.iter().find(|note| Parcel::is_note(note.call) && note.started > 0)
+                notes.iter().find(|note| CallId(note.call).is_item() && note.started > 0)
             else {
                 return next_item;
             };
@@ -122,9 +126,6 @@ impl Crew {
 
     /// Tells the tasks that are running to stop.
     pub fn cancel_items(&self) {
-        for Hand { peer, .. } in self.0.values() {
-            let notes = peer.notes().into_iter().filter(|note| Parcel::is_note(note.call));
-            notes.for_each(|note| peer.cancel_noted(CallId(note.call)));
-        }
+        self.0.values().for_each(|hand| hand.peer.cancel_any_item());
     }
 }

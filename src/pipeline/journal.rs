@@ -82,6 +82,29 @@ impl Journal {
         self.enter(layout, step + 1, parcel);
     }
 
+    /// `worker` is out of reach, so it may have begun whatever it had all of and was due to work on.
+    pub fn fail_all_due(
+        &mut self,
+        layout: &Layout,
+        (stage, worker): (usize, WorkerId),
+        error: &Error,
+    ) {
+        let step = layout.stages[stage].step;
+        let (mode, mut units) = (layout.modes[step], BTreeMap::new());
+        let parcels = self.entries.values().map(|entry| &entry.parcel);
+        for parcel in parcels.filter(|parcel| parcel.target == worker) {
+            let parts = if mode.joins() { parcel.position.siblings() } else { 1 };
+            units.entry(mode.turn_of(&parcel.position)).or_insert((parcel.note(), parts)).1 -= 1;
+        }
+        for (turn, (note, missing)) in units {
+            if missing == 0
+                && (!layout.works_in_order(stage) || turn.begins(&self.progress[stage].next))
+            {
+                self.fail(layout, worker, note, error);
+            }
+        }
+    }
+
     /// `worker` has died while it worked on `note`. One error takes the place of what it has not
     /// sent on, in parcels that have no target yet.
     pub fn fail(&mut self, layout: &Layout, worker: WorkerId, note: CallId, error: &Error) {

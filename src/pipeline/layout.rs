@@ -21,6 +21,7 @@ pub(super) struct StagePlan {
     workers: usize,
     bound: usize,
     cpus: Vec<usize>,
+    hosts: Vec<String>,
     init_jobs: Arc<[Request]>,
 }
 
@@ -33,7 +34,7 @@ pub(super) struct Layout {
 
 impl StagePlan {
     fn new(step: usize, settings: Settings) -> Result<Self> {
-        let Settings { task, workers, bound, cpus, timeout, init_jobs } = settings;
+        let Settings { task, workers, bound, cpus, hosts, timeout, init_jobs } = settings;
         let refuse = |why: String| Err(Error::invalid(why).in_task(task.name()));
         if workers == 0 {
             return refuse("a stage needs a worker".into());
@@ -42,7 +43,7 @@ impl StagePlan {
             return refuse(format!("a stage's `bound` must be from 1 to {MAX_BOUND}, not {bound}"));
         }
         let init_jobs = init_jobs.into_iter().collect::<Result<_>>()?;
-        Ok(Self { step, task, timeout, posts: Vec::new(), workers, bound, cpus, init_jobs })
+        Ok(Self { step, task, timeout, posts: Vec::new(), workers, bound, cpus, hosts, init_jobs })
     }
 }
 
@@ -72,13 +73,16 @@ impl Layout {
         supervisor.check_room(
             self.stages.iter().fold(0, |sum, stage| stage.workers.saturating_add(sum)),
         )?;
-        let roles = self.stages.iter().flat_map(|stage| {
-            (0..stage.workers).map(|nth| Role {
-                cpu: nth.checked_rem(stage.cpus.len()).map(|at| stage.cpus[at]),
-                init_jobs: stage.init_jobs.clone(),
+        let posts = self.stages.iter().flat_map(|stage| {
+            (0..stage.workers).map(|nth| {
+                let host = nth.checked_rem(stage.hosts.len()).map(|at| stage.hosts[at].as_str());
+                let cpu = nth.checked_rem(stage.cpus.len()).map(|at| stage.cpus[at]);
+                let site = supervisor.site(host).map_err(|it| it.in_task(stage.task.name()))?;
+                Ok((site, Some(Role { cpu, init_jobs: stage.init_jobs.clone() })))
             })
         });
-        let mut posts = supervisor.add_roles(roles.collect())?.into_iter().map(|it| it.0.card.post);
+        let workers = supervisor.add_posts(posts.collect::<Result<_>>()?)?;
+        let mut posts = workers.into_iter().map(|it| it.0.card.post);
         self.stages
             .iter_mut()
             .for_each(|stage| stage.posts = posts.by_ref().take(stage.workers).collect());
@@ -123,6 +127,10 @@ impl Layout {
         }
     }
 
+    pub fn works_in_order(&self, stage: usize) -> bool {
+        self.is_ordered && self.stages[stage].workers == 1
+    }
+
     /// `next` is the position after the last that the stage has finished.
     pub fn assignment(&self, pipeline: ObjectId, stage: usize, next: &Position) -> Assignment {
         let StagePlan { step, task, timeout, workers, bound, .. } = self.stages[stage];
@@ -133,7 +141,7 @@ impl Layout {
             mode: self.modes[step],
             shape: self.shape_into(step + 1),
             timeout,
-            first: (self.is_ordered && workers == 1).then(|| next.clone()),
+            first: self.works_in_order(stage).then(|| next.clone()),
             // Among several workers, the receipts also tell who is least busy.
             receipt_lot: if workers == 1 { (bound / upstream.len() / 2).max(1) as u64 } else { 1 },
             upstream,

@@ -22,8 +22,8 @@ pub(crate) struct Card {
     /// How many members were announced before it. Whoever has heard of more, and does not know
     /// this one, knows that it has ended.
     pub serial: u64,
-    /// The leader's is zero.
-    pub host: u64,
+    /// The leader's is zero. A host that is connected again has a new one.
+    pub host: u32,
     pub pid: u32,
     pub key: Key,
 }
@@ -35,7 +35,7 @@ impl Card {
 
     pub fn to_words(self) -> [u64; 5] {
         let process = u64::from(self.pid) << 32 | u64::from(self.key.0.get());
-        [self.id.get(), self.post.0.get(), self.serial, self.host, process]
+        [self.id.get(), self.post.0.get(), self.serial, self.host.into(), process]
     }
 
     pub fn from_words(words: &[u64]) -> Result<Self> {
@@ -43,6 +43,6 @@ impl Card {
         let &[id, post, serial, host, process] = words else { return Err(malformed()) };
         let key = Key(NonZeroU32::new(process as u32).ok_or_else(malformed)?);
         let (id, post) = (WorkerId(id), Post(WorkerId(post)));
-        Ok(Self { id, post, serial, host, pid: (process >> 32) as u32, key })
+        Ok(Self { id, post, serial, host: host as u32, pid: (process >> 32) as u32, key })
     }
 }

@@ -41,6 +41,7 @@ pub(crate) struct Report {
     worker: Option<u64>,
     /// If a process ended with it: the status that `waitpid` gave, and the tail of its stderr.
     exit: Option<(Option<i32>, String)>,
+    is_outcome_unknown: bool,
 }
 
 impl Report {
@@ -53,6 +54,7 @@ impl Report {
             backtrace: error.backtrace().map(str::to_owned),
             task: error.task().and_then(named).map(|(&id, _)| id),
             worker: error.worker().map(WorkerId::get),
+            is_outcome_unknown: error.is_outcome_unknown(),
             exit: error
                 .stderr()
                 .map(|it| (error.exit_status().map(ExitStatus::into_raw), it.into())),
@@ -75,8 +77,10 @@ impl Report {
     pub fn into_error(mut self) -> Error {
         self.causes.truncate(MAX_CAUSES);
         let kind = KINDS.get(usize::from(self.kind)).copied().unwrap_or(ErrorKind::Invalid);
-        let mut error =
-            Error::new(kind, self.message).with_causes(self.causes).with_backtrace(self.backtrace);
+        let mut error = Error::new(kind, self.message)
+            .with_causes(self.causes)
+            .with_backtrace(self.backtrace)
+            .with_unknown_outcome(self.is_outcome_unknown);
         if let Some(task) = self.task.and_then(|id| registry::all().get(&id)) {
             error = error.in_task(task.name());
         }

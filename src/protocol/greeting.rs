@@ -1,4 +1,5 @@
 //! The first packet each way: a line that every version can read, then `name=value` lines.
+//! A bridge appends lines of its own, and the last of each name counts.
 
 use std::collections::BTreeMap;
 use std::fmt::{Display, Write};
@@ -9,9 +10,6 @@ use crate::log::printable;
 use crate::{Error, ErrorKind, Result};
 
 const OPENING: &str = "ringleader protocol ";
-
-/// Tells a worker where its socket is, as `descriptor:inode`.
-pub(crate) const SOCKET_VARIABLE: &str = "RINGLEADER_SOCKET";
 
 #[derive(Debug, Default, Clone)]
 pub(crate) struct Greeting(BTreeMap<String, String>);

@@ -1,6 +1,7 @@
 //! What is written on the token of a reference, or of one side of a channel.
 
 use ringleader_shm::frame::{Attachment, Payload};
+use ringleader_shm::heap::Home;
 
 use super::{Card, ClusterId};
 use crate::{Error, Result};
@@ -33,13 +34,21 @@ pub(crate) struct Label {
 impl Label {
     pub fn to_bytes(self) -> Vec<u8> {
         let rest = [self.object.0, self.role as u64, self.capacity as u64];
-        let words = [&self.cluster[..], &rest, &self.owner.to_words(), &self.maker.to_words()];
+        let home = Home { host: self.owner.host, member: self.owner.id.get() as u32 };
+        let words = [
+            &[home.word()],
+            &self.cluster[..],
+            &rest,
+            &self.owner.to_words(),
+            &self.maker.to_words(),
+        ];
         bytemuck::cast_slice(&words.concat()).to_vec()
     }
 
     pub fn parse(bytes: &[u8]) -> Result<Self> {
         let malformed = || Error::invalid("a handle is malformed");
-        let words: [u64; 15] = bytemuck::try_pod_read_unaligned(bytes).map_err(|_| malformed())?;
+        let [_home, words @ ..]: [u64; 16] =
+            bytemuck::try_pod_read_unaligned(bytes).map_err(|_| malformed())?;
         let roles = [Role::Result, Role::Slot, Role::Sender, Role::Receiver];
         Ok(Self {
             cluster: [words[0], words[1]],

@@ -14,6 +14,8 @@ pub(crate) const VERSION: u32 = 1;
 
 /// The values of a header's `kind`.
 pub(crate) mod kind {
+    pub use ringleader_shm::link::kind::{ENDED, FINDINGS, INSPECT, LINKED, PROPOSAL, RELEASE};
+
     /// Runs a task.
     pub const JOB: u8 = 1;
     /// Ends the worker, after the jobs before it.
@@ -42,8 +44,6 @@ pub(crate) mod kind {
     pub const NUDGE: u8 = 13;
     /// Concerns members and links, with a [topic](super::topic) in its `flags`.
     pub const NOTICE: u8 = 14;
-    /// The first frame from the end that took up a link. It brings that end's bells.
-    pub const LINKED: u8 = 15;
 }
 
 /// What a notice is about. On the way to the leader its `task` is the member that it is for, and
@@ -51,14 +51,10 @@ pub(crate) mod kind {
 pub(crate) mod topic {
     /// Changes of the membership.
     pub const NEWS: u8 = 1;
-    /// The far end of a new link.
-    pub const PROPOSAL: u8 = 2;
     /// The links between the two cannot be used, and why.
-    pub const SEVERANCE: u8 = 3;
+    pub const SEVERANCE: u8 = 2;
     /// Asks the leader to kill that member, and says why.
-    pub const KILL: u8 = 4;
-    /// The object in the header's `call` may have lost its last handle.
-    pub const RELEASE: u8 = 5;
+    pub const KILL: u8 = 3;
 }
 
 /// What a message or a question wants of an object.
@@ -142,6 +138,8 @@ pub(crate) mod flag {
     pub const KEPT: u8 = 64;
     /// On a revocation: if the job has started, tell it to stop.
     pub const CANCEL: u8 = 1;
+    /// On a revocation: tell whichever item of a pipeline is running to stop.
+    pub const ANY_ITEM: u8 = 2;
     /// On a returned job: the worker is retiring, and wants no more.
     pub const RETIRED: u8 = 1;
 }

@@ -3,6 +3,8 @@
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
 
+use ringleader_shm::frame::Payload;
+use ringleader_shm::heap::HostSet;
 use ringleader_shm::lock;
 
 use super::logic::Scheduler;
@@ -169,10 +171,11 @@ impl Dispatcher {
         // It would run above the task that submits it, which may hold the channel's other end.
         let is_end = |label: Label| matches!(label.role, Role::Sender | Role::Receiver);
         let shuns = Label::all_in(&request.payload).any(is_end).then_some(self.node.id);
-        let terms = (options.is_some() || shuns.is_some()).then(|| {
+        let near = hosts_with_data(&request.payload, self.node.identity.card.host);
+        let terms = (options.is_some() || shuns.is_some() || near.is_some()).then(|| {
             let (retry, deadline) =
                 options.map(|it| (it.retry.clone(), it.deadline)).unwrap_or_default();
-            Box::new(Terms { retry, deadline, shuns })
+            Box::new(Terms { retry, deadline, shuns, near })
         });
         self.update(|scheduler, board| {
             if board.sink.is_none() {
@@ -211,6 +214,23 @@ impl Dispatcher {
             contents
         });
     }
+}
+
+/// The owners of a job's references, or else the hosts that have its largest block, if that is
+/// large enough to matter.
+#[inline]
+fn hosts_with_data(payload: &Payload, here: u32) -> Option<HostSet> {
+    const LARGE: usize = 64 << 10;
+    if payload.is_plain() {
+        return None;
+    }
+    let references =
+        Label::all_in(payload).filter(|it| matches!(it.role, Role::Result | Role::Slot));
+    let owners = references.fold(None, |hosts: Option<HostSet>, it| {
+        Some(hosts.unwrap_or_default().with(it.owner.host))
+    });
+    let largest = payload.shared_bytes().max_by_key(|it| it.len()).filter(|it| it.len() >= LARGE);
+    owners.or(largest.map(|bytes| bytes.hosts().with(here)))
 }
 
 impl Sink for Dispatcher {

@@ -6,6 +6,7 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
+use ringleader_shm::heap::HostSet;
 use slab::Slab;
 
 use super::member::{Member, Placed};
@@ -273,7 +274,10 @@ impl<J> Scheduler<J> {
             let entry = &self.jobs[key.index()];
             let shuns = entry.terms.as_ref().and_then(|terms| terms.shuns);
             let shuns = shuns.filter(|&shunned| self.workers().any(|worker| worker == shunned));
-            let Some(at) = self.choose(entry.failed_on.or(shuns), world) else { return false };
+            let near = entry.terms.as_ref().and_then(|terms| terms.near);
+            let Some(at) = self.choose(entry.failed_on.or(shuns), near, world) else {
+                return false;
+            };
             let member = &mut self.members[at];
             let worker = member.id;
             match world.send(worker, key, &entry.job) {
@@ -295,16 +299,23 @@ impl<J> Scheduler<J> {
         }
     }
 
-    /// The least loaded worker that has room. A retry goes to another one even if that is full.
+    /// The least loaded worker that has room, where being far from the job's data counts for more
+    /// than one job. A retry goes to another one even if that is full.
     #[inline]
-    fn choose(&self, failed_on: Option<WorkerId>, world: &impl World<J>) -> Option<usize> {
+    fn choose(
+        &self,
+        failed_on: Option<WorkerId>,
+        near: Option<HostSet>,
+        world: &impl World<J>,
+    ) -> Option<usize> {
         let (mut chosen, mut least) = (None, usize::MAX);
         for (at, member) in self.members.iter().enumerate() {
             if member.room() > 0 || member.accepts && failed_on.is_some() {
                 let load = if Some(member.id) == failed_on {
                     usize::MAX - 1
                 } else {
-                    world.load(member.id)
+                    let is_far = near.is_some_and(|near| !near.contains(world.host(member.id)));
+                    2 * world.load(member.id) + 3 * usize::from(is_far)
                 };
                 if load < least {
                     (chosen, least) = (Some(at), load);

@@ -126,6 +126,10 @@ impl World<Ticket> for Switchboard {
         self.peer(worker).load()
     }
 
+    fn host(&self, worker: WorkerId) -> u32 {
+        self.peer(worker).card.host
+    }
+
     #[inline]
     fn send(&mut self, worker: WorkerId, key: JobKey, job: &Ticket) -> Result<CallId, Refusal> {
         let flags = if let Address::Log = job.address {

@@ -48,6 +48,10 @@ impl World<usize> for Fake {
         self.queues.get(&worker).map_or(0, VecDeque::len)
     }
 
+    fn host(&self, worker: WorkerId) -> u32 {
+        worker.get() as u32 % 2
+    }
+
     fn send(&mut self, worker: WorkerId, key: JobKey, &job: &usize) -> Result<CallId, Refusal> {
         assert!(self.jobs[job].ends.is_empty(), "job {job} is sent after its end");
         assert!(
@@ -142,7 +146,8 @@ impl Run {
                     Retry { left: retries, pause, longest_pause: pause * 2, predicate: None };
                 let deadline = deadline_ms.map(|ms| world.now + Duration::from_millis(ms));
                 world.jobs.push(History { retries, ..History::default() });
-                let terms = Some(Box::new(Terms { retry, deadline, shuns: None }));
+                let near = (retries == 1).then(|| ringleader_shm::heap::HostSet::default().with(0));
+                let terms = Some(Box::new(Terms { retry, deadline, shuns: None, near }));
                 self.keys.push(scheduler.submit(self.keys.len(), terms, world));
             }
             Step::Cancel { job, even_if_running } => {

@@ -2,6 +2,8 @@
 
 use std::time::Instant;
 
+use ringleader_shm::heap::HostSet;
+
 use crate::WorkerId;
 use crate::node::{CallId, Outcome, Refusal};
 use crate::task::Retry;
@@ -23,6 +25,7 @@ pub(super) trait World<J> {
     fn now(&self) -> Instant;
     /// How many jobs the worker has from this process, through any pool or none.
     fn load(&self, worker: WorkerId) -> usize;
+    fn host(&self, worker: WorkerId) -> u32;
     /// If it succeeds, `Scheduler::completed` will follow once.
     fn send(&mut self, worker: WorkerId, key: JobKey, job: &J) -> Result<CallId, Refusal>;
     fn revoke(&mut self, worker: WorkerId, call: CallId);
@@ -38,4 +41,6 @@ pub(super) struct Terms {
     pub deadline: Option<Instant>,
     /// A worker that it goes to only if there is no other.
     pub shuns: Option<WorkerId>,
+    /// The hosts that have its data.
+    pub near: Option<HostSet>,
 }

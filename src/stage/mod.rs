@@ -45,6 +45,7 @@ pub(crate) struct Settings {
     pub workers: usize,
     pub bound: usize,
     pub cpus: Vec<usize>,
+    pub hosts: Vec<String>,
     pub timeout: Option<Duration>,
     pub init_jobs: Vec<Result<Request>>,
 }
@@ -56,6 +57,7 @@ impl<I, O> Stage<I, O> {
             workers: 1,
             bound: 8,
             cpus: Vec::new(),
+            hosts: Vec::new(),
             timeout: None,
             init_jobs: Vec::new(),
         };
@@ -86,6 +88,14 @@ impl<I, O> Stage<I, O> {
     /// Pins each of its workers to one of `cpus`, in turn.
     pub fn pin(mut self, cpus: impl IntoIterator<Item = usize>) -> Self {
         self.settings.cpus = cpus.into_iter().collect();
+        self
+    }
+
+    /// Starts each of its workers on one of `hosts`, in turn. These are the names of
+    /// [`Cluster::hosts`](crate::Cluster::hosts), and `"local"`. By default they go where
+    /// [`Cluster::add_workers`](crate::Cluster::add_workers) would put them.
+    pub fn on(mut self, hosts: impl IntoIterator<Item: Into<String>>) -> Self {
+        self.settings.hosts = hosts.into_iter().map(Into::into).collect();
         self
     }
 

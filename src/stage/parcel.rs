@@ -179,10 +179,6 @@ impl Parcel {
         )
     }
 
-    pub fn is_note(call: u64) -> bool {
-        call >> 62 == 1
-    }
-
     /// Sends it. If that fails it goes as an error instead, which `explain` makes of the cause.
     pub fn send(
         &mut self,

@@ -308,8 +308,12 @@ impl Runner<'_> {
         let urgency = if next.is_some() { Urgency::Silent } else { Urgency::Prompt };
         let record = self.message(verb::RECORD, time);
         parcel.send(&self.leader, record, urgency, |it| self.cannot_send(it))?;
-        self.leader.wait_until_sent();
-        let Some(next) = next else { return Ok(()) };
+        let Some(next) = next else {
+            self.leader.wait_until_sent();
+            return Ok(());
+        };
+        // The next stage may change the item's buffers, and its record must not overtake this one.
+        self.leader.wait_until_delivered();
         parcel
             .send(&next, self.message(verb::PARCEL, 0), Urgency::Prompt, |it| self.cannot_send(it))
     }

@@ -1,19 +1,18 @@
 //! A running worker process, and the thread that notices its end.
 
 use std::io;
-use std::os::fd::AsFd;
+
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
 use std::thread::JoinHandle;
 
 use ringleader_shm::lock;
 use ringleader_shm::roster::Seat;
-use ringleader_shm::sys::Process;
 
 use super::poller::Poller;
-use crate::launch::{Launched, Pipes};
+use crate::launch::{End, Launched, Life, Pipes, Site};
 use crate::node::{LastDays, Node, Overseer, Peer};
-use crate::protocol::{Card, Post};
+use crate::protocol::Card;
 use crate::{Error, ErrorKind};
 
 pub(super) struct Child {
@@ -21,7 +20,8 @@ pub(super) struct Child {
     pub pipes: Arc<Pipes>,
     /// Whether users have been told of it.
     pub has_joined: AtomicBool,
-    process: Process,
+    pub site: Arc<dyn Site>,
+    process: Box<dyn Life>,
     seat: Mutex<Option<Seat>>,
 }
 
@@ -48,17 +48,18 @@ impl Child {
     pub fn new(
         node: &Arc<Node>,
         launched: Launched,
-        (post, serial): (Post, u64),
+        (site, serial): (Arc<dyn Site>, u64),
         on_retirement: impl Fn() + Send + Sync + 'static,
     ) -> Arc<Self> {
-        let Launched { id, process, pipes, seat, link } = launched;
-        let card = Card { id, post, serial, host: 0, pid: process.pid(), key: seat.key() };
+        let Launched { card, process, pipes, seat, link } = launched;
+        let card = Card { serial, ..card };
         Arc::new_cyclic(|child| {
             let overseer = Box::new(ChildOverseer { child: child.clone(), on_retirement });
             Self {
                 peer: node.add_linked(card, link, overseer),
                 pipes: Arc::new(pipes),
                 has_joined: AtomicBool::new(false),
+                site,
                 process,
                 seat: Mutex::new(Some(seat)),
             }
@@ -72,11 +73,30 @@ impl Child {
     /// Ends the process's group, reaps it, and fails the calls that it leaves.
     pub fn bury(&self) -> LastDays {
         self.process.kill();
-        let status = self.process.reap();
+        let end = self.process.reap();
         // Only now can it no longer write to what it held.
-        lock(&self.seat).take();
-        let how = status.map_or("status unknown".to_owned(), |status| status.to_string());
-        let death = Error::new(ErrorKind::WorkerDied, format!("the worker died ({how})"));
+        lock(&self.seat)
+            .take()
+            .filter(|_| matches!(end, End::Left))
+            .into_iter()
+            .for_each(Seat::hand_over);
+        let died =
+            |how: &str| Error::new(ErrorKind::WorkerDied, format!("the worker died ({how})"));
+        let (death, status) = match end {
+            End::Exited(Some(status)) => (died(&status.to_string()), Some(status)),
+            End::Exited(None) => (died("status unknown"), None),
+            End::Gone(why) => (
+                why.on_host(self.site.name())
+                    .with_kind(ErrorKind::WorkerDied)
+                    .with_unknown_outcome(true),
+                None,
+            ),
+            End::Left => (
+                Error::new(ErrorKind::WorkerDied, "the shared worker has left the cluster")
+                    .with_unknown_outcome(true),
+                None,
+            ),
+        };
         self.peer.close(death.with_exit(status, self.pipes.finish()))
     }
 }

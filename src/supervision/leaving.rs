@@ -42,6 +42,7 @@ impl Supervisor {
         for post in posts {
             state.keeper.abolish(*post);
             state.roles.remove(post);
+            state.site_of.remove(post);
         }
         self.publish(&state, Vec::new());
         let peers = state.children.values().map(|child| &child.peer);

@@ -1,9 +1,8 @@
 //! Runs jobs in the leader, for a cluster with no workers. They take the same path as ever, over a
 //! link from this process to itself, so that what is debugged is what will run.
 
-use std::time::Instant;
-
 use super::Supervisor;
+use super::recruiting::Newcomer;
 use crate::Result;
 use crate::executor::Executor;
 use crate::node::News;
@@ -20,8 +19,9 @@ impl Supervisor {
         self.node.claim_executor();
         Executor::start(&self.node, self.plan.init_jobs.len(), on_end)?;
         self.state().has_local_executor = true;
-        let deadline = Instant::now().checked_add(self.plan.startup_timeout);
-        let state = self.prepare(&[(self.node.own_peer(), None)], deadline)?;
+        let leader =
+            Newcomer { peer: self.node.own_peer(), threads: self.node.rules.threads, role: None };
+        let state = self.prepare(&[leader], self.patience().deadline)?;
         self.publish(&state, vec![News::LeaderWorks]);
         Ok(())
     }

@@ -8,9 +8,12 @@ mod local;
 mod output;
 mod poller;
 mod recruiting;
+mod sites;
 mod supervisor;
 
 pub(crate) use output::Destination;
 pub use output::OutputLine;
+#[cfg(feature = "bridge")]
+pub(crate) use sites::reach_all;
 pub use supervisor::Membership;
 pub(crate) use supervisor::{Lodger, Plan, Role, Supervisor};

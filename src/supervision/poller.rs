@@ -3,36 +3,14 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Mutex;
 
 use ringleader_shm::lock;
-use rustix::event::{EventfdFlags, epoll, eventfd};
+use ringleader_shm::sys::Flag;
+use rustix::event::epoll;
 
 const NUDGE: u64 = u64::MAX;
-
-/// A descriptor that can be made readable.
-pub(super) struct Flag(OwnedFd);
-
-impl Flag {
-    pub fn new() -> io::Result<Self> {
-        Ok(Self(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?))
-    }
-
-    pub fn raise(&self) {
-        let _ = rustix::io::write(&self.0, &1_u64.to_ne_bytes());
-    }
-
-    fn lower(&self) {
-        let _ = rustix::io::read(&self.0, &mut [0; 8]);
-    }
-}
-
-impl AsFd for Flag {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
-    }
-}
 
 pub(super) struct Poller<T> {
     epoll: OwnedFd,

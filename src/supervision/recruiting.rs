@@ -1,14 +1,14 @@
 //! Brings workers up: launches them, prepares them, and lets them join.
 
-use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, MutexGuard};
 use std::time::{Duration, Instant};
 
 use super::child::Child;
 use super::keeper::Order;
+use super::sites::reach_all;
 use super::supervisor::{Membership, Role, State, Supervisor};
-use crate::launch::{Launched, WorkerSettings, launch};
+use crate::launch::{Launched, Site, WorkerSettings, launch};
 use crate::node::{Peer, Selection, cannot, shut_down};
 use crate::pool::Broadcast;
 use crate::protocol::{Post, flag};
@@ -20,14 +20,22 @@ const MAX_WORKERS: usize = 4096;
 
 /// A post to fill.
 enum Opening {
-    New(Option<Arc<Role>>),
+    New(Arc<dyn Site>, Option<Arc<Role>>),
     Vacant(Post),
 }
 
 struct Hire {
     id: WorkerId,
     post: Post,
+    site: Arc<dyn Site>,
     role: Option<Arc<Role>>,
+}
+
+/// A process that has yet to be prepared.
+pub(super) struct Newcomer<'a> {
+    pub peer: Arc<Peer>,
+    pub threads: usize,
+    pub role: Option<&'a Role>,
 }
 
 #[crate::task(name = "ringleader::link_to_elders")]
@@ -36,15 +44,15 @@ fn link_to_elders(context: &Context) -> Result<()> {
 }
 
 impl Supervisor {
-    /// Starts `count` workers in new posts: all of them, or none.
-    pub fn add_workers(&self, count: usize) -> Result<Vec<Worker>> {
+    /// Starts `count` workers in new posts, on the host of this name or in turn: all, or none.
+    pub fn add_workers(&self, host: Option<&str>, count: usize) -> Result<Vec<Worker>> {
         self.check_room(count)?;
-        self.recruit((0..count).map(|_| Opening::New(None)))
+        self.add_posts((0..count).map(|_| Ok((self.site(host)?, None))).collect::<Result<_>>()?)
     }
 
-    /// Like [`Self::add_workers`], with one for each role.
-    pub fn add_roles(&self, roles: Vec<Role>) -> Result<Vec<Worker>> {
-        self.recruit(roles.into_iter().map(|role| Opening::New(Some(Arc::new(role)))))
+    /// Like [`Self::add_workers`], with one for each site and role.
+    pub fn add_posts(&self, posts: Vec<(Arc<dyn Site>, Option<Role>)>) -> Result<Vec<Worker>> {
+        self.recruit(posts.into_iter().map(|(site, role)| Opening::New(site, role.map(Arc::new))))
     }
 
     pub fn check_room(&self, count: usize) -> Result<()> {
@@ -87,11 +95,16 @@ impl Supervisor {
             return Err(shut_down());
         }
         let hire = |(id, opening)| match opening {
-            Opening::New(role) => Ok(Hire { id, post: Post(id), role }),
-            Opening::Vacant(post) if state.keeper.has(post) => {
-                Ok(Hire { id, post, role: state.roles.get(&post).cloned() })
+            Opening::New(site, role) => Ok(Hire { id, post: Post(id), site, role }),
+            Opening::Vacant(post) => {
+                let site = state.site_of.get(&post).filter(|_| state.keeper.has(post));
+                Ok(Hire {
+                    id,
+                    post,
+                    site: site.ok_or_else(abolished)?.clone(),
+                    role: state.roles.get(&post).cloned(),
+                })
             }
-            Opening::Vacant(_) => Err(abolished()),
         };
         let hires =
             (state.next_id..).map(WorkerId).zip(openings).map(hire).collect::<Result<Vec<_>>>()?;
@@ -110,37 +123,41 @@ impl Supervisor {
     }
 
     fn bring_up(&self, hires: &[Hire], children: &mut Vec<Arc<Child>>) -> Result<()> {
-        let plan = &self.plan;
-        let deadline = Instant::now().checked_add(plan.startup_timeout);
-        let settings: Vec<_> = hires.iter().map(|hire| self.settings_for(hire)).collect();
-        let program = (&plan.command, plan.agreement);
-        let launched =
-            launch(&self.node, program, &settings, plan.startup_timeout, self.abort.as_fd())?;
+        let (patience, sites) =
+            (self.patience(), hires.iter().map(|it| it.site.clone()).collect::<Vec<_>>());
+        let venues = hires.iter().zip(reach_all(&sites, patience));
+        let workers = venues
+            .map(|(hire, venue)| Ok((self.settings_for(hire), venue?)))
+            .collect::<Result<Vec<_>>>()?;
+        let launched = launch(&self.node, &workers, self.plan.startup_timeout, patience)?;
         self.adopt(launched, hires, children)?;
 
-        let peers: Vec<_> = children
-            .iter()
-            .zip(hires)
-            .map(|(it, hire)| (it.peer.clone(), hire.role.as_deref()))
+        let peers: Vec<_> = (children.iter().zip(hires).zip(&workers))
+            .map(|((child, hire), (settings, _))| Newcomer {
+                peer: child.peer.clone(),
+                threads: settings.rules.threads,
+                role: hire.role.as_deref(),
+            })
             .collect();
-        let mut state = self.prepare(&peers, deadline)?;
-        if let Some((dead, _)) = peers.iter().find(|(peer, _)| !peer.is_alive()) {
+        let mut state = self.prepare(&peers, patience.deadline)?;
+        if let Some(dead) = peers.iter().map(|it| &it.peer).find(|peer| !peer.is_alive()) {
             return Err(dead.refusal().during("it did not stay up").with_kind(ErrorKind::Launch));
         }
-        for (child, Hire { id, post, role }) in children.iter().zip(hires) {
+        for (child, Hire { id, post, site, role }) in children.iter().zip(hires) {
             // Replacements are recruited one at a time.
             if !state.keeper.joined(*post, *id, Instant::now()) {
                 return Err(abolished());
             }
             state.roles.extend(role.clone().map(|role| (*post, role)));
+            state.site_of.insert(*post, site.clone());
             child.has_joined.store(true, Relaxed);
         }
         self.publish(&state, Vec::new());
-        peers.into_iter().for_each(|(peer, _)| state.announce(&Membership::Joined(Worker(peer))));
+        peers.into_iter().for_each(|it| state.announce(&Membership::Joined(Worker(it.peer))));
         Ok(())
     }
 
-    fn settings_for(&self, &Hire { id, post, ref role }: &Hire) -> WorkerSettings {
+    fn settings_for(&self, &Hire { id, post, ref site, ref role }: &Hire) -> WorkerSettings {
         let cpus = &self.plan.cpus;
         let nth = (post.0.get() - WorkerId::LEADER.get() - 1) as usize;
         let mut settings = WorkerSettings {
@@ -151,8 +168,8 @@ impl Supervisor {
             init_jobs: self.plan.init_jobs.len(),
             ..self.plan.settings.clone()
         };
-        if let Some(role) = role {
-            (settings.cpu, settings.rules.threads) = (role.cpu, 1);
+        if role.is_some() || site.is_shared() {
+            (settings.cpu, settings.rules.threads) = (role.as_ref().and_then(|it| it.cpu), 1);
             (settings.recycle_after, settings.recycle_above) = (None, None);
         }
         settings
@@ -170,9 +187,10 @@ impl Supervisor {
         for ((launched, hire), serial) in
             launched.into_iter().zip(hires).zip(self.node.next_serial()..)
         {
-            let (id, me) = (launched.id, self.me.clone());
+            let (id, me) = (launched.card.id, self.me.clone());
             let on_retirement = move || me.upgrade().into_iter().for_each(|it| it.retired(id));
-            let child = Child::new(&self.node, launched, (hire.post, serial), on_retirement);
+            let child =
+                Child::new(&self.node, launched, (hire.site.clone(), serial), on_retirement);
             state.children.insert(id, child.clone());
             children.push(child);
         }
@@ -195,19 +213,18 @@ impl Supervisor {
     /// replay can be added before they join.
     pub(super) fn prepare(
         &self,
-        workers: &[(Arc<Peer>, Option<&Role>)],
+        workers: &[Newcomer<'_>],
         deadline: Option<Instant>,
     ) -> Result<MutexGuard<'_, State>> {
         let is_eager = self.plan.settings.topology == Topology::AllToAllEager;
         let linking = is_eager.then(|| link_to_elders::job().into_request()).transpose()?;
-        let first_jobs = workers.iter().flat_map(|(peer, role)| {
-            let threads = if role.is_some() { 1 } else { self.node.rules.threads };
-            let on_each_thread = (0..threads).flat_map(|_| &self.plan.init_jobs);
+        let first_jobs = workers.iter().flat_map(|Newcomer { peer, threads, role }| {
+            let on_each_thread = (0..*threads).flat_map(|_| &self.plan.init_jobs);
             let of_role = role.iter().flat_map(|role| role.init_jobs.iter());
             on_each_thread.chain(&linking).chain(of_role).map(move |request| (peer, request))
         });
         run_all(first_jobs, deadline)?;
-        let peers = workers.iter().map(|(peer, _)| peer);
+        let peers = workers.iter().map(|it| &it.peer);
         let mut next_replay = 0;
         loop {
             let state = self.state();

@@ -6,14 +6,16 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, Weak, mpsc};
 use std::time::{Duration, Instant};
 
 use ringleader_shm::lock;
+use ringleader_shm::sys::Flag;
 
 use super::child::{Child, Monitor};
 use super::keeper::Keeper;
 use super::output::{Destination, Relay};
-use super::poller::Flag;
-use crate::launch::{Command, WorkerSettings};
+
+use crate::artifact::Artifacts;
+use crate::launch::{Command, Site, WorkerSettings};
 use crate::node::{Identity, News, Node, Selection, cannot, shut_down};
-use crate::protocol::identity::Agreement;
+
 use crate::protocol::{Card, Post};
 use crate::wiring::HOOKS;
 
@@ -34,8 +36,11 @@ pub enum Membership {
 
 /// How a cluster's workers are started and ended.
 pub(crate) struct Plan {
-    pub command: Command,
-    pub agreement: Agreement,
+    pub command: Arc<Command>,
+    pub artifacts: Artifacts,
+    pub local: Arc<dyn Site>,
+    /// Whether workers that are given no host go to this one, also when there are others.
+    pub prefers_local: bool,
     pub settings: WorkerSettings,
     pub cpus: Vec<usize>,
     pub init_jobs: Vec<Request>,
@@ -81,6 +86,11 @@ pub(super) struct State {
     /// Whether the executor of a cluster that was started with no workers is running.
     pub has_local_executor: bool,
     pub roles: BTreeMap<Post, Arc<Role>>,
+    /// The other hosts.
+    pub sites: Vec<Arc<dyn Site>>,
+    /// How many workers have been dealt out among those.
+    pub dealt: usize,
+    pub site_of: BTreeMap<Post, Arc<dyn Site>>,
     pub lodgers: Vec<Weak<dyn Lodger>>,
     /// Jobs that every new worker runs, by a serial number.
     pub replays: BTreeMap<u64, Arc<Request>>,
@@ -113,12 +123,14 @@ impl State {
 impl Supervisor {
     /// Starts the threads, but no worker. It must be [shut down](Self::shut_down).
     pub fn start(plan: Plan, output: Destination) -> Result<Arc<Self>> {
+        let heap = crate::heap::get()?;
         let identity = Identity {
             cluster: [0, 1].map(|half| RandomState::new().hash_one(half)),
-            card: Card::of_leader(std::process::id(), crate::heap::get()?.key()),
+            card: Card::of_leader(std::process::id(), heap.key()),
+            artifacts: plan.artifacts.clone(),
             topology: plan.settings.topology.clone(),
         };
-        let node = Node::new(identity, plan.settings.rules, HOOKS)?;
+        let node = Node::new(heap, identity, plan.settings.rules, HOOKS)?;
         let failed = |cause| cannot("set up the cluster", cause);
         let (monitor, abort) = (Monitor::new().map_err(failed)?, Flag::new().map_err(failed)?);
         let output = Relay::start(output).map_err(failed)?;
@@ -134,6 +146,9 @@ impl Supervisor {
             is_closing: false,
             has_local_executor: false,
             roles: BTreeMap::new(),
+            sites: Vec::new(),
+            dealt: 0,
+            site_of: BTreeMap::new(),
             lodgers: Vec::new(),
             replays: BTreeMap::new(),
             next_replay: 0,
@@ -227,6 +242,9 @@ impl Supervisor {
             && (exited_well || last_days.error.kind() == ErrorKind::Closed);
         let order = state.keeper.died(id, &last_days, Instant::now());
         state.children.remove(&id);
+        if !state.keeper.has(child.peer.card.post) {
+            state.site_of.remove(&child.peer.card.post);
+        }
         let left =
             Error::new(ErrorKind::Closed, "the worker has left").with_exit_of(&last_days.error);
         let why = if has_left { left.on_worker(id) } else { last_days.error.clone() };

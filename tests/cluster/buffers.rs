@@ -45,15 +45,11 @@ fn chunks_are_changed_in_place_on_several_workers_and_joined() {
 }
 
 #[test]
-fn only_neighbouring_parts_can_be_joined() {
+fn parts_that_are_not_neighbours_are_joined_by_copying() {
     watchdog();
-    let new = || BufferMut::<u8>::zeroed(256).unwrap();
-    fails(
-        BufferMut::join(new().into_chunks(100).into_iter().rev()),
-        ErrorKind::Invalid,
-        &["part 1"],
-    );
-    fails(BufferMut::join([new(), new()]), ErrorKind::Invalid, &["part 1"]);
+    let new = || BufferMut::<u8>::from_slice(&[1, 2, 3, 4, 5]).unwrap();
+    assert_eq!(*BufferMut::join(new().into_chunks(2).into_iter().rev()).unwrap(), [5, 3, 4, 1, 2]);
+    assert_eq!(*BufferMut::join([new(), new()]).unwrap(), [1, 2, 3, 4, 5, 1, 2, 3, 4, 5]);
     fails(BufferMut::<u8>::join([]), ErrorKind::Invalid, &["no parts"]);
     assert!(
         BufferMut::join(BufferMut::<u8>::zeroed(0).unwrap().into_chunks(4)).unwrap().is_empty()

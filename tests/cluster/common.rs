@@ -20,9 +20,14 @@ pub const NEVER: Duration = Duration::from_secs(3600);
 pub const BRIEF: Duration = Duration::from_millis(20);
 
 /// Arms the watchdog too. The graces never end, unless a test is about them.
-pub fn builder(workers: usize) -> ClusterBuilder {
+pub fn local(workers: usize) -> ClusterBuilder {
     watchdog();
     Cluster::builder().workers(workers).silence_output().cancel_grace(NEVER)
+}
+
+/// Like [`local`], with the workers wherever this executable tests them.
+pub fn builder(workers: usize) -> ClusterBuilder {
+    crate::place(local(0), workers)
 }
 
 pub fn start(workers: usize) -> Cluster {
@@ -213,7 +218,7 @@ pub fn links_of(pid: u32) -> usize {
 }
 
 pub fn all_workers<const N: usize>(builder: ClusterBuilder) -> (Cluster, [Worker; N]) {
-    let cluster = builder.workers(N).start().unwrap();
+    let cluster = builder.start().unwrap();
     let workers = cluster.workers().try_into().unwrap();
     (cluster, workers)
 }

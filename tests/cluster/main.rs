@@ -52,3 +52,7 @@ mod pooled {
 }
 
 ringleader::init_tests!();
+
+fn place(builder: ringleader::ClusterBuilder, workers: usize) -> ringleader::ClusterBuilder {
+    builder.workers(workers)
+}

@@ -181,6 +181,37 @@ impl Payload {
         self.extra.as_mut()?.attachments.pop()
     }
 
+    /// The body, if it is in the shared heap.
+    pub fn block(&self) -> Option<&Bytes> {
+        self.place().ok()
+    }
+
+    /// The body and the attachments that are immutable bytes in the shared heap.
+    pub fn shared_bytes(&self) -> impl Iterator<Item = &Bytes> {
+        let attached = self.attachments().iter().filter_map(|attachment| match attachment {
+            Attachment::Shared(bytes) => Some(bytes),
+            _ => None,
+        });
+        self.block().into_iter().chain(attached)
+    }
+
+    /// How many bytes of the shared heap it holds, less the immutable ones that do not `count`.
+    pub(crate) fn weight(&self, counts: impl Fn(&Bytes) -> bool) -> usize {
+        let exclusive = self.attachments().iter().map(|attachment| match attachment {
+            Attachment::Exclusive(bytes) => bytes.len(),
+            _ => 0,
+        });
+        self.shared_bytes().filter(|it| counts(it)).map(|it| it.len()).chain(exclusive).sum()
+    }
+
+    /// Empties it, and gives it a copy of `body`, which has at most [`INLINE_LIMIT`] bytes.
+    #[inline]
+    pub fn set_body(&mut self, body: &[u8]) {
+        assert!(body.len() <= INLINE_LIMIT);
+        self.rewind();
+        bytemuck::cast_slice_mut(self.grow_to(body.len()))[..body.len()].copy_from_slice(body);
+    }
+
     /// Whether it can be delivered only once.
     pub fn is_exclusive(&self) -> bool {
         self.attachments().iter().any(|it| matches!(it, Attachment::Exclusive(_)))
@@ -320,11 +351,13 @@ impl Payload {
         *body = LongBody::Private(long);
     }
 
-    pub(crate) fn set_block(&mut self, bytes: Bytes) {
+    /// Makes `bytes` the body.
+    pub fn set_block(&mut self, bytes: Bytes) {
         self.set_long(LongBody::Block(bytes));
     }
 
-    pub(crate) fn set_lost(&mut self, error: Error) {
+    /// Empties it, and makes [`Self::check`] fail.
+    pub fn set_lost(&mut self, error: Error) {
         self.clear();
         self.set_long(LongBody::Lost(error));
     }

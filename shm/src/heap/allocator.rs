@@ -139,6 +139,7 @@ impl Allocator {
     /// This process has no more use for the block.
     pub fn free(&mut self, lot: Lot) {
         self.lent_bytes += lot.extent.len;
+        self.segments[lot.extent.segment as usize].segment.ledger.disown(lot.card);
         if self.is_held(lot) { self.lent.push_back(lot) } else { self.take_back(lot) }
     }
 

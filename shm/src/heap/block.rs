@@ -1,6 +1,7 @@
 //! This process's claim on one block. Dropping it gives the claim up.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 
 use super::allocator::Lot;
 use super::janitor::Janitor;
@@ -16,6 +17,8 @@ pub fn too_many_holders() -> Error {
 
 pub struct Block {
     pub segment: Arc<Segment>,
+    /// The other hosts that this process has sent it to.
+    pub(super) hosts: AtomicU64,
     claim: Claim,
 }
 
@@ -36,18 +39,22 @@ pub struct Inbox {
 
 impl Block {
     pub(super) fn made(heap: Arc<Heap>, segment: Arc<Segment>, lot: Lot) -> Self {
-        Self { segment, claim: Claim::Made(heap, lot) }
+        Self { segment, hosts: 0.into(), claim: Claim::Made(heap, lot) }
     }
 
     pub fn received(inbox: Arc<Inbox>, segment: Arc<Segment>, hold: Hold) -> Self {
-        Self { segment, claim: Claim::Received(inbox, hold) }
+        Self { segment, hosts: 0.into(), claim: Claim::Received(inbox, hold) }
     }
 
     /// A new hold of this process on the same block.
     pub(super) fn trace(&self, heap: &Arc<Heap>) -> Result<Self> {
         let hold =
             self.segment.ledger.grant_traced(self.card(), heap.key).ok_or_else(too_many_holders)?;
-        Ok(Self { segment: self.segment.clone(), claim: Claim::Traced(heap.clone(), hold) })
+        Ok(Self {
+            segment: self.segment.clone(),
+            hosts: 0.into(),
+            claim: Claim::Traced(heap.clone(), hold),
+        })
     }
 
     pub fn card(&self) -> Card {

@@ -1,7 +1,7 @@
 //! Counts, in shared memory, who holds each block of a segment.
 //!
-//! A block has a *card* of one cache line: a version, its place, and six *cells*. A cell counts the
-//! holds of one holder on one card. A block with more holders uses cells in a spill area.
+//! A block has a *card* of one cache line: a version, its place, its issue and five *cells*. A cell
+//! counts the holds of one holder on one card. A block with more holders uses cells in a spill area.
 //!
 //! Only a process that holds a block can give a hold on it. It raises the receiver's count, then
 //! the version, and may then release its own hold. A scan could read the receiver's cell before
@@ -27,7 +27,9 @@ const CARDS_ISSUED: usize = 0;
 const VERSION: usize = 0;
 /// In a card: the block's start and length, in granules.
 const PLACE: usize = 1;
-const FIRST_CELL: usize = 2;
+/// In a card: twice the number of blocks that it has stood for, plus one while the maker holds it.
+const ISSUE: usize = 2;
+const FIRST_CELL: usize = 3;
 
 /// A cell is a holder (32 bits), a card (20), this flag and a count (11).
 const TRACED: u64 = 1 << 11;
@@ -98,10 +100,28 @@ impl Ledger {
         let at = Self::start_of(card);
         self.take_traces(card, drop);
         self.words[at + VERSION].store(0, Relaxed);
+        self.words[at + ISSUE].store((self.issue_of(card).0 + 1) << 1 | 1, Relaxed);
         self.words[at + PLACE].store(u64::from(start) << 32 | u64::from(len), Relaxed);
         if self.words[CARDS_ISSUED].load(Relaxed) <= card.0.into() {
             self.words[CARDS_ISSUED].store(u64::from(card.0) + 1, Relaxed);
         }
+    }
+
+    /// The maker notes that it has let go of the block.
+    pub fn disown(&self, card: Card) {
+        self.words[Self::start_of(card) + ISSUE].store(self.issue_of(card).0 << 1, Relaxed);
+    }
+
+    /// Which of the blocks on `card` the present one is, and whether its maker still holds it.
+    pub fn issue_of(&self, card: Card) -> (u64, bool) {
+        let word = self.words[Self::start_of(card) + ISSUE].load(Relaxed);
+        (word >> 1, word & 1 != 0)
+    }
+
+    /// Whether its holders are named by the keys of `roster`.
+    #[inline]
+    pub fn follows(&self, roster: &Roster) -> bool {
+        self.roster.is(roster)
     }
 
     /// The start and length that were issued on `card`.

@@ -7,6 +7,7 @@
 mod allocator;
 mod block;
 mod bytes;
+mod copies;
 mod extents;
 mod imports;
 mod janitor;
@@ -21,10 +22,11 @@ use allocator::{Allocator, Lot};
 pub(crate) use block::{Block, Inbox, too_many_holders};
 pub(crate) use bytes::Span;
 pub use bytes::{Bytes, BytesMut};
+pub use copies::{BlockName, HostSet, Imprint};
 use imports::Imports;
 use janitor::{Janitor, NEGLIGIBLE};
 pub(crate) use segment::{Segment, SegmentId};
-pub use token::Token;
+pub use token::{Home, Token};
 
 use crate::roster::{Key, Roster, SEATS, Seat};
 use crate::sync::{Atomics, lock};

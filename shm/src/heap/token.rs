@@ -17,6 +17,28 @@ use crate::{Error, Result};
 /// The longest label.
 const MAX_LABEL: usize = 256;
 
+/// The member that owns what a token stands for. Every label begins with it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Home {
+    /// Its host.
+    pub host: u32,
+    /// Its id.
+    pub member: u32,
+}
+
+impl Home {
+    /// The first word of a label.
+    pub fn word(self) -> u64 {
+        u64::from(self.host) << 32 | u64::from(self.member)
+    }
+
+    /// The other way round.
+    pub fn of(label: &[u8]) -> Self {
+        let word = label.first_chunk().copied().map_or(0, u64::from_le_bytes);
+        Self { host: (word >> 32) as u32, member: word as u32 }
+    }
+}
+
 /// One hold of this process. Its clones share that hold.
 #[derive(Clone)]
 pub struct Token(Arc<Holding>);
@@ -86,6 +108,11 @@ impl Token {
     /// Whether no other hold is left, here, elsewhere or in flight.
     pub fn is_alone(&self) -> bool {
         self.0.farewell.segment.ledger.has_one_hold(self.0.farewell.card)
+    }
+
+    /// Makes it look as if `holder`, a [far](Key::far) key, had died holding it here.
+    pub fn add_dead_holder(&self, holder: Key) {
+        self.0.farewell.segment.ledger.grant_traced(self.0.farewell.card, holder);
     }
 
     /// The processes that have died holding it since anyone last asked.

@@ -83,6 +83,14 @@ impl Courier {
         &self.inbox.heap
     }
 
+    pub fn socket(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+
+    pub fn is_peer_seated(&self) -> bool {
+        self.heap().roster().is_alive(self.peer_inbox)
+    }
+
     pub fn grant_attachment(&mut self, attachment: &Attachment) -> Result<(Descriptor, Grant)> {
         match attachment {
             Attachment::Shared(bytes) => self.grant_bytes(bytes),
@@ -108,7 +116,8 @@ impl Courier {
 
     fn grant(&mut self, span: &Span, kind: u64) -> Result<(Descriptor, Grant)> {
         self.grant_in_place(span, kind).or_else(|_| {
-            // Its segment's descriptor is closed or cannot be sent, or its ledger is full.
+            // Its segment's descriptor is closed or cannot be sent, its ledger is full, or it is
+            // another cluster's.
             let copy = self.heap().copy(span.as_slice())?;
             self.grant_in_place(copy.span(), kind)
         })
@@ -116,6 +125,9 @@ impl Courier {
 
     fn grant_in_place(&mut self, span: &Span, mut kind: u64) -> Result<(Descriptor, Grant)> {
         let segment = &span.block.segment;
+        if !segment.ledger.follows(self.heap().roster()) {
+            return Err(Error::malformed("a handle can be used only in its own cluster"));
+        }
         if segment.id.maker != self.peer && !self.known.contains(&segment.id) {
             self.introduce(segment)?;
             kind |= INTRODUCED;

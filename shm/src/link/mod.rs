@@ -1,15 +1,25 @@
 //! Frames between two processes: two rings each way, and a socket for descriptors.
 
 mod courier;
+pub mod kind;
 mod outlet;
 mod port;
+mod proposal;
+mod relay;
 mod setup;
+mod tally;
 mod wire;
 
+use std::os::fd::{AsFd, BorrowedFd};
+
 use courier::{Courier, Grant};
-use outlet::Outlet;
+use outlet::{Outlet, Postage};
+use port::Leave;
 pub use port::{NOTE_SLOTS, Note, Port};
-pub use setup::{Endpoint, HalfLink, Introduction, Proposal};
+pub use proposal::{Addressing, Proposal, pop_file};
+pub use relay::{Finding, RelayEnd, Relayed};
+pub use setup::{Endpoint, HalfLink, Introduction};
+use tally::{HEAVY, Tally};
 use wire::Manifest;
 
 use crate::doorbell::{Bell, Due, Urgency};
@@ -26,15 +36,38 @@ pub enum Lane {
     Express,
 }
 
+impl Lane {
+    /// Both, by their numbers.
+    pub const BOTH: [Self; 2] = [Self::Jobs, Self::Express];
+}
+
 /// One end of a link. No method blocks; the bells that become due are rung through its [`Port`].
 pub struct Link {
     outlets: [Outlet; 2],
     inlets: [Consumer; 2],
+    /// The host that the peer, a bridge, relays to. It is dropped before the socket is closed.
+    far: Option<(u32, Leave)>,
     courier: Courier,
     due: Due,
 }
 
+/// The socket. It hangs up when the other end of the link is gone.
+impl AsFd for Link {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.courier.socket()
+    }
+}
+
 impl Link {
+    /// Says, before the first frame, that the peer is a bridge that relays to `host`.
+    pub fn lead_to(&mut self, host: u32, port: &Port) {
+        self.far = Some((host, port.leave()));
+        self.outlets
+            .iter_mut()
+            .zip(Tally::toward_bridge())
+            .for_each(|(it, tally)| it.keep_tally(tally));
+    }
+
     /// Sends a frame. If the ring is full, the frame waits in private memory for [`Self::flush`].
     ///
     /// The payload's exclusive attachments become the peer's. The caller must drop them, or keep
@@ -101,23 +134,35 @@ impl Link {
         payload: &Payload,
         urgency: Urgency,
     ) -> Result<()> {
+        let weight = self.far.as_ref().map_or(0, |far| weigh(payload, far.0));
+        self.post(lane, header, payload, Postage { urgency, weight })
+    }
+
+    #[inline(always)]
+    fn post(
+        &mut self,
+        lane: Lane,
+        header: &Header,
+        payload: &Payload,
+        postage: Postage,
+    ) -> Result<()> {
         let (inline, inline_len) = match payload.place() {
             Ok(_) => (&[][..], 0),
             Err(words) => (words, payload.body().len()),
         };
         let mut head = wire::head(header, inline_len);
         let outlet = &mut self.outlets[lane as usize];
-        if payload.is_plain() && outlet.try_send([&head, inline], urgency, &mut self.due) {
+        if payload.is_plain() && outlet.try_send([&head, &[], inline], postage, &mut self.due) {
             return Ok(());
         }
         let mut manifest = Manifest::new(payload, &mut self.courier)?;
         manifest.describe_in(&mut head);
         let grants = std::mem::take(&mut manifest.grants);
         let parts = [&head, manifest.words(), inline];
-        if outlet.try_send(parts, urgency, &mut self.due) {
+        if outlet.try_send(parts, postage, &mut self.due) {
             grants.into_iter().for_each(Grant::delivered);
         } else {
-            outlet.queue(parts, grants, urgency, &mut self.due);
+            outlet.queue(parts, grants, postage, &mut self.due);
         }
         Ok(())
     }
@@ -199,6 +244,9 @@ impl Link {
             #[inline(always)]
             |record| wire::read(record, payload, &mut self.courier),
         );
+        if self.far.is_some() && (payload.weight(|_| true) >= HEAVY || payload.check().is_err()) {
+            inlet.report();
+        }
         if inlet.take_room_made() {
             self.due.add(Bell::SERVICE);
         }
@@ -207,6 +255,11 @@ impl Link {
             Some(header) => Ok(header),
             None => Ok(None),
         }
+    }
+
+    /// Whether the peer's end still has its seat in the roster.
+    pub fn is_peer_seated(&self) -> bool {
+        self.courier.is_peer_seated()
     }
 
     /// Says that more frames are probably waiting in `lane`.
@@ -232,4 +285,14 @@ impl Link {
     pub fn take_due(&mut self) -> Due {
         std::mem::take(&mut self.due)
     }
+}
+
+/// The bytes that must be copied to `host` for a frame, if it is heavy.
+fn weigh(payload: &Payload, host: u32) -> usize {
+    if payload.is_plain() {
+        return 0;
+    }
+    let weight = payload.weight(|bytes| !bytes.hosts().contains(host));
+    payload.shared_bytes().for_each(|bytes| bytes.note_sent_to(host));
+    if weight >= HEAVY { weight } else { 0 }
 }

@@ -5,26 +5,47 @@ use std::collections::VecDeque;
 use smallvec::SmallVec;
 
 use super::courier::Grant;
+use super::tally::Tally;
 use crate::doorbell::{Bell, Due, Ringer, Urgency};
 use crate::ring::{LINE, Producer};
+
+/// How a record is sent.
+#[derive(Clone, Copy)]
+pub struct Postage {
+    pub urgency: Urgency,
+    /// What it adds to the outlet's [`Tally`].
+    pub weight: usize,
+}
 
 struct Parcel {
     words: Vec<u64>,
     grants: SmallVec<[Grant; 2]>,
-    urgency: Urgency,
+    postage: Postage,
 }
 
 pub struct Outlet {
     producer: Producer,
     ringer: Ringer,
     backlog: VecDeque<Parcel>,
+    /// Only on a link to or from a bridge.
+    tally: Option<Box<Tally>>,
     /// Whether the peer's service thread can drain this lane when it is full.
     is_drainable: bool,
 }
 
 impl Outlet {
     pub fn new(producer: Producer, ringer: Ringer, is_drainable: bool) -> Self {
-        Self { producer, ringer, backlog: VecDeque::new(), is_drainable }
+        Self { producer, ringer, backlog: VecDeque::new(), tally: None, is_drainable }
+    }
+
+    pub fn keep_tally(&mut self, tally: Tally) {
+        self.tally = Some(Box::new(tally));
+        self.want_room(false);
+    }
+
+    /// The weight of the records that the peer has reported as read since the last call.
+    pub fn settle_tally(&mut self) -> usize {
+        self.tally.as_mut().map_or(0, |tally| tally.settle(self.producer.freed()))
     }
 
     #[inline]
@@ -32,19 +53,27 @@ impl Outlet {
         !self.backlog.is_empty()
     }
 
-    /// Publishes a record now, if there is room and nothing is waiting before it.
     #[inline(always)]
-    pub fn try_send<const N: usize>(
-        &mut self,
-        parts: [&[u64]; N],
-        urgency: Urgency,
-        due: &mut Due,
-    ) -> bool {
-        let sent = !self.has_backlog() && self.producer.try_push(parts);
-        self.ring_if(sent, urgency, due)
+    fn is_plain(&self) -> bool {
+        !self.has_backlog() && self.tally.is_none()
     }
 
-    /// Like [`Self::try_send`], for the first `len` of `words`.
+    /// Publishes a record now, if there is room and nothing is waiting before it.
+    #[inline(always)]
+    pub fn try_send(&mut self, parts: [&[u64]; 3], postage: Postage, due: &mut Due) -> bool {
+        !self.has_backlog() && self.publish(parts, postage, due)
+    }
+
+    #[inline(always)]
+    fn publish(&mut self, parts: [&[u64]; 3], postage: Postage, due: &mut Due) -> bool {
+        let urgency = match &mut self.tally {
+            None => self.producer.try_push(parts).then_some(postage.urgency),
+            Some(tally) => tally.try_push(&mut self.producer, parts, postage),
+        };
+        urgency.is_some_and(|urgency| self.ring_if(true, urgency, due))
+    }
+
+    /// Like [`Self::try_send`], for the first `len` of `words`. It fails where a tally is kept.
     #[inline(always)]
     pub fn try_send_line(
         &mut self,
@@ -53,7 +82,7 @@ impl Outlet {
         urgency: Urgency,
         due: &mut Due,
     ) -> bool {
-        let sent = !self.has_backlog() && self.producer.try_push_line(words, len);
+        let sent = self.is_plain() && self.producer.try_push_line(words, len);
         self.ring_if(sent, urgency, due)
     }
 
@@ -66,7 +95,7 @@ impl Outlet {
         urgency: Urgency,
         due: &mut Due,
     ) -> bool {
-        let sent = !self.has_backlog() && self.producer.try_push_pair(word, len);
+        let sent = self.is_plain() && self.producer.try_push_pair(word, len);
         self.ring_if(sent, urgency, due)
     }
 
@@ -85,18 +114,22 @@ impl Outlet {
         }
     }
 
+    fn want_room(&mut self, wanted: bool) {
+        self.producer.want_room(wanted || self.tally.as_ref().is_some_and(|it| it.is_of_bridge()));
+    }
+
     #[cold]
     pub fn queue(
         &mut self,
         parts: [&[u64]; 3],
         grants: SmallVec<[Grant; 2]>,
-        urgency: Urgency,
+        postage: Postage,
         due: &mut Due,
     ) {
         let is_first = !self.has_backlog();
-        self.backlog.push_back(Parcel { words: parts.concat(), grants, urgency });
+        self.backlog.push_back(Parcel { words: parts.concat(), grants, postage });
         if is_first {
-            self.producer.want_room(true);
+            self.want_room(true);
             self.publish_backlog(true, due);
         }
     }
@@ -111,16 +144,16 @@ impl Outlet {
     }
 
     fn publish_backlog(&mut self, mut must_tell_if_full: bool, due: &mut Due) {
-        while self.backlog.front().is_some_and(|next| self.producer.try_push([&next.words])) {
-            let Some(parcel) = self.backlog.pop_front() else { break };
-            parcel.grants.into_iter().for_each(Grant::delivered);
-            if let Some(bell) = self.ringer.published(parcel.urgency) {
-                due.add(bell);
+        while let Some(parcel) = self.backlog.pop_front() {
+            if !self.publish([&parcel.words, &[], &[]], parcel.postage, due) {
+                self.backlog.push_front(parcel);
+                break;
             }
+            parcel.grants.into_iter().for_each(Grant::delivered);
             must_tell_if_full = true;
         }
         if !self.has_backlog() {
-            self.producer.want_room(false);
+            self.want_room(false);
             self.end_batch(due);
         } else if must_tell_if_full && self.is_drainable {
             due.add(Bell::SERVICE);

@@ -5,9 +5,9 @@ use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::Lane;
-use super::setup::map_bells;
+use super::setup::PeerBells;
 use crate::Result;
-use crate::doorbell::{Bells, Due, Sleepers};
+use crate::doorbell::{Due, Sleepers};
 use crate::ring::{LINE, Probe};
 use crate::sync::{AtomicU64, Atomics};
 
@@ -18,6 +18,8 @@ pub const NOTE_SLOTS: usize = 1024;
 pub(super) const BOARD_WORDS: usize = NOTES + 2 * NOTE_SLOTS;
 const NOTES: usize = 2 * LINE;
 const CPU: usize = 0;
+/// Set by a process that has dropped its end of a link to a bridge.
+const HAS_LEFT: usize = 1;
 /// The highest slot that was ever used. Reading further would fault in pages.
 const REACH: usize = LINE;
 const CONDEMNED: u64 = 1 << 63;
@@ -31,12 +33,21 @@ pub struct Note {
     pub started: u64,
 }
 
+/// Dropping it tells a bridge that this end is gone, though its process is not.
+pub(super) struct Leave(Atomics<AtomicU64>);
+
+impl Drop for Leave {
+    fn drop(&mut self) {
+        self.0[HAS_LEFT].store(1, Relaxed);
+    }
+}
+
 /// Polls a link's rings, marks their sleepers and rings the peer.
 pub struct Port {
     pub(super) probes: [Probe; 2],
     pub(super) sleepers: [Sleepers; 2],
     /// Unset until the peer has taken up a [`Proposal`](super::Proposal).
-    pub(super) peer_bells: OnceLock<Bells>,
+    pub(super) peer_bells: OnceLock<PeerBells>,
     pub(super) board: Atomics<AtomicU64>,
     pub(super) peer_board: Atomics<AtomicU64>,
 }
@@ -63,7 +74,7 @@ impl Port {
 
     /// Completes a link that this end proposed, and makes up for the rings that it had to skip.
     pub fn learn_bells(&self, file: OwnedFd) -> Result<()> {
-        let bells = map_bells(file)?;
+        let bells = PeerBells::open(file)?;
         self.peer_bells.get_or_init(|| bells).ring_due(Due::ALL);
         Ok(())
     }
@@ -81,6 +92,24 @@ impl Port {
             self.board[CPU].store(cpu, Relaxed);
         }
         self.peer_board[CPU].load(Relaxed) == cpu
+    }
+
+    pub(super) fn leave(&self) -> Leave {
+        Leave(self.board.clone())
+    }
+
+    pub(super) fn has_peer_left(&self) -> bool {
+        self.peer_board[HAS_LEFT].load(Relaxed) != 0
+    }
+
+    pub(super) fn replace_notes(&self, notes: impl Iterator<Item = Note>) {
+        used_notes(&self.board).iter().step_by(2).for_each(|call| call.store(0, Relaxed));
+        notes.take(NOTE_SLOTS).enumerate().for_each(|(slot, note)| self.post_note(slot, note));
+    }
+
+    /// Whether the peer has [condemned](Self::condemn) a call that this process is running.
+    pub fn is_condemned(&self) -> bool {
+        used_notes(&self.board).iter().step_by(2).any(|call| call.load(Relaxed) & CONDEMNED != 0)
     }
 
     /// Notes a job that starts to run for the peer.

@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 use super::courier::Courier;
 use super::outlet::Outlet;
 use super::port::{BOARD_WORDS, Port};
-use super::{Lane, Link};
+use super::{Lane, Link, Proposal};
 use crate::doorbell::{Bells, Due, Ringer, Sleepers};
 use crate::heap::{Heap, Inbox};
 use crate::ring::{CONTROL_WORDS, Consumer, LINE, Producer, Ring};
@@ -63,9 +63,12 @@ impl Endpoint {
         self.half(&MemoryFile::adopt(file, LINK_BYTES)?, 1, self.heap.admit()?)
     }
 
-    /// Makes a link to the process `peer` without waiting for it. Frames can be sent at once, and
-    /// are read when the peer has [taken it up](Self::take_up).
-    pub fn propose(&self, peer: Key) -> Result<((Link, Port), Proposal)> {
+    /// Makes a link without waiting for its peer: that process, or else whichever bridge gets the
+    /// proposal. Frames can be sent at once, and are read when it is [taken up](Self::take_up).
+    ///
+    /// A bridge must [move](Seat::move_under) the proposal's seat, which until then lasts only as
+    /// long as this end.
+    pub fn propose(&self, peer: Option<Key>) -> Result<((Link, Port), Proposal)> {
         let failed = |cause| Error::denied("make a link", cause);
         let (half, rings) = self.offer()?;
         let (ours, theirs) = Socket::pair().map_err(failed)?;
@@ -73,17 +76,20 @@ impl Endpoint {
         let proposal = Proposal {
             files: [copy(rings.as_fd())?, theirs.into(), copy(self.bell_file())?],
             proposer_inbox: half.inbox(),
-            seat: self.heap.roster().admit(Some(peer))?,
+            seat: self.heap.roster().admit(peer.or(Some(half.inbox())))?,
         };
-        Ok((half.complete(ours, peer, proposal.seat.key(), OnceLock::new()), proposal))
+        // The key of an inbox has made no segment, so a bridge is sent every one.
+        let inbox = proposal.seat.key();
+        Ok((half.complete(ours, peer.unwrap_or(inbox), inbox, OnceLock::new()), proposal))
     }
 
-    /// Makes the other end of a link that the process `peer` proposed. That one then needs this
-    /// one's [bells](Port::learn_bells).
-    pub fn take_up(&self, proposal: Proposal, peer: Key) -> Result<(Link, Port)> {
+    /// Makes the other end of a proposed link. The proposer, if it is known as `peer`, is not sent
+    /// its own segments. It needs this end's [bells](Port::learn_bells).
+    pub fn take_up(&self, proposal: Proposal, peer: Option<Key>) -> Result<(Link, Port)> {
         let Proposal { files: [rings, socket, bells], proposer_inbox, seat } = proposal;
         let half = self.half(&MemoryFile::adopt(rings, LINK_BYTES)?, 1, seat)?;
-        half.join(socket.into(), Introduction { process: peer, inbox: proposer_inbox, bells })
+        let process = peer.unwrap_or(proposer_inbox);
+        half.join(socket.into(), Introduction { process, inbox: proposer_inbox, bells })
     }
 
     fn half(&self, file: &MemoryFile, side: usize, seat: Seat) -> Result<HalfLink> {
@@ -92,18 +98,30 @@ impl Endpoint {
     }
 }
 
-pub(super) fn map_bells(file: OwnedFd) -> Result<Bells> {
-    Ok(Bells::new(Atomics::over(MemoryFile::adopt(file, BELL_BYTES)?.map_all()?)))
+/// How the other end of a link is woken.
+pub(super) enum PeerBells {
+    Process(Bells),
+    /// An eventfd, because a bridge waits for sockets too.
+    Bridge(OwnedFd),
 }
 
-/// The far end of a link, on its way to the process that it is meant for.
-pub struct Proposal {
-    /// The rings, the socket and the proposer's bells.
-    pub files: [OwnedFd; 3],
-    /// The key under which the proposer holds what it receives.
-    pub proposer_inbox: Key,
-    /// The same for the far end.
-    pub seat: Seat,
+impl PeerBells {
+    pub fn open(file: OwnedFd) -> Result<Self> {
+        if rustix::fs::fcntl_get_seals(&file).is_err() {
+            return Ok(Self::Bridge(file));
+        }
+        let words = Atomics::over(MemoryFile::adopt(file, BELL_BYTES)?.map_all()?);
+        Ok(Self::Process(Bells::new(words)))
+    }
+
+    #[inline]
+    pub fn ring_due(&self, due: Due) {
+        match self {
+            Self::Process(bells) => bells.ring_due(due),
+            Self::Bridge(_) if due.is_empty() => {}
+            Self::Bridge(eventfd) => drop(rustix::io::write(eventfd, &1_u64.to_ne_bytes())),
+        }
+    }
 }
 
 /// What one end of a link must learn about the other.
@@ -132,7 +150,7 @@ impl HalfLink {
 
     /// Completes this end.
     pub fn join(self, socket: Socket, peer: Introduction) -> Result<(Link, Port)> {
-        Ok(self.complete(socket, peer.process, peer.inbox, map_bells(peer.bells)?.into()))
+        Ok(self.complete(socket, peer.process, peer.inbox, PeerBells::open(peer.bells)?.into()))
     }
 
     fn complete(
@@ -140,10 +158,10 @@ impl HalfLink {
         socket: Socket,
         peer: Key,
         peer_inbox: Key,
-        peer_bells: OnceLock<Bells>,
+        peer_bells: OnceLock<PeerBells>,
     ) -> (Link, Port) {
         let (ours, theirs) = (self.side, 1 - self.side);
-        let lanes = [Lane::Jobs, Lane::Express];
+        let lanes = Lane::BOTH;
         let inlets = lanes.map(|lane| Consumer::new(self.ring(theirs, lane)));
         let port = Port {
             probes: inlets.each_ref().map(Consumer::probe),
@@ -159,6 +177,7 @@ impl HalfLink {
         let link = Link {
             outlets: lanes.map(outlet),
             inlets,
+            far: None,
             courier: Courier::new(socket, self.inbox, peer, peer_inbox),
             due: Due::default(),
         };

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use smallvec::SmallVec;
 
 use super::courier::{Courier, Descriptor, Grant};
+use crate::doorbell::Urgency;
 use crate::frame::{Attachment, Header, INLINE_LIMIT, LINE_WORDS, Payload, SmallBody};
 use crate::ring::{Consumer, LINE};
 use crate::sync::AtomicU64;
@@ -18,6 +19,28 @@ const HEAD_WORDS: usize = 3;
 const BODY_IN_BLOCK: u64 = 1 << 56;
 /// In the last byte of the head: the only descriptor is a block that holds the real ones.
 const LIST_IN_BLOCK: u64 = 1 << 57;
+/// From a bridge: the contents could not be relayed, and the body says why.
+const LOST: u64 = 1 << 58;
+/// To a bridge: the record before this one went into the other lane.
+const TURNS: u64 = 1 << 59;
+/// To a bridge: where the urgency is.
+const URGENCY_SHIFT: u32 = 60;
+
+pub fn mark_lost(head: &mut [u64; HEAD_WORDS]) {
+    head[2] |= LOST;
+}
+
+pub fn mark_for_bridge(head: &mut [u64; HEAD_WORDS], urgency: Urgency, turns: bool) {
+    head[2] |= (urgency as u64) << URGENCY_SHIFT | if turns { TURNS } else { 0 };
+}
+
+/// What [`mark_for_bridge`] has written in the next record.
+pub fn peek_marks(inlet: &mut Consumer) -> Option<(Urgency, bool)> {
+    inlet.peek_line()?;
+    inlet.skip_padding();
+    let shape = inlet.peek_line()?.1[2].load(Relaxed);
+    Some((Urgency::ALL[(shape >> URGENCY_SHIFT) as usize % 4], shape & TURNS != 0))
+}
 
 #[inline]
 pub fn head(header: &Header, inline_len: usize) -> [u64; HEAD_WORDS] {
@@ -157,7 +180,7 @@ pub fn read(record: &[AtomicU64], payload: &mut Payload, courier: &mut Courier) 
         for (word, source) in words.iter_mut().zip(body) {
             *word = source.load(Relaxed);
         }
-        if shape >> 48 != 0 {
+        if shape & (TURNS - 1) >> 48 << 48 != 0 {
             read_blocks(shape, descriptors, payload, courier)
                 .unwrap_or_else(|it| payload.set_lost(it));
         }
@@ -173,6 +196,9 @@ fn read_blocks(
     payload: &mut Payload,
     courier: &mut Courier,
 ) -> Result<()> {
+    if shape & LOST != 0 {
+        return Err(Error::from_bytes(payload.body()));
+    }
     let load = |words: &[AtomicU64; 4]| words.each_ref().map(|word| word.load(Relaxed));
     let mut attachments = accept_all(words.as_chunks().0.iter().map(load), courier)?;
     if shape & LIST_IN_BLOCK != 0 {

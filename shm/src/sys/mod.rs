@@ -1,7 +1,9 @@
 //! Linux system calls behind safe types.
 
 mod build_id;
+mod flag;
 mod limits;
+mod mapped_file;
 mod memory;
 mod process;
 mod socket;
@@ -9,15 +11,29 @@ mod spawn;
 mod thread;
 
 pub use build_id::gnu_build_id;
+pub use flag::Flag;
 pub use limits::{allow_descriptors, memory_limit};
+pub use mapped_file::MappedFile;
 pub use memory::{Mapping, MemoryFile};
 pub use process::Process;
-pub use socket::{Message, Socket};
-pub use spawn::{Program, Spawned};
+pub use socket::{Message, Socket, wait_readable};
+pub use spawn::{Program, Spawned, output_pipe, own_executable};
 pub use thread::spawn_thread;
 
 /// Nanoseconds on the clock that all processes of a host share.
 pub fn monotonic_nanos() -> u64 {
     let time = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
     time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
+}
+
+/// The version of the GNU C library that this process runs with, if it runs with one.
+pub fn glibc_version() -> Option<String> {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it returns a constant string.
+    return unsafe { std::ffi::CStr::from_ptr(libc::gnu_get_libc_version()) }
+        .to_str()
+        .ok()
+        .map(Into::into);
+    #[cfg(not(target_env = "gnu"))]
+    None
 }

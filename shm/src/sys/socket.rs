@@ -4,7 +4,9 @@ use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Instant;
 
+use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{Errno, FdFlags, fcntl_setfd, retry_on_intr};
 use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
@@ -13,8 +15,21 @@ use rustix::net::{
 
 const MAX_DESCRIPTORS: usize = 8;
 const MAX_BYTES: usize = 16 << 10;
+/// Tells a program where its socket is, as `descriptor:inode`.
+pub(super) const VARIABLE: &str = "RINGLEADER_SOCKET";
 
-/// One end of a pair of packet sockets. No method blocks.
+/// Waits until one of `fds` is readable or has hung up, and returns the first such one's place.
+pub fn wait_readable(fds: &[BorrowedFd<'_>], deadline: Option<Instant>) -> Option<usize> {
+    let mut fds: Vec<_> = fds.iter().map(|fd| PollFd::new(fd, PollFlags::IN)).collect();
+    loop {
+        let left = deadline.map(|it| it.saturating_duration_since(Instant::now()));
+        if poll(&mut fds, left.and_then(|it| it.try_into().ok()).as_ref()) != Err(Errno::INTR) {
+            return fds.iter().position(|fd| !fd.revents().is_empty());
+        }
+    }
+}
+
+/// One end of a pair of packet sockets. Only [`Self::next`] blocks.
 #[derive(Debug)]
 pub struct Socket(OwnedFd);
 
@@ -40,14 +55,17 @@ impl Socket {
     }
 
     /// The number that tells this socket from any other that has the same descriptor.
-    pub fn inode(&self) -> io::Result<u64> {
+    pub(super) fn inode(&self) -> io::Result<u64> {
         Ok(rustix::fs::fstat(&self.0)?.st_ino)
     }
 
-    /// Takes the socket that the parent left at `fd`, if it is still the one with this `inode`.
-    /// It succeeds at most once in a process, and never in the programs that the process starts.
-    pub fn inherited(fd: RawFd, inode: u64) -> Option<Self> {
+    /// Takes the socket that the parent left. It succeeds at most once in a process, and never in
+    /// the programs that the process starts, which inherit the variable but not the socket.
+    pub fn inherited() -> Option<Self> {
         static TAKEN: AtomicBool = AtomicBool::new(false);
+        let place = std::env::var(VARIABLE).ok()?;
+        let (fd, inode) = place.split_once(':')?;
+        let (fd, inode): (RawFd, u64) = (fd.parse().ok()?, inode.parse().ok()?);
         let mut stat = MaybeUninit::<libc::stat>::uninit();
         // SAFETY: `fstat` accepts any number, and has filled `stat` when it returns zero.
         let stat =
@@ -72,6 +90,16 @@ impl Socket {
         let flags = SendFlags::NOSIGNAL | SendFlags::DONTWAIT;
         retry_on_intr(|| net::sendmsg(&self.0, &[IoSlice::new(bytes)], &mut control, flags))?;
         Ok(())
+    }
+
+    /// Waits for the next packet.
+    pub fn next(&self) -> io::Result<Message> {
+        loop {
+            match self.receive()? {
+                Some(message) => return Ok(message),
+                None => drop(wait_readable(&[self.as_fd()], None)),
+            }
+        }
     }
 
     /// Takes the next packet, if there is one. When this process has no room for its descriptors,

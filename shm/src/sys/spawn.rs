@@ -6,15 +6,36 @@
 use std::ffi::{CString, OsStr, OsString, c_char, c_int, c_short};
 use std::io;
 use std::mem::MaybeUninit;
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::ptr;
+use std::sync::OnceLock;
 
 use rustix::fs::{OFlags, fcntl_setfl};
 use rustix::pipe::{PipeFlags, pipe_with};
 
-use super::Process;
+use super::socket::VARIABLE;
+use super::{Process, Socket};
+
+/// The descriptor at which a program finds its socket.
+const SOCKET_FD: c_int = 3;
+
+/// A path to the running executable, even after its file has been replaced or removed.
+/// `/proc/self/exe` itself would be valgrind under valgrind.
+pub fn own_executable() -> io::Result<PathBuf> {
+    static EXECUTABLE: OnceLock<OwnedFd> = OnceLock::new();
+    let fd = match EXECUTABLE.get() {
+        Some(fd) => fd,
+        None => {
+            // Above the descriptors that are overwritten in the child.
+            let file = std::fs::File::open("/proc/self/exe")?;
+            let fd = rustix::io::fcntl_dupfd_cloexec(file, SOCKET_FD + 1)?;
+            EXECUTABLE.get_or_init(|| fd)
+        }
+    };
+    Ok(format!("/proc/self/fd/{}", fd.as_raw_fd()).into())
+}
 
 /// What to start. Its stdin is `/dev/null`.
 #[derive(Debug)]
@@ -27,8 +48,8 @@ pub struct Program<'a> {
     pub environment: &'a [OsString],
     /// The working folder, if not the parent's.
     pub folder: Option<&'a Path>,
-    /// A descriptor to pass on, and the number that it gets.
-    pub passed: (BorrowedFd<'a>, RawFd),
+    /// What it will find as [`Socket::inherited`].
+    pub socket: &'a Socket,
 }
 
 /// A started program.
@@ -45,11 +66,16 @@ impl Program<'_> {
     pub fn spawn(&self) -> io::Result<Spawned> {
         let path = c_string(self.path)?;
         let arguments = CStrings::new(self.arguments)?;
-        let environment = CStrings::new(self.environment)?;
+        let prefix = format!("{VARIABLE}=");
+        let inherited =
+            self.environment.iter().filter(|it| !it.as_bytes().starts_with(prefix.as_bytes()));
+        let place = format!("{prefix}{SOCKET_FD}:{}", self.socket.inode()?);
+        let environment =
+            CStrings::new(&inherited.cloned().chain([place.into()]).collect::<Vec<_>>())?;
         let folder = self.folder.map(|folder| c_string(folder.as_os_str())).transpose()?;
         let (stdout, child_stdout) = output_pipe()?;
         let (stderr, child_stderr) = output_pipe()?;
-        let passed = above_stdio(self.passed.0.try_clone_to_owned()?)?;
+        let passed = above_stdio(self.socket.as_fd().try_clone_to_owned()?)?;
 
         let mut actions = MaybeUninit::uninit();
         let mut attributes = MaybeUninit::uninit();
@@ -70,7 +96,7 @@ impl Program<'_> {
                 };
                 copy(&child_stdout, 1)?;
                 copy(&child_stderr, 2)?;
-                copy(&passed, self.passed.1)?;
+                copy(&passed, SOCKET_FD)?;
                 let null = c"/dev/null".as_ptr();
                 check(libc::posix_spawn_file_actions_addopen(actions, 0, null, libc::O_RDONLY, 0))?;
                 if let Some(folder) = &folder {
@@ -95,7 +121,7 @@ impl Program<'_> {
 }
 
 /// A pipe whose reading end does not block.
-fn output_pipe() -> io::Result<(OwnedFd, OwnedFd)> {
+pub fn output_pipe() -> io::Result<(OwnedFd, OwnedFd)> {
     let (reader, writer) = pipe_with(PipeFlags::CLOEXEC)?;
     fcntl_setfl(&reader, OFlags::NONBLOCK)?;
     Ok((reader, above_stdio(writer)?))

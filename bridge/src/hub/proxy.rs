@@ -1,0 +1,158 @@
+//! The stand-in for a worker of another host. To the leader it looks like a child: a socket that
+//! greets, two pipes, and something that becomes readable at its end.
+
+use std::collections::VecDeque;
+use std::os::fd::{AsFd, OwnedFd};
+
+use ringleader_shm::link::{HalfLink, Introduction, RelayEnd};
+use ringleader_shm::roster::Key;
+use ringleader_shm::sys::{Flag, Socket};
+use rustix::event::epoll::EventFlags;
+use rustix::io::Errno;
+
+use super::requests::file_of;
+use crate::lifeline::End;
+use crate::message::{Control, HostId, WorkerNews, field_of};
+use crate::relay::{Relay, Source};
+use crate::{Error, Result};
+
+/// As much as a pipe can be made to hold without privilege.
+const MAX_PIPE: usize = 1 << 20;
+
+struct Spout {
+    pipe: OwnedFd,
+    unwritten: VecDeque<u8>,
+    written: u64,
+}
+
+pub(super) struct Proxy {
+    id: u32,
+    pub host: HostId,
+    lifeline: Socket,
+    /// Until the worker has answered.
+    greeting: Option<(Socket, HalfLink, Introduction)>,
+    spouts: [Spout; 2],
+    /// It is told once the worker's line has been read to its end.
+    pub end: Option<End>,
+}
+
+impl Proxy {
+    pub fn start(
+        relay: &mut Relay,
+        (host, id): (HostId, u32),
+        lifeline: Socket,
+        fds: Vec<OwnedFd>,
+    ) -> Option<Self> {
+        let prepare = || {
+            let [socket, stdout, stderr] = fds.try_into().map_err(|_| Error::malformed())?;
+            let socket = Socket::from(socket);
+            let greeting = socket.next()?;
+            let key = |name| field_of(&greeting.bytes, name).map(Key).ok_or_else(Error::malformed);
+            let [rings, bells, _] =
+                greeting.descriptors.try_into().map_err(|_| Error::malformed())?;
+            let leader = Introduction { process: key("key")?, inbox: key("inbox")?, bells };
+            let half = relay.endpoint.accept(rings)?;
+            let pipes = [stdout, stderr];
+            for (pipe, source) in pipes.iter().zip(Source::OUTPUT) {
+                rustix::io::ioctl_fionbio(pipe, true)?;
+                relay.poller.add(pipe, source, id.into(), EventFlags::OUT | EventFlags::ET)?;
+            }
+            relay.poller.watch(&lifeline, Source::Life, id)?;
+            relay.network.tell(host, Control::Worker(id, WorkerNews::Start(greeting.bytes)));
+            Ok(((socket, half, leader), pipes))
+        };
+        let (greeting, pipes) = prepare().map_err(|why| End::Failed(why).tell(&lifeline)).ok()?;
+        let spouts = pipes.map(|pipe| Spout { pipe, unwritten: VecDeque::new(), written: 0 });
+        Some(Self { id, host, lifeline, greeting: Some(greeting), spouts, end: None })
+    }
+
+    fn tell(&self, relay: &mut Relay, news: WorkerNews) {
+        relay.network.tell(self.host, Control::Worker(self.id, news));
+    }
+
+    /// The leader has shut its lifeline.
+    pub fn kill(&self, relay: &mut Relay) {
+        relay.poller.remove(&self.lifeline);
+        self.tell(relay, WorkerNews::Kill);
+    }
+
+    pub fn hear(&mut self, relay: &mut Relay, news: WorkerNews) -> Result<()> {
+        match news {
+            WorkerNews::Greeted(answer, table) => {
+                if let Err(why) = self.answer(relay, answer, table) {
+                    self.kill(relay);
+                    self.end = Some(End::Failed(why.during("cannot link to it")));
+                }
+            }
+            WorkerNews::Output(stream @ 0..2, bytes) => {
+                self.spouts[stream].unwritten.extend(bytes);
+                self.write_output(relay, stream);
+            }
+            WorkerNews::Ended(end) => drop(self.end.get_or_insert(end)),
+            _ => return Err(Error::malformed()),
+        }
+        Ok(())
+    }
+
+    fn answer(
+        &mut self,
+        relay: &mut Relay,
+        mut answer: Vec<u8>,
+        table: Option<Vec<u8>>,
+    ) -> Result<()> {
+        let Some((socket, half, leader)) = self.greeting.take().filter(|_| !answer.is_empty())
+        else {
+            return Ok(());
+        };
+        if field_of::<u32>(&answer, "inbox").is_none() {
+            return Ok(socket.send(&answer, &[])?);
+        }
+        let keys = format!("inbox={}\nrelay={}\n", half.inbox().0, relay.endpoint.heap().key().0);
+        answer.extend_from_slice(keys.as_bytes());
+        let (poke, table) = (Flag::new()?, table.as_deref().map(file_of).transpose()?);
+        let fds: Vec<_> =
+            [poke.as_fd()].into_iter().chain(table.as_ref().map(AsFd::as_fd)).collect();
+        socket.send(&answer, &fds)?;
+        relay.add_line(self.id.into(), self.host, RelayEnd::new(half.join(socket, leader)?), poke)
+    }
+
+    pub fn write_output(&mut self, relay: &mut Relay, stream: usize) {
+        let Spout { pipe, unwritten, written } = &mut self.spouts[stream];
+        let before = unwritten.len();
+        while !unwritten.is_empty() {
+            match rustix::io::write(&*pipe, unwritten.as_slices().0) {
+                Ok(len) => drop(unwritten.drain(..len)),
+                Err(Errno::INTR) => {}
+                Err(Errno::AGAIN) => break,
+                Err(_) => unwritten.clear(),
+            }
+        }
+        let count = before - unwritten.len();
+        *written += count as u64;
+        if count > 0 {
+            self.tell(relay, WorkerNews::Printed(stream, count));
+        }
+    }
+
+    /// How many bytes of each stream have come.
+    pub fn received(&self) -> [u64; 2] {
+        self.spouts.each_ref().map(|it| it.written + it.unwritten.len() as u64)
+    }
+
+    pub fn has_written(&self, bytes: [u64; 2]) -> bool {
+        self.spouts.iter().zip(bytes).all(|(spout, bytes)| spout.written >= bytes)
+    }
+
+    /// A death cannot wait for whoever reads the output, so the pipes are widened for the rest.
+    pub fn finish(mut self, relay: &mut Relay) {
+        for stream in 0..2 {
+            if !self.spouts[stream].unwritten.is_empty() {
+                let _ = rustix::pipe::fcntl_setpipe_size(&self.spouts[stream].pipe, MAX_PIPE);
+                self.write_output(relay, stream);
+            }
+            relay.poller.remove(&self.spouts[stream].pipe);
+        }
+        relay.poller.remove(&self.lifeline);
+        self.end.iter().for_each(|end| end.tell(&self.lifeline));
+    }
+}

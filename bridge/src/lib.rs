@@ -1,0 +1,41 @@
+//! The bridges of `ringleader`: they relay frames between rings and TCP, and know nothing of tasks.
+//!
+//! This crate is released in step with `ringleader` and has no stable API of its own.
+//! A leader's own bridge is the [`hub`] of its cluster. Each other host has a [`server`], with one
+//! session for that cluster. Both run a `relay`.
+//!
+//! Each module uses only those before it: `error`, `log` → `key`, `facts` → `store` → [`lifeline`] →
+//! `message` → `wire` → `handshake` → `relay` → [`server`], [`hub`].
+
+#![cfg(target_os = "linux")]
+#![forbid(unsafe_code)]
+
+mod error;
+mod log;
+
+mod facts;
+mod key;
+
+mod store;
+
+pub mod lifeline;
+
+mod message;
+
+mod wire;
+
+mod handshake;
+
+mod relay;
+
+pub mod hub;
+pub mod server;
+
+pub use error::{Error, Kind, Result};
+pub use facts::{Facts, usable_cpus};
+pub use key::Key;
+pub use message::Recipe;
+pub use store::Store;
+
+/// Changes with anything that two bridges send each other.
+const VERSION: u32 = 1;

@@ -1,0 +1,126 @@
+//! The epoll set of a relay, and the way in for other threads.
+
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+
+use ringleader_shm::sys::Flag;
+use rustix::event::epoll::{self, EventData, EventFlags};
+
+/// What a descriptor is to the relay. Each comes with a number of up to 56 bits.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Source {
+    Connection,
+    /// A line's process has written, or has read.
+    Poke,
+    /// A line's socket.
+    Hangup,
+    /// Connections from other threads.
+    Connections,
+    // The rest are the role's.
+    Requests,
+    Attachments,
+    Attachment,
+    Greeting,
+    Life,
+    Stdout,
+    Stderr,
+}
+
+impl Source {
+    const ALL: [Self; 11] = [
+        Self::Connection,
+        Self::Poke,
+        Self::Hangup,
+        Self::Connections,
+        Self::Requests,
+        Self::Attachments,
+        Self::Attachment,
+        Self::Greeting,
+        Self::Life,
+        Self::Stdout,
+        Self::Stderr,
+    ];
+    pub const OUTPUT: [Self; 2] = [Self::Stdout, Self::Stderr];
+}
+
+pub struct Poller(OwnedFd);
+
+fn data(source: Source, number: u64) -> EventData {
+    EventData::new_u64((source as u64) << 56 | number)
+}
+
+impl Poller {
+    pub fn new() -> io::Result<Self> {
+        Ok(Self(epoll::create(epoll::CreateFlags::CLOEXEC)?))
+    }
+
+    pub fn add(
+        &self,
+        fd: impl AsFd,
+        source: Source,
+        number: u64,
+        events: EventFlags,
+    ) -> io::Result<()> {
+        Ok(epoll::add(&self.0, fd, data(source, number), events)?)
+    }
+
+    pub fn watch(&self, fd: impl AsFd, source: Source, number: impl Into<u64>) -> io::Result<()> {
+        self.add(fd, source, number.into(), EventFlags::IN)
+    }
+
+    pub fn change(&self, fd: impl AsFd, source: Source, number: u64, events: EventFlags) {
+        let _ = epoll::modify(&self.0, fd, data(source, number), events);
+    }
+
+    /// Closing is not enough while another process has the same file.
+    pub fn remove(&self, fd: impl AsFd) {
+        let _ = epoll::delete(&self.0, fd);
+    }
+
+    pub fn wait(&self, timeout: Option<Duration>, ready: &mut Vec<(Source, u64)>) {
+        let mut space = [MaybeUninit::uninit(); 64];
+        // A longer one would need a newer kernel.
+        let timeout = timeout.and_then(|it| it.min(Duration::from_secs(3600)).try_into().ok());
+        if let Ok((events, _)) = epoll::wait(&self.0, &mut space, timeout.as_ref()) {
+            let words = events.iter().map(|event| event.data.u64());
+            ready.extend(words.map(|word| (Source::ALL[(word >> 56) as usize], word << 8 >> 8)));
+        }
+    }
+}
+
+/// A queue from other threads. It is readable while it may hold something.
+pub struct Mailbox<T>(Postbox<T>, mpsc::Receiver<T>);
+
+pub struct Postbox<T>(mpsc::Sender<T>, Arc<Flag>);
+
+impl<T> Mailbox<T> {
+    pub fn new() -> io::Result<Self> {
+        let (sender, receiver) = mpsc::channel();
+        Ok(Self(Postbox(sender, Arc::new(Flag::new()?)), receiver))
+    }
+
+    pub fn postbox(&self) -> Postbox<T> {
+        Postbox(self.0.0.clone(), self.0.1.clone())
+    }
+
+    pub fn take(&self) -> Vec<T> {
+        self.0.1.lower();
+        self.1.try_iter().collect()
+    }
+}
+
+impl<T> AsFd for Mailbox<T> {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.1.as_fd()
+    }
+}
+
+impl<T> Postbox<T> {
+    pub fn post(&self, item: T) {
+        let _ = self.0.send(item);
+        self.1.raise();
+    }
+}

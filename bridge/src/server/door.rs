@@ -1,0 +1,79 @@
+//! Lets in those who have the key, and spends little on the others.
+
+use std::collections::BTreeMap;
+use std::net::{Shutdown, SocketAddr, TcpStream};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use ringleader_shm::lock;
+
+use super::{House, reception};
+use crate::handshake::{self, Purpose};
+use crate::relay::Joining;
+use crate::{Key, log};
+
+/// The most callers that have not proved themselves. The oldest makes way for a new one, so those
+/// who say nothing cannot keep others out.
+const MAX_STRANGERS: usize = 64;
+/// Strangers cannot fill the log faster than this.
+const LOG_PAUSE: Duration = Duration::from_secs(1);
+
+pub(super) struct Door {
+    house: Arc<House>,
+    key: Key,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    strangers: BTreeMap<u64, TcpStream>,
+    serial: u64,
+    logged: Option<Instant>,
+}
+
+impl Door {
+    pub fn new(house: Arc<House>, key: Key) -> Arc<Self> {
+        Arc::new(Self { house, key, state: Mutex::default() })
+    }
+
+    pub fn admit(self: &Arc<Self>, stream: TcpStream, from: SocketAddr) {
+        let Ok(copy) = stream.try_clone() else { return };
+        let mut state = lock(&self.state);
+        if state.strangers.len() >= MAX_STRANGERS {
+            state.strangers.pop_first().map(|(_, oldest)| oldest.shutdown(Shutdown::Both));
+        }
+        state.serial += 1;
+        let (door, number) = (self.clone(), state.serial);
+        if ringleader_shm::sys::spawn_thread("rl-session", move || door.greet(stream, from, number))
+            .is_ok()
+        {
+            state.strangers.insert(number, copy);
+        }
+    }
+
+    fn greet(&self, stream: TcpStream, from: SocketAddr, number: u64) {
+        let sessions = || lock(&self.house.sessions);
+        let key_for = |purpose: Purpose| match purpose == Purpose::default() {
+            true => Some(self.key.clone()),
+            false => Some(sessions().get(&purpose.session)?.0.for_host(purpose.from)),
+        };
+        let outcome = handshake::answer(stream.into(), self.house.is_plain, key_for);
+        let mut state = lock(&self.state);
+        state.strangers.remove(&number);
+        let may_log = outcome.is_err() && state.logged.is_none_or(|it| it.elapsed() >= LOG_PAUSE);
+        state.logged = if may_log { Some(Instant::now()) } else { state.logged };
+        drop(state);
+        match outcome {
+            Ok((wire, purpose)) if purpose == Purpose::default() => {
+                reception::receive(&self.house, wire, &from)
+            }
+            Ok((wire, Purpose { session, from: host, is_bulk })) => {
+                if let Some((_, postbox)) = sessions().get(&session) {
+                    postbox.post(Joining { host, wire: Some(wire), is_bulk });
+                }
+            }
+            Err(why) if may_log => log::note(format_args!("turned {from} away: {why}")),
+            Err(_) => {}
+        }
+    }
+}

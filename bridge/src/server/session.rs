@@ -1,0 +1,76 @@
+//! One cluster's stay on this host. It ends with the connection to the hub.
+
+use std::path::PathBuf;
+
+use ringleader_shm::heap::Heap;
+use ringleader_shm::lock;
+
+use super::House;
+use super::crew::Crew;
+use crate::key::random;
+use crate::message::{Control, HUB, HostId, HostNews, Opening, Order};
+use crate::relay::{Joining, Relay, Role, Source};
+use crate::wire::Wire;
+use crate::{Error, Result, handshake};
+
+/// Returns why it has ended. Its workers have by then.
+pub(super) fn run(house: &House, mut wire: Wire, order: Order, program: PathBuf) -> Error {
+    let Order { host, secret, heartbeat_timeout, may_spin, recipe } = order;
+    let prepare =
+        || Ok::<_, Error>((random()?, Relay::new(host, Heap::found()?, heartbeat_timeout)?));
+    let (id, mut relay) = match prepare() {
+        Ok(prepared) => prepared,
+        Err(why) => {
+            let _ = wire.say(&Opening::Refused(why.to_string()), handshake::TIMEOUT);
+            return why;
+        }
+    };
+    relay.jobs_served = house.jobs_served.clone();
+    lock(&house.sessions).insert(id, (secret, relay.connections.postbox()));
+    let end = wire.say(&Opening::Welcome(id), handshake::TIMEOUT).err();
+    let mut session = Session { crew: Crew::new(house, program, recipe), end };
+    relay.join(&mut session, Joining { host: HUB, wire: Some(wire), is_bulk: false }, None);
+    if session.end.is_none() {
+        relay.run(&mut session, may_spin);
+    }
+    let end = session.end.take();
+    drop(session);
+    lock(&house.sessions).remove(&id);
+    end.unwrap_or_else(Error::malformed)
+}
+
+struct Session<'a> {
+    crew: Crew<'a>,
+    end: Option<Error>,
+}
+
+impl Role for Session<'_> {
+    fn ready(&mut self, relay: &mut Relay, source: Source, number: u64) {
+        self.crew.ready(relay, source, number as u32);
+    }
+
+    fn hear(&mut self, relay: &mut Relay, from: HostId, control: Control) -> Result<()> {
+        match control {
+            Control::Worker(id, news) if from == HUB => self.crew.hear(relay, id, news),
+            Control::Flush(round) if from == HUB => {
+                self.crew.read_all_output(relay);
+                relay.network.tell(HUB, Control::Flush(round));
+                Ok(())
+            }
+            _ => Err(Error::malformed()),
+        }
+    }
+
+    fn lose(&mut self, relay: &mut Relay, host: HostId, why: Error) {
+        match host {
+            HUB => self.end = Some(why),
+            _ => {
+                relay.network.tell(HUB, Control::Host(host, HostNews::Unreachable(why.to_string())))
+            }
+        }
+    }
+
+    fn go_on(&mut self, _: &mut Relay) -> bool {
+        self.end.is_none()
+    }
+}

@@ -1,0 +1,68 @@
+//! How a program turns into a worker, or a bridge, when it is started as one.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread::JoinHandle;
+
+use ringleader_shm::sys::Socket;
+
+use crate::Result;
+use crate::executor::STACK_BYTES;
+use crate::launch::boot;
+use crate::launch::readiness::IS_INITIALISED;
+use crate::node::cannot;
+
+/// Must be the first line of `main`. In a worker process it serves jobs and never returns, and so
+/// it does if `RINGLEADER_BRIDGE` makes the program stand as a bridge. In any other process it
+/// returns at once.
+///
+/// [`#[ringleader::main]`](macro@crate::main) does the same, and
+/// [`init_tests!`](crate::init_tests) does it for tests.
+pub fn init() {
+    IS_INITIALISED.store(true, Relaxed);
+    play_part();
+}
+
+/// Like [`init`], for the test harness, whose threads have small stacks.
+pub fn serve_if_test_worker() {
+    let thread = std::thread::Builder::new().name("rl-executor".into()).stack_size(STACK_BYTES);
+    let _ = thread.spawn(play_part).map(JoinHandle::join);
+}
+
+/// Returns only if this process has none.
+fn play_part() {
+    match Socket::inherited().map(serve) {
+        Some(Ok(())) => std::process::exit(0),
+        Some(Err(error)) => boot::give_up(&error),
+        #[cfg(feature = "bridge")]
+        None => crate::hosts::stand_if_asked().unwrap_or_else(|error| boot::give_up(&error)),
+        #[cfg(not(feature = "bridge"))]
+        None => {}
+    }
+}
+
+fn serve(socket: Socket) -> Result<()> {
+    let first = socket.next().map_err(|cause| cannot("read the greeting", cause))?;
+    #[cfg(feature = "bridge")]
+    if first.bytes.starts_with(ringleader_bridge::hub::OPENING) {
+        boot::set_name("rl-bridge");
+        return Ok(ringleader_bridge::hub::serve(socket, first)?);
+    } else if first.bytes == ringleader_bridge::lifeline::STANDING {
+        return crate::hosts::serve_clients(socket);
+    }
+    boot::serve(socket, first)
+}
+
+/// Lets the tests of this executable start clusters, under `cargo test` and nextest.
+///
+/// Write `ringleader::init_tests!();` once in each test file, or once among a crate's unit tests.
+/// It defines a test named `ringleader_worker`, which passes at once unless it is run as a worker.
+#[macro_export]
+macro_rules! init_tests {
+    () => {
+        #[test]
+        fn ringleader_worker() {
+            $crate::__link!(WORKER_TESTS, concat!(module_path!(), "::ringleader_worker"));
+            $crate::__private::serve_if_test_worker();
+        }
+    };
+}

@@ -1,0 +1,120 @@
+//! Where workers are started: on this host, or behind a bridge.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::process::ExitStatus;
+use std::sync::Arc;
+use std::time::Instant;
+
+use ringleader_shm::sys::{Process, Socket};
+
+use super::Command;
+use crate::artifact::Artifacts;
+use crate::protocol::identity::Agreement;
+use crate::{Error, Result, WorkerId};
+
+/// The name of the leader's own host.
+pub(crate) const LOCAL: &str = "local";
+
+/// How a worker has ended.
+#[cfg_attr(not(feature = "bridge"), allow(dead_code))]
+pub(crate) enum End {
+    Exited(Option<ExitStatus>),
+    /// It could not be started, or is out of reach.
+    Gone(Error),
+    /// It is shared, and goes on for others.
+    Left,
+}
+
+/// A worker's process, or what stands for it. It becomes readable at the worker's end.
+pub(crate) trait Life: AsFd + Send + Sync {
+    /// Its id, if it is this process's child.
+    fn pid(&self) -> Option<u32>;
+    fn kill(&self);
+    /// Waits for its end.
+    fn reap(&self) -> End;
+}
+
+impl Life for Process {
+    fn pid(&self) -> Option<u32> {
+        Some(self.pid())
+    }
+
+    fn kill(&self) {
+        self.kill();
+    }
+
+    fn reap(&self) -> End {
+        End::Exited(self.reap())
+    }
+}
+
+/// A worker, and the pipes from its stdout and stderr.
+pub(crate) type Started = (Box<dyn Life>, [OwnedFd; 2]);
+
+type Spawn = dyn Fn(WorkerId, &Socket) -> Result<Started> + Send + Sync;
+
+/// A site for as long as it is connected.
+pub(crate) struct Venue {
+    pub name: String,
+    pub host: u32,
+    pub cpus: usize,
+    pub agreement: Agreement,
+    pub artifacts: Artifacts,
+    /// Its worker is not started for this cluster, and outlives it.
+    pub is_shared: bool,
+    /// The test harness prints a preamble before the worker starts.
+    pub is_test: bool,
+    /// Starts a worker, whose greeting waits in the socket.
+    pub spawn: Box<Spawn>,
+}
+
+impl Venue {
+    pub fn local(command: Arc<Command>, agreement: Agreement, artifacts: Artifacts) -> Self {
+        Self {
+            name: LOCAL.into(),
+            host: 0,
+            cpus: std::thread::available_parallelism().map_or(1, usize::from),
+            agreement,
+            artifacts,
+            is_shared: false,
+            is_test: command.is_test,
+            spawn: Box::new(move |_, socket| {
+                command.spawn(socket).map(|it| (Box::new(it.process) as _, it.output))
+            }),
+        }
+    }
+
+    /// Names the host in an error, unless it is the leader's.
+    pub fn locate(&self, error: Error) -> Error {
+        if self.name == LOCAL { error } else { error.on_host(&self.name) }
+    }
+}
+
+/// A launch gives up at a time, and when a descriptor becomes readable.
+#[derive(Clone, Copy)]
+pub(crate) struct Patience<'a> {
+    pub deadline: Option<Instant>,
+    pub abort: BorrowedFd<'a>,
+}
+
+/// A host, whose posts outlast any one connection to it.
+pub(crate) trait Site: Send + Sync {
+    fn name(&self) -> &str;
+    fn is_shared(&self) -> bool;
+    /// Connects to it, unless it is connected.
+    fn reach(&self, patience: Patience<'_>) -> Result<Arc<Venue>>;
+}
+
+impl Site for Arc<Venue> {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn is_shared(&self) -> bool {
+        self.is_shared
+    }
+
+    fn reach(&self, _: Patience<'_>) -> Result<Arc<Venue>> {
+        Ok(self.clone())
+    }
+}

@@ -1,0 +1,86 @@
+//! The hosts of a cluster, and which of them a new worker goes to.
+
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::Supervisor;
+use crate::launch::{LOCAL, Patience, Site, Venue};
+use crate::node::cannot;
+use crate::{Error, Result, WorkerId};
+
+impl Supervisor {
+    /// For a launch that begins now.
+    pub fn patience(&self) -> Patience<'_> {
+        Patience {
+            deadline: Instant::now().checked_add(self.plan.startup_timeout),
+            abort: self.abort.as_fd(),
+        }
+    }
+
+    /// Makes a host that has been reached one of the cluster's.
+    #[cfg(feature = "bridge")]
+    pub fn add_site(&self, site: Arc<dyn Site>) {
+        self.state().sites.push(site);
+    }
+
+    pub fn site_names(&self) -> Vec<String> {
+        self.state().sites.iter().map(|site| site.name().into()).collect()
+    }
+
+    pub fn site_name_of(&self, worker: WorkerId) -> Result<String> {
+        let state = self.state();
+        match worker {
+            WorkerId::LEADER => Ok(LOCAL.into()),
+            _ => state.find(worker).map(|_| state.children[&worker].site.name().into()),
+        }
+    }
+
+    /// The host of this name, or else the next in turn.
+    pub fn site(&self, name: Option<&str>) -> Result<Arc<dyn Site>> {
+        let mut state = self.state();
+        let sites: Vec<_> = state.sites.iter().filter(|site| !site.is_shared()).cloned().collect();
+        let Some(name) = name else {
+            state.dealt += 1;
+            let turn =
+                (state.dealt - 1).checked_rem(sites.len()).filter(|_| !self.plan.prefers_local);
+            return Ok(turn.map_or(&self.plan.local, |at| &sites[at]).clone());
+        };
+        let found = sites.iter().chain([&self.plan.local]).find(|site| site.name() == name);
+        found.cloned().ok_or_else(|| {
+            let why = match state.sites.iter().any(|site| site.name() == name) {
+                true => "it has a shared worker, and starts no other",
+                false => "the cluster has no host of that name",
+            };
+            Error::invalid(why).on_host(name)
+        })
+    }
+}
+
+/// Connects to all that are not connected, in parallel. A site may be named many times.
+pub(crate) fn reach_all(
+    sites: &[Arc<dyn Site>],
+    patience: Patience<'_>,
+) -> Vec<Result<Arc<Venue>>> {
+    let mut distinct: Vec<&Arc<dyn Site>> = Vec::new();
+    let place_of = |site| {
+        distinct.iter().position(|it| Arc::ptr_eq(it, site)).unwrap_or_else(|| {
+            distinct.push(site);
+            distinct.len() - 1
+        })
+    };
+    let places: Vec<_> = sites.iter().map(place_of).collect();
+    let Some((last, others)) = distinct.split_last() else { return Vec::new() };
+    let venues: Vec<_> = std::thread::scope(|scope| {
+        let threads = others.iter().map(|site| {
+            std::thread::Builder::new().spawn_scoped(scope, move || site.reach(patience))
+        });
+        let (threads, last) = (threads.collect::<Vec<_>>(), last.reach(patience));
+        let joined = threads.into_iter().map(|thread| {
+            let thread = thread.map_err(|cause| cannot("start a thread", cause))?;
+            thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        });
+        joined.chain([last]).collect()
+    });
+    places.into_iter().map(|at| venues[at].clone()).collect()
+}

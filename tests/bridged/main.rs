@@ -1,0 +1,60 @@
+//! The library across bridges: the tests of `tests/cluster` again, and those of bridges themselves.
+
+#![allow(dead_code)]
+
+#[path = "../support/mod.rs"]
+mod support;
+
+#[path = "../cluster/common.rs"]
+mod common;
+mod stand;
+
+#[path = "../cluster"]
+mod behaviour {
+    pub mod asynchronous;
+    pub mod buffers;
+    pub mod calls;
+    pub mod channels;
+    pub mod errors;
+    pub mod events;
+    pub mod handles;
+    pub mod maps;
+    pub mod membership;
+    pub mod output;
+    pub mod peers;
+    pub mod pipelines;
+    pub mod pools;
+    pub mod references;
+    pub mod state;
+    pub mod stopping;
+    pub mod values;
+}
+
+#[path = "../cluster/faults"]
+mod faults {
+    mod deaths;
+    mod extremes;
+    mod memory;
+
+    fn via(worker: &ringleader::Worker) -> ringleader::Worker {
+        worker.clone()
+    }
+}
+
+use std::sync::LazyLock;
+
+use behaviour::*;
+use ringleader::ClusterBuilder;
+
+/// One worker is on another host, and a second on a third. Of more, the first is with the leader
+/// and the others share a host.
+fn place(builder: ClusterBuilder, workers: usize) -> ClusterBuilder {
+    static HOSTS: LazyLock<[stand::Stand; 2]> =
+        LazyLock::new(|| [(); 2].map(|()| stand::Stand::new(&[])));
+    let (here, last) = (usize::from(workers > 2), usize::from(workers > 1));
+    // Busy tests must not be taken for a lost host.
+    let host = |at: usize, count| HOSTS[at].host().workers(count).heartbeat_timeout(common::NEVER);
+    builder.workers(here).connect(host(0, workers - here - last)).connect(host(1, last))
+}
+
+ringleader::init_tests!();
