@@ -1,11 +1,12 @@
 //! Counts the words in files and folders, and prints the twenty most frequent.
 //!
-//! `cargo run --release --example wordcount -- [PATH...]`
+//! `cargo run --release --example wordcount -- [--connect ADDRESS --key-file FILE] [PATH...]`
 //!
 //! Each file is read once, into shared buffers. The workers count slices of those buffers, and the
 //! leader merges their tables. A word is a run of bytes between ASCII white space.
 
 use std::collections::HashMap;
+use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
@@ -13,8 +14,9 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
-use ringleader::{Buffer, BufferMut, Cluster, Pool, task};
+use ringleader::{Buffer, BufferMut, Cluster, Host, Key, Pool, task};
 
+const USAGE: &str = "usage: wordcount [--connect ADDRESS... --key-file FILE] [PATH...]";
 const TOP: usize = 20;
 /// How much is read at a time, and how much of that one job counts.
 const BLOCK: usize = 16 << 20;
@@ -178,16 +180,46 @@ fn round_trip(cluster: &Cluster) -> ringleader::Result<Duration> {
     Ok(times[times.len() / 2])
 }
 
+#[derive(Default)]
+struct Options {
+    bridges: Vec<OsString>,
+    key_file: Option<OsString>,
+    roots: Vec<PathBuf>,
+    wants_help: bool,
+}
+
+/// `None` if they make no sense.
+fn options() -> Option<Options> {
+    let (mut options, mut arguments) = (Options::default(), std::env::args_os().skip(1));
+    while let Some(argument) = arguments.next() {
+        match argument.to_str() {
+            Some("--help") => options.wants_help = true,
+            Some("--connect") => options.bridges.push(arguments.next()?),
+            Some("--key-file") => options.key_file = Some(arguments.next()?),
+            Some("--") => options.roots.extend(arguments.by_ref().map(PathBuf::from)),
+            _ => options.roots.push(argument.into()),
+        }
+    }
+    Some(options).filter(|it| it.bridges.is_empty() == it.key_file.is_none())
+}
+
 #[ringleader::main]
 fn main() -> ringleader::Result<ExitCode> {
-    let mut roots: Vec<PathBuf> = std::env::args_os().skip(1).map(PathBuf::from).collect();
-    if roots.first().is_some_and(|first| first.as_os_str() == "--help") {
-        println!(
-            "usage: wordcount [PATH...]\nPrints the {TOP} most frequent words, as COUNT WORD."
-        );
+    let Some(Options { bridges, key_file, mut roots, wants_help }) = options() else {
+        eprintln!("{USAGE}");
+        return Ok(ExitCode::from(2));
+    };
+    if wants_help {
+        println!("{USAGE}\nPrints the {TOP} most frequent words, as COUNT WORD.");
         return Ok(ExitCode::SUCCESS);
     }
     roots.extend(roots.is_empty().then(|| ".".into()));
+    let mut builder = Cluster::builder();
+    if let Some(key) = key_file.map(Key::read).transpose()? {
+        for address in bridges {
+            builder = builder.connect(Host::bridge(address.display(), &key));
+        }
+    }
 
     let style = ProgressStyle::with_template("{wide_bar} {bytes}/{total_bytes} {bytes_per_sec}");
     let bar = ProgressBar::new(0).with_style(style.expect("the template is valid"));
@@ -199,7 +231,7 @@ fn main() -> ringleader::Result<ExitCode> {
     let files = find_files(&roots, &mut complain);
     bar.set_length(files.iter().map(|file| file.1).sum());
 
-    let cluster = Cluster::builder().start()?;
+    let cluster = builder.start()?;
     let began = Instant::now();
     let table = count_files(&cluster.pool(), &files, &bar, &mut complain)?;
     let (elapsed, bytes) = (began.elapsed(), bar.position());

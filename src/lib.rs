@@ -150,6 +150,7 @@ pub mod __private {
 #[cfg(doctest)]
 #[doc = concat!(include_str!("../README.md"), include_str!("../docs/tasks.md"))]
 #[doc = concat!(include_str!("../docs/peers.md"), include_str!("../docs/pipelines.md"))]
+#[cfg_attr(feature = "bridge", doc = include_str!("../docs/bridge.md"))]
 struct Manual;
 
 /// Property tests give the same cases on every run.

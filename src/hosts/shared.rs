@@ -58,19 +58,19 @@ impl House {
         let stay = || {
             let mut invitation = invitation_on(lifeline)?;
             invitation.settings.rules.threads = 1;
-            let node = invitation.make_node()?;
-            let cluster = node.identity.cluster;
-            let is_served = match lock(&self.clusters).insert(cluster) {
-                true => self.serve(invitation, &node, lifeline).map(Some),
-                false => Ok(None),
-            };
-            let gone = Error::new(ErrorKind::Closed, "the cluster has left this shared worker");
-            node.peers().iter().for_each(|peer| drop(peer.close(gone.clone())));
-            node.dissolve(&gone);
-            if !matches!(is_served, Ok(None)) {
-                lock(&self.clusters).remove(&cluster);
+            let cluster = invitation.cluster;
+            if !lock(&self.clusters).insert(cluster) {
+                return Err(refused("this cluster has that shared worker already"));
             }
-            is_served?.ok_or_else(|| refused("this cluster has that shared worker already"))
+            let is_served = invitation.make_node().and_then(|node| {
+                let is_served = self.serve(invitation, &node, lifeline);
+                let gone = Error::new(ErrorKind::Closed, "the cluster has left this shared worker");
+                node.peers().iter().for_each(|peer| drop(peer.close(gone.clone())));
+                node.dissolve(&gone);
+                is_served
+            });
+            lock(&self.clusters).remove(&cluster);
+            is_served
         };
         let is_served = match stay() {
             Ok(is_served) => is_served,

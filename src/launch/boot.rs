@@ -1,6 +1,6 @@
 //! The worker's side of starting: it answers the greeting, serves, and exits.
 
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
 use ringleader_shm::heap::Heap;
@@ -14,9 +14,9 @@ use super::WorkerSettings;
 use crate::artifact::Artifacts;
 use crate::executor::{Executor, Retirement};
 use crate::node::{Identity, Node, Overseer, cannot};
-use crate::protocol::Card;
 use crate::protocol::greeting::Greeting;
 use crate::protocol::identity::{self, Agreement};
+use crate::protocol::{Card, ClusterId};
 use crate::wiring::HOOKS;
 use crate::{Error, ErrorKind, Result, heap, log};
 
@@ -59,10 +59,11 @@ pub(crate) fn serve(socket: Socket, greeting: Message) -> Result<()> {
 /// A leader's greeting, and what has come with it.
 pub(crate) struct Invitation {
     pub settings: WorkerSettings,
+    pub cluster: ClusterId,
     socket: Socket,
     greeting: Greeting,
     heap: Arc<Heap>,
-    link: [std::os::fd::OwnedFd; 2],
+    link: [OwnedFd; 2],
 }
 
 impl Invitation {
@@ -77,14 +78,15 @@ impl Invitation {
         };
         let heap = Heap::join(roster, Key(greeting.require("your_key")?))?;
         settings.heap_limit.into_iter().for_each(|limit| heap.set_limit(limit));
-        Ok(Self { settings, socket, greeting, heap, link: [rings, bells] })
+        let cluster = [greeting.require("cluster_high")?, greeting.require("cluster_low")?];
+        Ok(Self { settings, cluster, socket, greeting, heap, link: [rings, bells] })
     }
 
     /// Its jobs are the caller's to run.
     pub fn make_node(&self) -> Result<Arc<Node>> {
         let Self { settings, greeting, heap, .. } = self;
         let identity = Identity {
-            cluster: [greeting.require("cluster_high")?, greeting.require("cluster_low")?],
+            cluster: self.cluster,
             card: Card {
                 id: settings.id,
                 post: settings.post,

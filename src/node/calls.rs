@@ -17,6 +17,9 @@ use crate::{Error, Result};
 pub(crate) struct CallId(pub u64);
 
 impl CallId {
+    /// In a revocation: whichever item of a pipeline is running.
+    pub const ANY_ITEM: Self = Self(1 << 62);
+
     /// Whether it is the note for an item of a pipeline, and no call.
     pub fn is_item(self) -> bool {
         self.0 >> 62 == 1

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use ringleader_shm::doorbell::Urgency;
 use ringleader_shm::frame::{Header, Payload};
-use ringleader_shm::link::kind::{DIED, DROPPED};
+use ringleader_shm::link::kind::{DIED, DROPPED, GARBLED};
 use ringleader_shm::link::{Lane, Port};
 
 use super::session::Session;
@@ -104,7 +104,10 @@ impl Session<'_> {
     /// The leader tells of deaths and of lost hosts, but not of a link that two workers have lost.
     pub(super) fn receive_end(&mut self, header: &Header) {
         self.state.distance.fate = Some(header.flags);
-        if header.flags == DROPPED && self.peer.id.min(self.peer.node.id) != WorkerId::LEADER {
+        if header.flags == GARBLED {
+            self.break_off(&"its bridge cannot read its frames");
+        } else if header.flags == DROPPED && self.peer.id.min(self.peer.node.id) != WorkerId::LEADER
+        {
             self.receive_notice(*header, Payload::default());
         }
     }

@@ -293,10 +293,11 @@ impl Session<'_> {
                 self.measure_queue();
             }
             self.return_job(&mut job, 0);
-        } else if header.flags != 0
+        } else if header.flags & flag::CANCEL != 0
             && let Some(port) = self.peer.port.get()
             && let Some((slot, call)) = port.own_notes().find(|&(_, call)| {
-                call == header.call || header.flags & flag::ANY_ITEM != 0 && CallId(call).is_item()
+                call == header.call
+                    || CallId(header.call) == CallId::ANY_ITEM && CallId(call).is_item()
             })
         {
             self.peer.node.intake.cancelled[slot].store(call, Relaxed);

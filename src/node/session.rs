@@ -157,7 +157,7 @@ impl Session<'_> {
 
     /// Gives up on a peer whose frames can no longer be trusted.
     #[cold]
-    fn break_off(&mut self, why: &dyn std::fmt::Display) {
+    pub fn break_off(&mut self, why: &dyn std::fmt::Display) {
         self.state.link = None;
         self.kill(Error::new(
             ErrorKind::WorkerDied,

@@ -82,7 +82,7 @@ impl Peer {
 
     /// The same for whichever item of a pipeline it is running.
     pub fn cancel_any_item(&self) {
-        self.lock().revoke(CallId(0), flag::ANY_ITEM);
+        self.lock().revoke(CallId::ANY_ITEM, flag::CANCEL);
     }
 
     /// Kills the peer if it is still running what it has noted as `call`.

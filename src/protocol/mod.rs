@@ -138,8 +138,6 @@ pub(crate) mod flag {
     pub const KEPT: u8 = 64;
     /// On a revocation: if the job has started, tell it to stop.
     pub const CANCEL: u8 = 1;
-    /// On a revocation: tell whichever item of a pipeline is running to stop.
-    pub const ANY_ITEM: u8 = 2;
     /// On a returned job: the worker is retiring, and wants no more.
     pub const RETIRED: u8 = 1;
 }

@@ -8,6 +8,14 @@ mod support;
 #[path = "../cluster/common.rs"]
 mod common;
 mod stand;
+mod tap;
+
+mod hosts;
+mod losses;
+mod namespaces;
+mod provisioning;
+mod refusals;
+mod sharing;
 
 #[path = "../cluster"]
 mod behaviour {
@@ -52,8 +60,7 @@ fn place(builder: ClusterBuilder, workers: usize) -> ClusterBuilder {
     static HOSTS: LazyLock<[stand::Stand; 2]> =
         LazyLock::new(|| [(); 2].map(|()| stand::Stand::new(&[])));
     let (here, last) = (usize::from(workers > 2), usize::from(workers > 1));
-    // Busy tests must not be taken for a lost host.
-    let host = |at: usize, count| HOSTS[at].host().workers(count).heartbeat_timeout(common::NEVER);
+    let host = |at: usize, count| HOSTS[at].host().workers(count);
     builder.workers(here).connect(host(0, workers - here - last)).connect(host(1, last))
 }
 

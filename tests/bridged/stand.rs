@@ -7,6 +7,14 @@ use std::process::{Child, Command, Stdio};
 
 use ringleader::{Bridge, Host, Key};
 
+use crate::common::{Cluster, NEVER, Worker, local, watchdog, with_worker};
+use crate::tap::Tap;
+
+/// A cluster that has only this host, and its first worker.
+pub fn on(host: Host) -> (Cluster, Worker) {
+    with_worker(local(0).connect(host))
+}
+
 const SETTINGS: &str = "BRIDGE_SETTINGS";
 
 /// It ends when it is dropped, and with this process.
@@ -25,14 +33,22 @@ impl Stand {
 
     /// The same, started by a command such as `ip netns exec`.
     pub fn behind(prefix: &[&str], settings: &[&str]) -> Self {
+        watchdog();
         let (folder, key) = (tempfile::tempdir().unwrap(), Key::generate().unwrap());
         key.write_new(folder.path().join("key")).unwrap();
         let (process, address) = start(folder.path(), prefix, settings);
         Self { process, address, key, folder }
     }
 
+    /// With one worker. Busy tests are not taken for a lost host.
     pub fn host(&self) -> Host {
-        Host::bridge(self.address, &self.key).workers(1)
+        Host::bridge(self.address, &self.key).workers(1).heartbeat_timeout(NEVER)
+    }
+
+    /// The same host, reached through a tap.
+    pub fn tapped(&self) -> (Host, Tap) {
+        let tap = Tap::before(self.address);
+        (Host::bridge(tap.address, &self.key).workers(1).heartbeat_timeout(NEVER), tap)
     }
 
     pub fn pid(&self) -> u32 {

@@ -28,7 +28,7 @@ fn a_buffer_comes_back_as_the_same_memory() {
     let (_cluster, worker) = one_worker();
     let buffer = Buffer::from_slice(b"shared, not copied").unwrap();
     let part = worker.call(echo::job(buffer.slice(8..).slice(..=2))).unwrap();
-    assert_eq!((&*part, part.as_ptr()), (&b"not"[..], buffer[8..].as_ptr()));
+    assert_eq!((&*part, part.as_ptr() == buffer[8..].as_ptr()), (&b"not"[..], worker.is_local()));
     assert!(worker.call(echo::job(Buffer::from_slice(&[]).unwrap())).unwrap().is_empty());
 }
 
@@ -84,7 +84,7 @@ fn buffers_inside_archives_are_read_in_place() {
     let picture = Picture { title: "plane".into(), planes };
     let view = worker.view(last_plane::job(&picture)).unwrap();
     assert_eq!(view.title, "plane 4999");
-    assert_eq!(view.planes[0].as_ptr(), picture.planes[4999].as_ptr());
+    assert_eq!(view.planes[0].as_ptr() == picture.planes[4999].as_ptr(), worker.is_local());
 }
 
 #[test]
@@ -123,7 +123,8 @@ fn a_buffer_goes_from_worker_to_worker_and_across_clusters() {
     let buffer = maker.call(new_buffer::job(MIB, 3)).unwrap();
     drop(first);
     assert!(reader.call(is_all::job(buffer.clone(), 3)).unwrap());
-    assert_eq!(reader.call(echo::job(buffer.clone())).unwrap().as_ptr(), buffer.as_ptr());
+    let echoed = reader.call(echo::job(buffer.clone())).unwrap();
+    assert_eq!(echoed.as_ptr() == buffer.as_ptr(), reader.is_local());
 }
 
 #[test]
@@ -134,7 +135,7 @@ fn a_buffer_stays_whole_until_the_last_of_many_holders_lets_go() {
         std::mem::replace(&mut *KEPT.lock().unwrap(), buffer).map(|old| old.to_vec())
     }
     alone(|| {
-        let cluster = start(12);
+        let cluster = local(12).start().unwrap();
         let job = keep::job(Some(Buffer::from_slice(&[5; 1024]).unwrap()));
         assert!(cluster.pool().broadcast(job).iter().all(Result::is_ok));
         for worker in cluster.workers() {

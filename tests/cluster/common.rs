@@ -30,6 +30,11 @@ pub fn builder(workers: usize) -> ClusterBuilder {
     crate::place(local(0), workers)
 }
 
+/// Like [`builder`], except that with no workers the leader runs the jobs.
+pub fn staffed(workers: usize) -> ClusterBuilder {
+    if workers == 0 { local(0) } else { builder(workers) }
+}
+
 pub fn start(workers: usize) -> Cluster {
     builder(workers).start().unwrap()
 }
@@ -64,12 +69,18 @@ pub fn kill(worker: &Worker) {
 
 /// Runs the calling test in a process of its own, for what concerns a whole process.
 pub fn alone<F: FnOnce()>(test: F) {
+    alone_behind(&[], test);
+}
+
+/// The same, started by a command such as `unshare`.
+pub fn alone_behind<F: FnOnce()>(prefix: &[&str], test: F) {
     watchdog();
     if std::env::var_os("ALONE").is_some() {
         return test();
     }
     let path = std::any::type_name::<F>().trim_end_matches("::{{closure}}");
-    let mut command = Command::new(std::env::current_exe().unwrap());
+    let mut command = Command::new("env");
+    command.args(prefix).arg(std::env::current_exe().unwrap());
     command.args(["--exact", "--nocapture", path.split_once("::").unwrap().1]).env("ALONE", "1");
     let output = command.output().unwrap();
     let text =

@@ -69,6 +69,8 @@ fn dropping_a_map_cancels_what_has_not_started_and_kills_nobody() {
     results.next().unwrap().unwrap();
     let held = gate.arrival();
     drop(results);
+    // Its answer comes after the revocations have been read, also on another host.
+    worker.channel::<()>(0).unwrap();
     drop(held);
     assert_eq!(worker.call(log.job(1)).unwrap(), 1);
 }

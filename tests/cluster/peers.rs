@@ -23,7 +23,7 @@ fn relay(mut route: Vec<Worker>) -> Result<Vec<u32>> {
     Ok(met)
 }
 
-fn relay_through(route: &[&Worker]) -> Pending<Vec<u32>> {
+pub fn relay_through(route: &[&Worker]) -> Pending<Vec<u32>> {
     route[0].spawn(relay::job(route[1..].iter().rev().copied().cloned().collect()))
 }
 
@@ -45,7 +45,7 @@ fn pid_in(pool: Pool) -> Result<u32> {
 #[test]
 fn recursion_finishes_on_any_number_of_workers_and_threads() {
     for (count, threads) in [(0, 1), (1, 1), (2, 1), (3, 4)] {
-        let cluster = builder(count).threads_per_worker(threads).queue_limit(4).start().unwrap();
+        let cluster = staffed(count).threads_per_worker(threads).queue_limit(4).start().unwrap();
         let pool = cluster.pool();
         let jobs = (0..4).map(|_| fibonacci::job(13, pool.clone()));
         assert_eq!(pool.map(jobs).collect::<Result<Vec<_>>>().unwrap(), [233; 4]);
@@ -118,7 +118,8 @@ fn nesting_has_a_limit() {
 #[test]
 fn survivors_agree_on_the_members() {
     let (cluster, [a, b, c]) = all_workers(builder(3).replace_dead_workers(false));
-    assert_eq!(a.call(members::job()).unwrap(), (2, vec![2, 3, 4], 3));
+    let beside = cluster.workers().iter().filter(|it| it.is_local()).count();
+    assert_eq!(a.call(members::job()).unwrap(), (2, vec![2, 3, 4], beside));
     let changes = cluster.subscribe();
     cluster.add_workers(2).unwrap();
     kill(&b);
@@ -234,7 +235,7 @@ fn a_shutdown_lets_accepted_jobs_call_each_other() {
 
 #[test]
 fn workers_have_a_link_of_their_own_and_copy_nothing() {
-    let (_cluster, [a, b]) = workers();
+    let (_cluster, [a, b]) = all_workers(local(2));
     relay_through(&[&a, &b]).wait().unwrap();
     assert_eq!([links_of(a.pid()), links_of(b.pid())], [2, 2]);
     assert!(a.call(same_memory::job(b)).unwrap());
@@ -247,7 +248,7 @@ fn overwrite(mut buffer: BufferMut<u8>) -> BufferMut<u8> {
 }
 
 #[task]
-fn same_memory(other: Worker) -> Result<bool> {
+pub fn same_memory(other: Worker) -> Result<bool> {
     let buffer = BufferMut::<u8>::zeroed(MIB)?;
     let address = buffer.as_ptr();
     let back = other.call(overwrite::job(buffer))?;
@@ -256,7 +257,7 @@ fn same_memory(other: Worker) -> Result<bool> {
 
 #[test]
 fn lazy_links_cost_only_the_pairs_that_have_talked() {
-    let cluster = start(64);
+    let cluster = local(64).start().unwrap();
     let all = cluster.workers();
     let costs = || -> Vec<_> {
         cluster
@@ -279,7 +280,7 @@ fn lazy_links_cost_only_the_pairs_that_have_talked() {
 
 #[test]
 fn eager_links_are_there_before_the_first_job() {
-    let (cluster, [a, b, c]) = all_workers(builder(3).topology(Topology::AllToAllEager));
+    let (cluster, [a, b, c]) = all_workers(local(3).topology(Topology::AllToAllEager));
     assert_eq!([&a, &b, &c].map(|worker| links_of(worker.pid())), [3; 3]);
     let d = cluster.add_workers(1).unwrap().remove(0);
     assert_eq!([&a, &d].map(|worker| links_of(worker.pid())), [4; 2]);

@@ -95,7 +95,9 @@ fn items_are_changed_in_place_and_come_out_in_order() {
         .map(Result::unwrap)
         .map(|it| (it.number, it.visits[0], it.visits.as_ptr()))
         .collect();
-    assert!(results.into_iter().eq((0..).zip(addresses).map(|(n, address)| (n, 3, address))));
+    let is_local = cluster.workers()[0].is_local();
+    assert!(results.iter().map(|it| (it.0, it.1)).eq((0..2000).map(|n| (n, 3))));
+    assert!(!is_local || results.iter().map(|it| it.2).eq(addresses));
     let stats = pipeline.stats();
     assert_eq!((stats.sent, stats.finished, stats.dropped), (2000, 2000, 0));
     assert!(stats.stages.iter().all(|it| it.items == 2000 && it.queued == 0 && it.rate > 0.0));

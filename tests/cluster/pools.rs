@@ -158,7 +158,7 @@ fn a_broadcast_gives_one_result_for_each_worker_in_order() {
 
 #[test]
 fn a_cluster_without_workers_runs_jobs_in_the_leader() {
-    let (cluster, gate) = (builder(0).cancel_grace(BRIEF).start().unwrap(), Gate::new());
+    let (cluster, gate) = (local(0).cancel_grace(BRIEF).start().unwrap(), Gate::new());
     let pool = cluster.pool();
     assert!(cluster.workers().is_empty());
     assert_eq!(pool.call(pid::job()).unwrap(), std::process::id());

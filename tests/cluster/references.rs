@@ -71,7 +71,7 @@ fn a_second_fetch_is_local() {
 #[test]
 fn a_graph_of_jobs_runs_on_a_pool() {
     for count in [0, 1, 3] {
-        let cluster = start(count);
+        let cluster = staffed(count).start().unwrap();
         let pool = cluster.pool();
         let mut last = [0, 1].map(|n| pool.keep(add::job(n, 0)).unwrap());
         for _ in 2..=80 {
@@ -96,7 +96,7 @@ fn an_upstream_error_reaches_the_end_with_its_origin() {
     );
     assert_eq!(
         (error.origin().worker(), error.origin().task()),
-        (Some(a.id()), Some("cluster::references::refuse"))
+        (Some(a.id()), Some(concat!(module_path!(), "::refuse")))
     );
     assert_eq!(error.to_string().matches("no luck").count(), 1);
 

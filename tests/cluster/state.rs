@@ -51,7 +51,7 @@ fn missing_state_and_a_failing_or_endless_init_are_named() {
     }
     fails(start(1).pool().call(count::job(1)), ErrorKind::Invalid, &["no state", "Counter"]);
     for workers in [0, 2] {
-        let failing = builder(workers).init(counter::job("ten")).start();
+        let failing = staffed(workers).init(counter::job("ten")).start();
         fails(failing, ErrorKind::Launch, &["counter", "invalid digit"]);
     }
     let slow =

@@ -79,3 +79,24 @@ pub fn assert_mentions(text: impl std::fmt::Display, parts: &[&str]) {
         assert!(text.contains(part), "{part:?} is missing from:\n{text}");
     }
 }
+
+pub fn children_of(parent: u32) -> Vec<u32> {
+    let pids = std::fs::read_dir("/proc")
+        .unwrap()
+        .flatten()
+        .filter_map(|it| it.file_name().to_str()?.parse().ok());
+    let line = format!("PPid:\t{parent}\n");
+    pids.filter(|pid| {
+        std::fs::read_to_string(format!("/proc/{pid}/status")).is_ok_and(|it| it.contains(&line))
+    })
+    .collect()
+}
+
+/// Says, past the harness's capture, that a test cannot run here. Where `REQUIRED_TOOLS` names
+/// `tool`, as in CI, that is a failure.
+pub fn skip_without(tool: &str) {
+    let test = std::thread::current().name().unwrap_or_default().to_owned();
+    let required = std::env::var("REQUIRED_TOOLS").unwrap_or_default();
+    assert!(required.split(' ').all(|it| it != tool), "{test} needs {tool}");
+    let _ = writeln!(std::io::stderr(), "{test} is skipped: it needs {tool}");
+}

@@ -1,6 +1,8 @@
 //! The floor: two processes and one cache line each way, with no library between them.
 
 use std::fs::File;
+use std::io::{ErrorKind, Read, Write};
+use std::net::TcpStream;
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::atomic::{AtomicU32, Ordering::*};
 use std::time::{Duration, Instant};
@@ -27,6 +29,12 @@ pub enum Wait {
 }
 
 const WAITS: [Wait; 4] = [Wait::Spin, Wait::Futex, Wait::SpinThenYield, Wait::SpinThenFutex];
+
+impl Wait {
+    fn named(name: &str) -> Self {
+        WAITS.into_iter().find(|it| format!("{it:?}") == name).unwrap()
+    }
+}
 
 struct Line {
     words: Atomics<AtomicU32>,
@@ -154,9 +162,17 @@ pub fn serve(arguments: &[&str]) {
     let [path, len, wait, stage @ ..] = arguments else { panic!("bad arguments") };
     let file = File::options().read(true).write(true).open(path).unwrap();
     let mapping = MemoryFile::adopt(file.into(), len.parse().unwrap()).unwrap().map_all().unwrap();
-    let wait = WAITS.into_iter().find(|it| format!("{it:?}") == *wait).unwrap();
-    let line = Line { words: Atomics::over(mapping), wait };
+    let line = Line { words: Atomics::over(mapping), wait: Wait::named(wait) };
     helper::ready();
+    if let ["near", address] = stage {
+        let mut hop = Hop::new(TcpStream::connect(address).unwrap(), line.wait);
+        for count in 1..u32::MAX {
+            line.receive(REQUEST, count);
+            hop.send();
+            hop.receive();
+            line.send(REPLY, count);
+        }
+    }
     if let [stage] = stage {
         let at = stage.parse::<usize>().unwrap() * REPLY;
         for count in 1..u32::MAX {
@@ -170,5 +186,47 @@ pub fn serve(arguments: &[&str]) {
         // SAFETY: the client writes the payload only between a reply and the next request.
         std::hint::black_box(touch(unsafe { &*line.payload() }));
         line.send(REPLY, count);
+    }
+}
+
+/// A connection between two relays. It is polled unless they use plain futexes.
+struct Hop(TcpStream);
+
+impl Hop {
+    fn new(stream: TcpStream, wait: Wait) -> Self {
+        stream.set_nodelay(true).unwrap();
+        stream.set_nonblocking(wait != Wait::Futex).unwrap();
+        Self(stream)
+    }
+
+    fn send(&mut self) {
+        self.0.write_all(&[0; 64]).unwrap();
+    }
+
+    fn receive(&mut self) {
+        loop {
+            match self.0.read(&mut [0; 64]) {
+                Ok(64) => return,
+                Err(error) if error.kind() == ErrorKind::WouldBlock => std::thread::yield_now(),
+                _ => std::process::exit(0),
+            }
+        }
+    }
+}
+
+/// Four processes: a line, loopback TCP, and another line.
+pub fn relayed(wait: Wait) -> Sample {
+    let (far, (line, start)) = (Helper::start(&["far", &format!("{wait:?}")]), new_line(wait, 0));
+    let mut client = Client { line, count: 0, server: start(&["near", far.address()]) };
+    latency(|| client.call())
+}
+
+pub fn relay_far(wait: &str) {
+    let mut client = Client::new(Wait::named(wait), 0);
+    let mut hop = Hop::new(helper::accept(), client.line.wait);
+    loop {
+        hop.receive();
+        client.call();
+        hop.send();
     }
 }

@@ -4,6 +4,7 @@
 //! names contain one of the arguments, or all of them.
 
 mod bare;
+mod bridged;
 mod helper;
 mod iceoryx;
 mod ipc;
@@ -21,9 +22,13 @@ fn main() {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
     match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         [helper::FLAG, "bare", ref rest @ ..] => bare::serve(rest),
+        [helper::FLAG, "far", wait] => bare::relay_far(wait),
         [helper::FLAG, "iceoryx", ref rest @ ..] => iceoryx::serve(rest),
         [helper::FLAG, "ipc", name] => ipc::serve(name),
         [helper::FLAG, "tarpc", path] => rpc::serve(path),
+        [helper::FLAG, "tarpc-tcp"] => rpc::serve_tcp(),
+        [helper::FLAG, "bridge", key, mode] => bridged::serve(key, mode),
+        [helper::FLAG, "sink"] => bridged::sink(),
         [helper::FLAG, "busy"] => processes::stay_busy(),
         ref filters => table::print(rows::all(), filters),
     }

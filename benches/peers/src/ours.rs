@@ -16,7 +16,7 @@ fn add(a: u64, b: u64) -> u64 {
 }
 
 #[task]
-fn length(buffer: Buffer<u8>) -> usize {
+pub fn length(buffer: Buffer<u8>) -> usize {
     buffer.len()
 }
 
@@ -37,7 +37,7 @@ fn start(workers: usize) -> (Cluster, Worker) {
 }
 
 #[inline]
-fn call_add(worker: &Worker) {
+pub fn call_add(worker: &Worker) {
     assert_eq!(worker.call(add::job(1, 2)).unwrap(), 3);
 }
 
@@ -53,8 +53,12 @@ pub fn pool_call() -> Sample {
 }
 
 pub fn pipelined(window: usize) -> Sample {
-    const BATCH: u64 = 1000;
     let (_cluster, worker) = start(1);
+    in_flight(&worker, window)
+}
+
+pub fn in_flight(worker: &Worker, window: usize) -> Sample {
+    const BATCH: u64 = 1000;
     let mut pending: VecDeque<_> = (1..window).map(|_| worker.spawn(add::job(1, 2))).collect();
     measure::throughput(BATCH, || {
         for _ in 0..BATCH {

@@ -1,6 +1,7 @@
 //! What is measured, against what, and the ratio that ringleader aims for.
 
-use crate::bare::{Client, Wait, chain};
+use crate::bare::{Client, Wait, chain, relayed};
+use crate::bridged::{self, Traffic};
 use crate::measure::{self, Sample};
 use crate::processes::{self, beside_busy_loops, on_one_core};
 use crate::rpc::Load;
@@ -66,6 +67,11 @@ fn asynchronous(name: &str, load: Load, goal: (Figure, f64)) -> Row {
     Row::new(name, move || ours::call_async(load)).against("tarpc", move || rpc::add(load), &[goal])
 }
 
+fn bridged_buffers(name: &str, traffic: Traffic, least: f64) -> Row {
+    Row::new(format!("64 MiB through two bridges, {name}"), move || bridged::buffers(traffic))
+        .against("bare TCP", bridged::raw_buffers, &[(Rate, least)])
+}
+
 pub fn all() -> Vec<Row> {
     vec![
         call("one call", 0).against("ipc-channel", || ipc::bytes(16), &[]),
@@ -128,6 +134,26 @@ pub fn all() -> Vec<Row> {
         Row::new("pipeline of 3 stages, 1 MiB in flight", streams::pipeline)
             .against("bare chain: spin, then yield", || chain(Wait::SpinThenYield), &[(P50, 1.5)])
             .against("bare chain: plain futex", || chain(Wait::Futex), &[(P50, 1.5)]),
+        Row::new("call through two bridges", bridged::call)
+            .against(
+                "bare relays: spin, then yield",
+                || relayed(Wait::SpinThenYield),
+                &[(P50, 1.25)],
+            )
+            .against("bare relays: plain futex", || relayed(Wait::Futex), &[(P50, 1.25)])
+            .against("tarpc on TCP", || rpc::add_over_tcp(Load::OneAtATime), &[(P50, 1.0)]),
+        Row::new("256 in flight through two bridges", || bridged::pipelined(256)).against(
+            "tarpc on TCP",
+            || rpc::add_over_tcp(Load::Tasks(256)),
+            &[(Rate, 4.0)],
+        ),
+        bridged_buffers("plain", Traffic::Plain, 0.7),
+        bridged_buffers("encrypted", Traffic::Encrypted, 0.4),
+        Row::new("call beside 64 MiB through two bridges", bridged::call_beside_buffers).against(
+            "the median of one such buffer",
+            bridged::one_buffers_time,
+            &[(P99, 0.1)],
+        ),
         asynchronous("async call", Load::OneAtATime, (P50, 0.25)),
         asynchronous("256 async tasks calling", Load::Tasks(256), (Rate, 5.0)),
         asynchronous("256 async futures in one stream", Load::Futures(256), (Rate, 5.0)),

@@ -1,9 +1,10 @@
-//! tarpc on a Unix socket, and the async loop that it shares with ringleader.
+//! tarpc on a Unix socket or on TCP, and the async loop that it shares with ringleader.
 
 use futures::{StreamExt, stream};
 use tarpc::server::{BaseChannel, Channel};
 use tarpc::tokio_serde::formats::Bincode;
 use tarpc::{client, context, serde_transport::unix};
+use tokio::net::TcpStream;
 use tokio::runtime::{Builder, Runtime};
 
 use crate::helper::{self, Helper};
@@ -72,9 +73,36 @@ pub fn add(load: Load) -> Sample {
         let transport = unix::connect(&path, Bincode::default).await.unwrap();
         AdderClient::new(client::Config::default(), transport).spawn()
     });
-    drive(&runtime, load, &client, async |it: &AdderClient| {
-        it.add(context::current(), 1, 2).await.unwrap()
-    })
+    drive(&runtime, load, &client, call_add)
+}
+
+async fn call_add(client: &AdderClient) -> u64 {
+    client.add(context::current(), 1, 2).await.unwrap()
+}
+
+fn framed<In: for<'a> tarpc::serde::Deserialize<'a>, Out: tarpc::serde::Serialize>(
+    stream: TcpStream,
+) -> tarpc::serde_transport::Transport<TcpStream, In, Out, Bincode<In, Out>> {
+    stream.set_nodelay(true).unwrap();
+    (stream, Bincode::default()).into()
+}
+
+pub fn add_over_tcp(load: Load) -> Sample {
+    let (server, runtime) = (Helper::start(&["tarpc-tcp"]), runtime());
+    let client = runtime.block_on(async {
+        let transport = framed(TcpStream::connect(server.address()).await.unwrap());
+        AdderClient::new(client::Config::default(), transport).spawn()
+    });
+    drive(&runtime, load, &client, call_add)
+}
+
+pub fn serve_tcp() {
+    let stream = helper::accept();
+    stream.set_nonblocking(true).unwrap();
+    runtime().block_on(async {
+        let channel = BaseChannel::with_defaults(framed(TcpStream::from_std(stream).unwrap()));
+        channel.execute(Server.serve()).for_each_concurrent(None, |response| response).await;
+    });
 }
 
 pub fn serve(path: &str) {

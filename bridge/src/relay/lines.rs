@@ -138,7 +138,7 @@ impl Relay {
                     break;
                 }
                 Err(_) => {
-                    self.end_line(id, kind::DROPPED);
+                    self.end_line(id, kind::GARBLED);
                     break;
                 }
             };

@@ -25,9 +25,10 @@ pub(super) fn receive(house: &House, wire: Wire, client: &dyn Display) {
     let mut reception =
         Reception { house, client, wire, program: house.program.clone(), pins: Vec::new() };
     let Ok(order) = reception.talk() else { return };
-    let Reception { wire, program, pins: _pins, .. } = reception;
+    let Reception { wire, program, pins, .. } = reception;
     log::note(format_args!("{client} has connected"));
     let end = session::run(house, wire, order, program.unwrap_or_default());
+    drop(pins);
     log::note(format_args!("{client} has gone: {end}"));
 }
 

@@ -13,7 +13,7 @@ pub const INSPECT: u8 = 18;
 /// Answers `INSPECT`, with the same `call`; `flags` is 1 if it was condemned. The notes are on the
 /// bridge's board.
 pub const FINDINGS: u8 = 19;
-/// A bridge's last frame. Its `flags` are one of the three below.
+/// A bridge's last frame. Its `flags` are one of the four below.
 pub const ENDED: u8 = 20;
 
 /// The process has ended. All that it sent has come, and its last notes are on the board.
@@ -22,3 +22,5 @@ pub const DIED: u8 = 0;
 pub const DROPPED: u8 = 1;
 /// Its host cannot be reached.
 pub const LOST: u8 = 2;
+/// The process has written something that is no frame.
+pub const GARBLED: u8 = 3;

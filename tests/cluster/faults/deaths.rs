@@ -223,7 +223,7 @@ fn a_worker_that_garbles_its_rings_is_killed_and_harms_nobody() {
     }
     const STAMP: u64 = 1 << 63;
     const FIRST_CALL: u64 = 1 << 32;
-    let cluster = builder(1).shutdown_grace(BRIEF).start().unwrap();
+    let cluster = local(1).shutdown_grace(BRIEF).start().unwrap();
     for (words, kind, cause) in [
         (vec![STAMP | 100_000], ErrorKind::WorkerDied, "overruns its ring"),
         (vec![STAMP | 1], ErrorKind::WorkerDied, "shorter than a header"),

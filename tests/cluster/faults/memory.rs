@@ -36,7 +36,7 @@ fn held() -> usize {
 fn what_a_killed_worker_held_can_be_used_again() {
     alone(|| {
         set_heap_limit(10 * MIB).unwrap();
-        let (_cluster, worker) = one_worker();
+        let (_cluster, worker) = with_worker(local(1));
         via(&worker).call(hoard::job(new_buffer(8 * MIB, 1).unwrap())).unwrap();
         fails(new_buffer(8 * MIB, 2), ErrorKind::OutOfMemory, &["10485760"]);
         kill(&worker);
@@ -46,7 +46,7 @@ fn what_a_killed_worker_held_can_be_used_again() {
 
 #[test]
 fn a_worker_gets_back_what_another_worker_died_holding() {
-    let cluster = start(2);
+    let cluster = local(2).start().unwrap();
     let [maker, holder] = cluster.workers().try_into().unwrap();
     via(&holder).call(hoard::job(via(&maker).call(new_buffer::job(MIB, 1)).unwrap())).unwrap();
     assert_eq!(via(&maker).call(held::job()).unwrap(), MIB);
@@ -57,7 +57,7 @@ fn a_worker_gets_back_what_another_worker_died_holding() {
 #[test]
 fn a_small_result_keeps_its_bytes_and_no_more_of_its_dead_maker() {
     alone(|| {
-        let (_cluster, maker) = one_worker();
+        let (_cluster, maker) = with_worker(local(1));
         // The small one reuses the start of the large one's segment.
         drop(via(&maker).call(new_buffer::job(64 * MIB, 1)).unwrap());
         let small = via(&maker).call(new_buffer::job(5000, 2)).unwrap();
@@ -108,7 +108,7 @@ fn a_hundred_thousand_views_fit_in_256_descriptors() {
 
 #[test]
 fn a_limit_on_the_heap_is_exact_and_refuses_only_its_job() {
-    let (_cluster, worker) = with_worker(builder(1).heap_limit(MIB));
+    let (_cluster, worker) = with_worker(local(1).heap_limit(MIB));
     fails(via(&worker).view(filled::job(MIB - 15, 1)), ErrorKind::TooLarge, &["result", "1048576"]);
     let view = via(&worker).view(filled::job(MIB - 16, 1)).unwrap();
     fails(via(&worker).view(filled::job(5000, 1)), ErrorKind::OutOfMemory, &["1048576"]);

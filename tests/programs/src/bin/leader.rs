@@ -4,7 +4,7 @@
 
 use std::process::Command;
 
-use ringleader::{Cluster, ClusterBuilder, Result, data, task};
+use ringleader::{Cluster, ClusterBuilder, Host, Key, Result, data, task};
 
 #[data]
 struct Point {
@@ -80,6 +80,21 @@ fn main() -> Result<()> {
             let cluster = one_worker().program(program).allow_other_builds().start()?;
             println!("{}", cluster.pool().call(only_here::job()).unwrap_err());
             println!("{}", cluster.pool().call(whose::job())?);
+        }
+        ["connect", address, key_file, how] => {
+            let builder =
+                Cluster::builder().connect(Host::bridge(address, &Key::read(key_file)?).workers(1));
+            let cluster = if how == "other-build" { builder.allow_other_builds() } else { builder }
+                .start()?;
+            println!("{}", cluster.pool().call(whose::job())?);
+            if how == "linger" {
+                println!(
+                    "{}\n{}",
+                    cluster.workers()[0].pid(),
+                    cluster.pool().call(start_sleep::job())?
+                );
+                cluster.pool().call(stay_busy::job())?;
+            }
         }
         ["upgrade"] => {
             let cluster = one_worker().start()?;

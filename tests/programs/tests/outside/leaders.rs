@@ -12,18 +12,6 @@ const LEADER: &str = env!("CARGO_BIN_EXE_leader");
 const AGREEING: &str = env!("CARGO_BIN_EXE_agreeing");
 const DISAGREEING: &str = env!("CARGO_BIN_EXE_disagreeing");
 
-fn children_of(parent: u32) -> Vec<u32> {
-    let pids = std::fs::read_dir("/proc")
-        .unwrap()
-        .flatten()
-        .filter_map(|it| it.file_name().to_str()?.parse().ok());
-    let line = format!("PPid:\t{parent}\n");
-    pids.filter(|pid| {
-        std::fs::read_to_string(format!("/proc/{pid}/status")).is_ok_and(|it| it.contains(&line))
-    })
-    .collect()
-}
-
 /// The files that a process has open or mapped, other than code.
 fn named_files(pid: u32) -> String {
     let fds = std::fs::read_dir(format!("/proc/{pid}/fd")).unwrap().flatten();
