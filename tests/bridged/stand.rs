@@ -86,7 +86,7 @@ fn start(folder: &Path, prefix: &[&str], settings: &[&str]) -> (Child, SocketAdd
     let log = std::fs::File::options().create(true).append(true).open(folder.join("log")).unwrap();
     let mut command = Command::new("env");
     command.args(prefix).arg(std::env::current_exe().unwrap());
-    command.args(["--exact", "--nocapture", "stand::stand_as_a_bridge"]);
+    command.args(["--exact", "--nocapture", "--test-threads=1", "stand::stand_as_a_bridge"]);
     command.env(SETTINGS, [&[folder.to_str().unwrap()], settings].concat().join("\n"));
     let mut child =
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(log).spawn().unwrap();
