@@ -1,6 +1,6 @@
 //! Counts the words in files and folders, and prints the twenty most frequent.
 //!
-//! `cargo run --release --example wordcount -- [--connect ADDRESS --key-file FILE] [PATH...]`
+//! `cargo run --release --example wordcount -- [--connect ADDRESS --key-file FILE] [--slurm] [PATH...]`
 //!
 //! Each file is read once, into shared buffers. The workers count slices of those buffers, and the
 //! leader merges their tables. A word is a run of bytes between ASCII white space.
@@ -14,9 +14,10 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
+use ringleader::launcher::Slurm;
 use ringleader::{Buffer, BufferMut, Cluster, Host, Key, Pool, task};
 
-const USAGE: &str = "usage: wordcount [--connect ADDRESS... --key-file FILE] [PATH...]";
+const USAGE: &str = "usage: wordcount [--connect ADDRESS... --key-file FILE] [--slurm] [PATH...]";
 const TOP: usize = 20;
 /// How much is read at a time, and how much of that one job counts.
 const BLOCK: usize = 16 << 20;
@@ -186,6 +187,7 @@ struct Options {
     key_file: Option<OsString>,
     roots: Vec<PathBuf>,
     wants_help: bool,
+    uses_slurm: bool,
 }
 
 /// `None` if they make no sense.
@@ -194,6 +196,7 @@ fn options() -> Option<Options> {
     while let Some(argument) = arguments.next() {
         match argument.to_str() {
             Some("--help") => options.wants_help = true,
+            Some("--slurm") => options.uses_slurm = true,
             Some("--connect") => options.bridges.push(arguments.next()?),
             Some("--key-file") => options.key_file = Some(arguments.next()?),
             Some("--") => options.roots.extend(arguments.by_ref().map(PathBuf::from)),
@@ -205,7 +208,7 @@ fn options() -> Option<Options> {
 
 #[ringleader::main]
 fn main() -> ringleader::Result<ExitCode> {
-    let Some(Options { bridges, key_file, mut roots, wants_help }) = options() else {
+    let Some(Options { bridges, key_file, mut roots, wants_help, uses_slurm }) = options() else {
         eprintln!("{USAGE}");
         return Ok(ExitCode::from(2));
     };
@@ -215,6 +218,9 @@ fn main() -> ringleader::Result<ExitCode> {
     }
     roots.extend(roots.is_empty().then(|| ".".into()));
     let mut builder = Cluster::builder();
+    if uses_slurm {
+        builder = builder.connect_all(Slurm::new().hosts()?);
+    }
     if let Some(key) = key_file.map(Key::read).transpose()? {
         for address in bridges {
             builder = builder.connect(Host::bridge(address.display(), &key));

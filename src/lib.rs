@@ -38,7 +38,7 @@
 //!
 //! | Feature | Default | Effect |
 //! |---|---|---|
-//! | `bridge` | on | Workers on other hosts: `Host`, `Bridge` and `Key`. It needs a C compiler, for encryption and hashing. |
+//! | `bridge` | on | Workers on other hosts: `Host`, `Bridge`, `Key` and `launcher`. It needs a C compiler, for encryption and hashing. |
 //! | `pointer_width_64` | on | Turns on rkyv's feature of that name, which changes rkyv's format for the whole program. Without it `usize` is cut to 32 bits and a payload is limited to 2 GiB. |
 //! | `serde` | off | `Serde<T>`, for values that have only serde's traits. |
 //! | `indicatif` | off | `Map::progress`, which drives a progress bar. |
@@ -90,6 +90,8 @@ mod launch;
 mod hosts;
 
 mod entry;
+#[cfg(feature = "bridge")]
+pub mod launcher;
 mod supervision;
 
 mod pipeline;

@@ -90,15 +90,24 @@ impl Runtime {
         Ok(Self { machine: Some(elf.ehdr.e_machine), loader, glibc: newest_glibc(elf) })
     }
 
+    pub fn loader(&self) -> Option<&str> {
+        self.loader.as_deref()
+    }
+
     /// Fails if it cannot run on this host.
     pub fn check(&self) -> Result<()> {
-        let (here, libc) = (std::env::consts::ARCH, ringleader_shm::sys::glibc_version());
+        let has_loader = self.loader().is_none_or(|it| Path::new(it).exists());
+        self.check_for(std::env::consts::ARCH, has_loader, ringleader_shm::sys::glibc_version())
+    }
+
+    /// The same for a host with this architecture and this version of glibc.
+    pub fn check_for(&self, here: &str, has_loader: bool, libc: Option<String>) -> Result<()> {
         if let Some(built_for) = self.machine.map(architecture).filter(|it| it != here) {
             return Err(Error::refused(format!(
                 "the program is for {built_for}, and this host is {here}"
             )));
         }
-        if let Some(loader) = self.loader.as_ref().filter(|it| !Path::new(it).exists()) {
+        if let Some(loader) = self.loader.as_ref().filter(|_| !has_loader) {
             return Err(Error::refused(format!(
                 "the program needs the loader {loader} of its C library, which this host lacks"
             )));

@@ -40,13 +40,19 @@ fn preamble(is_plain: bool) -> Vec<u8> {
     [&MAGIC[..], &VERSION.to_le_bytes(), &[is_plain.into()]].concat()
 }
 
+pub fn mismatch(version: impl std::fmt::Display) -> Error {
+    Error::refused(format!(
+        "protocol mismatch: it speaks version {version}, and this program speaks {VERSION}"
+    ))
+}
+
 fn check(theirs: &[u8; PREAMBLE], is_plain: bool) -> Result<()> {
     let &[ref magic @ .., a, b, c, d, mode] = theirs;
     let version = u32::from_le_bytes([a, b, c, d]);
     let why = if magic != MAGIC {
         format!("it is not a ringleader bridge: it began with \"{}\"", theirs.escape_ascii())
     } else if version != VERSION {
-        format!("protocol mismatch: it speaks version {version}, and this program speaks {VERSION}")
+        return Err(mismatch(version));
     } else if mode != u8::from(is_plain) {
         let [theirs, ours] =
             [!is_plain, is_plain].map(|it| if it { "plain TCP" } else { "encryption" });

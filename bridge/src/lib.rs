@@ -4,8 +4,8 @@
 //! A leader's own bridge is the [`hub`] of its cluster. Each other host has a [`server`], with one
 //! session for that cluster. Both run a `relay`.
 //!
-//! Each module uses only those before it: `error`, `log` → `key`, `facts` → `store` → [`lifeline`] →
-//! `message` → `wire` → `handshake` → `relay` → [`server`], [`hub`].
+//! Each module uses only those before it: `error`, `log` → `key`, `facts` → `store` → `wares` → [`lifeline`] →
+//! `message` → `wire` → `handshake` → [`launch`], `relay` → [`server`], [`hub`].
 
 #![cfg(target_os = "linux")]
 #![forbid(unsafe_code)]
@@ -18,6 +18,8 @@ mod key;
 
 mod store;
 
+mod wares;
+
 pub mod lifeline;
 
 mod message;
@@ -25,6 +27,8 @@ mod message;
 mod wire;
 
 mod handshake;
+
+pub mod launch;
 
 mod relay;
 
@@ -36,6 +40,7 @@ pub use facts::{Facts, usable_cpus};
 pub use key::Key;
 pub use message::Recipe;
 pub use store::Store;
+pub use wares::Wares;
 
 /// Changes with anything that two bridges send each other.
 const VERSION: u32 = 1;

@@ -13,8 +13,8 @@ use std::time::SystemTime;
 use crate::key::random;
 use crate::{Error, Result};
 
-const FILES: &str = "blake3";
-const ARRIVING: &str = "arriving-";
+pub(crate) const FILES: &str = "blake3";
+pub(crate) const ARRIVING: &str = "arriving-";
 
 pub(crate) type Digest = [u8; 32];
 
@@ -41,8 +41,8 @@ pub(crate) struct Pinned {
 }
 
 impl Store {
-    /// Makes the folder if need be.
-    pub fn open(root: &Path, limit: u64) -> Result<Self> {
+    /// Makes the folder if need be. The default limit is 10 GiB.
+    pub fn open(root: &Path, limit: Option<u64>) -> Result<Self> {
         let failed = |cause| Error::invalid(format!("cannot use the store {root:?}: {cause}"));
         let folder = std::path::absolute(root).map_err(failed)?.join(FILES);
         DirBuilder::new().recursive(true).mode(0o700).create(&folder).map_err(failed)?;
@@ -57,7 +57,7 @@ impl Store {
                 )));
             }
         }
-        Ok(Self { folder, limit })
+        Ok(Self { folder, limit: limit.unwrap_or(10 << 30) })
     }
 
     fn path_of(&self, digest: Digest) -> PathBuf {
@@ -84,9 +84,15 @@ impl Store {
         (is_runnable && digest_of(&pinned._lock).ok()?.0 == digest).then_some(pinned)
     }
 
-    /// Makes room for a file, by removing those that have been unused for longest.
-    pub(crate) fn receive(&self, digest: Digest, len: u64) -> Result<Upload<'_>> {
+    /// Takes in a file that a launcher's shell has put here.
+    pub(crate) fn adopt(&self, digest: Digest) -> Result<Pinned> {
         let _lock = self.lock()?;
+        let pinned = self.pin(digest)?;
+        self.make_room(digest, pinned._lock.metadata()?.len()).map(|()| pinned)
+    }
+
+    /// Removes the files that have been unused for longest, until there is room for this one.
+    fn make_room(&self, digest: Digest, len: u64) -> Result<()> {
         // A copy that is here is damaged, or has just been stored by another client.
         let mut files = Vec::new();
         for entry in fs::read_dir(&self.folder)? {
@@ -115,6 +121,12 @@ impl Store {
                 total -= size;
             }
         }
+        Ok(())
+    }
+
+    pub(crate) fn receive(&self, digest: Digest, len: u64) -> Result<Upload<'_>> {
+        let _lock = self.lock()?;
+        self.make_room(digest, len)?;
         let path = self.folder.join(format!("{ARRIVING}{:x}", u64::from_le_bytes(random()?)));
         let file = File::options().write(true).create_new(true).mode(0o500).open(&path)?;
         let upload = Upload { store: self, path, file, digest, hasher: blake3::Hasher::new() };

@@ -10,6 +10,7 @@ use std::process::ExitCode;
 
 use clap::Parser;
 use ringleader::Key;
+use ringleader::launcher::MachineFile;
 
 /// Lets programs that use ringleader run their workers on other hosts.
 #[derive(Parser)]
@@ -24,6 +25,11 @@ enum Command {
     Bridge(bridge::Options),
     /// Ask a bridge what its host is
     Ping(ping::Options),
+    /// Print the entries of a machine file as they are understood, and contact nothing
+    Hosts {
+        /// The file, with a line such as `4*user@host:22` for each host
+        file: PathBuf,
+    },
 }
 
 /// A reader that has gone is no failure.
@@ -36,6 +42,7 @@ fn main() -> ExitCode {
         Command::Keygen { file } => Key::generate().and_then(|key| key.write_new(file)),
         Command::Bridge(options) => bridge::run(options),
         Command::Ping(options) => ping::run(options),
+        Command::Hosts { file } => MachineFile::read(file).map(|file| print(&file.to_string())),
     };
     let Err(error) = outcome else { return ExitCode::SUCCESS };
     let _ = writeln!(std::io::stderr(), "ringleader: {error}");

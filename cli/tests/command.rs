@@ -84,3 +84,19 @@ fn a_bridge_runs_its_own_program_or_the_one_that_it_is_sent() {
         );
     }
 }
+
+#[test]
+fn hosts_prints_a_machine_file_as_it_is_understood() {
+    let folder = tempfile::tempdir().unwrap();
+    let hosts = |text: &str| {
+        std::fs::write(folder.path().join("machines"), text).unwrap();
+        run(&mut ringleader(folder.path(), "hosts machines"))
+    };
+    assert_eq!(
+        hosts("\u{feff}a\r\n2 * b:22\r\na slots=3"),
+        (Some(0), "4*a\n2*b:22\n".into(), String::new())
+    );
+    let (code, entries, complaint) = hosts("a\nb:port\n");
+    assert_eq!((code, &*entries), (Some(1), ""));
+    assert_mentions(complaint, &["machines:2: expected a port"]);
+}

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::Cluster;
+use super::{Cluster, defaults};
 use crate::artifact::Artifacts;
 use crate::executor::MAX_THREADS;
 use crate::launch::{Command, Venue, WorkerSettings};
@@ -17,8 +17,6 @@ use crate::supervision::{Destination, Plan, Supervisor};
 use crate::task::Request;
 use crate::{Error, Job, OutputLine, Pool, Result, Topology, WaitPolicy};
 
-const TIMEOUT_VARIABLE: &str = "RINGLEADER_STARTUP_TIMEOUT";
-const STARTUP_TIMEOUT: Duration = Duration::from_secs(60);
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(5);
 const MAX_QUEUE_LIMIT: usize = 1 << 24;
 
@@ -52,11 +50,14 @@ pub struct ClusterBuilder {
     artifacts: Vec<(String, PathBuf)>,
     #[cfg(feature = "bridge")]
     pub(super) hosts: Vec<crate::Host>,
+    #[cfg(feature = "bridge")]
+    pub(super) skips_failed_hosts: bool,
 }
 
 impl ClusterBuilder {
-    /// How many workers to start on this host. The default is the number of CPUs that this process
-    /// may use, by its affinity and its cgroup; or none, if the cluster is given other hosts.
+    /// How many workers to start on this host. The default is the number in `RINGLEADER_WORKERS`,
+    /// or else that of the CPUs that this process may use, by its affinity and its cgroup; or none,
+    /// if the cluster has other hosts.
     ///
     /// With none and no other host, the pool runs its jobs on a thread of the leader, for debugging.
     /// Timeouts cannot be enforced there, and a crash ends the program.
@@ -235,31 +236,36 @@ impl ClusterBuilder {
         let local_agreement =
             if self.program.is_some() { agreement } else { Agreement::Executable };
         let artifacts = Artifacts::find(self.artifacts)?;
+        // A cluster that a worker starts is not meant.
+        let unset = [defaults::WORKERS, defaults::MACHINE_FILE].map(|name| (name.into(), None));
+        let environment = [&unset[..], &self.environment].concat();
         let command = Arc::new(Command::new(
             self.program,
             self.arguments,
-            self.environment.clone(),
+            environment.clone(),
             self.folder.clone(),
         )?);
         let local = Arc::new(Venue::local(command.clone(), local_agreement, artifacts.clone()));
         #[cfg(feature = "bridge")]
+        let hosts = if self.hosts.is_empty() { defaults::hosts()? } else { self.hosts };
+        #[cfg(feature = "bridge")]
         let (has_hosts, provisions) = {
             let recipe = ringleader_bridge::Recipe {
                 arguments: command.arguments.clone(),
-                environment: self.environment,
+                environment,
                 folder: self.folder.map(Into::into),
                 is_shared: false,
             };
             let (command, artifacts) = (command.clone(), artifacts.clone());
             let may_spin = rules.wait_policy != WaitPolicy::Sleep;
             (
-                !self.hosts.is_empty(),
+                !hosts.is_empty(),
                 crate::hosts::Provisions { command, recipe, agreement, artifacts, may_spin },
             )
         };
         #[cfg(not(feature = "bridge"))]
-        let has_hosts = false;
-        let workers = self.workers.unwrap_or(if has_hosts { 0 } else { local.cpus });
+        let has_hosts = defaults::refuse_hosts().map(|()| false)?;
+        let workers = self.workers.map_or_else(|| defaults::workers(local.cpus, has_hosts), Ok)?;
         let plan = Plan {
             command,
             artifacts,
@@ -268,7 +274,7 @@ impl ClusterBuilder {
             settings: self.settings,
             cpus: self.cpus,
             init_jobs: self.init_jobs.into_iter().collect::<Result<_>>()?,
-            startup_timeout: self.startup_timeout.map_or_else(timeout_from_environment, Ok)?,
+            startup_timeout: self.startup_timeout.map_or_else(defaults::startup_timeout, Ok)?,
             shutdown_grace: self.shutdown_grace.unwrap_or(SHUTDOWN_GRACE),
             replaces_the_dead: !self.leaves_the_dead,
         };
@@ -280,11 +286,13 @@ impl ClusterBuilder {
                 provisions,
                 supervisor.node.endpoint.heap().clone(),
             ),
+            #[cfg(feature = "bridge")]
+            failed_hosts: self.skips_failed_hosts.then(Default::default),
             supervisor,
         };
         match workers {
             #[cfg(feature = "bridge")]
-            _ if has_hosts => drop(cluster.connect_all(workers, self.hosts)?),
+            _ if has_hosts => drop(cluster.start_hosts(workers, hosts)?),
             0 => cluster.supervisor.start_local_executor()?,
             _ => drop(cluster.add_workers(workers)?),
         }
@@ -297,20 +305,6 @@ fn check_range(name: &str, value: u64, most: u64) -> Result<()> {
         true => Ok(()),
         false => Err(Error::invalid(format!("`{name}` must be from 1 to {most}, not {value}"))),
     }
-}
-
-fn timeout_from_environment() -> Result<Duration> {
-    let text = std::env::var_os(TIMEOUT_VARIABLE).unwrap_or_default();
-    let text = text.to_string_lossy();
-    if text.trim().is_empty() {
-        return Ok(STARTUP_TIMEOUT);
-    }
-    let seconds = text.trim().parse::<f64>().ok().filter(|&seconds| seconds > 0.0);
-    seconds.map(|it| Duration::try_from_secs_f64(it).unwrap_or(Duration::MAX)).ok_or_else(|| {
-        Error::invalid(format!(
-            "{TIMEOUT_VARIABLE} must be a positive number of seconds, not {text:?}"
-        ))
-    })
 }
 
 impl fmt::Debug for ClusterBuilder {

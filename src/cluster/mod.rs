@@ -3,6 +3,7 @@
 mod builder;
 #[cfg(feature = "bridge")]
 mod connecting;
+mod defaults;
 
 use std::fmt;
 use std::sync::{Arc, mpsc};
@@ -22,6 +23,9 @@ pub struct Cluster {
     pool: Pool,
     #[cfg(feature = "bridge")]
     network: Arc<crate::hosts::Network>,
+    /// `None` unless they are skipped.
+    #[cfg(feature = "bridge")]
+    failed_hosts: Option<std::sync::Mutex<Vec<(String, crate::Error)>>>,
 }
 
 impl Cluster {

@@ -6,7 +6,8 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use ringleader_bridge::Store;
-use ringleader_bridge::server::{ADDRESS_VARIABLE, Server, Settings};
+use ringleader_bridge::launch::{ADDRESS_VARIABLE, ON_STDIO};
+use ringleader_bridge::server::{Server, Settings};
 use rustix::fs::Access;
 
 use super::{DEFAULT_PORT, Key};
@@ -14,7 +15,6 @@ use crate::launch::Command;
 use crate::{Error, Result, log};
 
 const KEY_VARIABLE: &str = "RINGLEADER_KEY_FILE";
-const STORE_LIMIT: u64 = 10 << 30;
 
 /// Lets clusters on other hosts have workers on this one. `ringleader bridge` runs one, and so does
 /// any program that is started with `RINGLEADER_BRIDGE=ADDRESS` and `RINGLEADER_KEY_FILE=FILE`.
@@ -152,12 +152,12 @@ impl BridgeBuilder {
         self.check()?;
         let (program, arguments) = self.program.map(find_program).transpose()?.unzip();
         let address = super::complete(&self.address.unwrap_or(DEFAULT_PORT.to_string()));
-        let limit = self.store_limit.unwrap_or(STORE_LIMIT);
+
         let settings = Settings {
             listen: self.key.map(|key| (address, key.0)),
             is_plain: self.is_plain,
             program,
-            store: self.store.map(|folder| Store::open(&folder, limit)).transpose()?,
+            store: self.store.map(|folder| Store::open(&folder, self.store_limit)).transpose()?,
             shared: arguments.filter(|_| self.is_shared || self.socket.is_some()),
             socket: self.socket,
         };
@@ -180,10 +180,14 @@ fn find_program(program: Option<PathBuf>) -> Result<(PathBuf, Vec<OsString>)> {
     Err(Error::invalid(format!("cannot run {path:?}: {why}")))
 }
 
-/// Returns only if the environment does not ask for a bridge, or that cannot be set up.
+/// Returns only if the environment does not ask for a bridge, or that fails.
 pub(crate) fn stand_if_asked() -> Result<()> {
     let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty());
     let Some(address) = variable(ADDRESS_VARIABLE) else { return Ok(()) };
+    if address == ON_STDIO {
+        ringleader_bridge::server::serve_launcher()?;
+        std::process::exit(0);
+    }
     let no_key =
         || Error::invalid(format!("{ADDRESS_VARIABLE} needs {KEY_VARIABLE} to name a key file"));
     let key = Key::read(variable(KEY_VARIABLE).ok_or_else(no_key)?)?;

@@ -2,12 +2,15 @@
 
 use std::fmt;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use ringleader_bridge::Facts;
 use ringleader_bridge::hub::Access;
 
 use super::Key;
+use super::launched::Errand;
+use super::launching::Launcher;
 use crate::log::printable;
 use crate::{Error, Result};
 
@@ -15,11 +18,26 @@ const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Debug, Clone)]
 pub(super) enum Way {
-    Bridge(Access),
+    Bridge(String, Key),
+    Launched(Errand),
     Socket(PathBuf),
 }
 
-/// A standing [`Bridge`](crate::Bridge), and what a cluster wants of it. Give it to
+/// How many workers a host gets.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Count {
+    pub fixed: usize,
+    pub per_cpu: usize,
+}
+
+impl Count {
+    pub fn with(self, cpus: usize) -> usize {
+        self.per_cpu.saturating_mul(cpus).saturating_add(self.fixed)
+    }
+}
+
+/// A standing [`Bridge`](crate::Bridge) or a host to [launch](crate::launcher) on, and what a cluster
+/// wants of it. Give it to
 /// [`ClusterBuilder::connect`](crate::ClusterBuilder::connect) or
 /// [`Cluster::connect`](crate::Cluster::connect).
 ///
@@ -35,22 +53,35 @@ pub(super) enum Way {
 pub struct Host {
     pub(super) way: Way,
     pub(super) name: String,
-    pub(crate) workers: Option<usize>,
+    pub(crate) workers: Count,
+    pub(super) is_plain: bool,
     pub(super) heartbeat_timeout: Duration,
     pub(super) is_shared: bool,
 }
 
 impl Host {
     fn new(way: Way, name: String, is_shared: bool) -> Self {
-        Self { way, name, workers: None, heartbeat_timeout: HEARTBEAT_TIMEOUT, is_shared }
+        let workers = Count { fixed: 0, per_cpu: 1 };
+        Self {
+            way,
+            name,
+            workers,
+            is_plain: false,
+            heartbeat_timeout: HEARTBEAT_TIMEOUT,
+            is_shared,
+        }
     }
 
     /// The bridge at `address`, which is `host:port`, or just `host` for port 7464.
     pub fn bridge(address: impl fmt::Display, key: &Key) -> Self {
         let name = address.to_string();
-        let access =
-            Access { address: super::complete(&name), key: key.0.clone(), is_plain: false };
-        Self::new(Way::Bridge(access), name, false)
+        Self::new(Way::Bridge(super::complete(&name), key.clone()), name, false)
+    }
+
+    /// A host on which `launcher` starts a bridge for this cluster alone, with a key of its own.
+    pub fn launched(host: impl fmt::Display, launcher: impl Launcher) -> Self {
+        let errand = Errand { launcher: Arc::new(launcher), host: host.to_string() };
+        Self::new(Way::Launched(errand), host.to_string(), false)
     }
 
     /// The [shared](Self::shared) worker behind the Unix socket of a bridge on this machine. It
@@ -69,7 +100,7 @@ impl Host {
 
     /// How many workers it starts. The default is one for each CPU that its bridge may use.
     pub fn workers(mut self, count: usize) -> Self {
-        self.workers = Some(count);
+        self.workers = Count { fixed: count, per_cpu: 0 };
         self
     }
 
@@ -80,11 +111,10 @@ impl Host {
         self
     }
 
-    /// Leaves the traffic unencrypted, and open to change on its way. The bridge must be set so too.
+    /// Leaves the traffic unencrypted, and open to change on its way. A standing bridge must be
+    /// set so too.
     pub fn plain(mut self) -> Self {
-        if let Way::Bridge(access) = &mut self.way {
-            access.is_plain = true;
-        }
+        self.is_plain = true;
         self
     }
 
@@ -95,12 +125,17 @@ impl Host {
         self
     }
 
+    pub(super) fn access(&self, address: &str, key: &Key) -> Access {
+        Access { address: address.into(), key: key.0.clone(), is_plain: self.is_plain }
+    }
+
     /// Asks its bridge what it is. It starts nothing, and needs no cluster.
     pub fn ping(&self) -> Result<HostInfo> {
-        let Way::Bridge(access) = &self.way else {
-            return Err(Error::invalid("only a bridge's address can be pinged").on_host(&self.name));
+        let Way::Bridge(address, key) = &self.way else {
+            return Err(Error::invalid("only a standing bridge's address can be pinged")
+                .on_host(&self.name));
         };
-        let pinged = ringleader_bridge::hub::ping(access);
+        let pinged = ringleader_bridge::hub::ping(&self.access(address, key));
         let (facts, round_trip) = pinged.map_err(|error| Error::from(error).on_host(&self.name))?;
         let Facts {
             name,

@@ -3,11 +3,15 @@
 mod bridge;
 mod host;
 mod key;
+mod launched;
+pub(crate) mod launching;
 mod network;
 mod shared;
+mod site;
 
 pub(crate) use bridge::stand_if_asked;
 pub use bridge::{Bridge, BridgeBuilder};
+pub(crate) use host::Count;
 pub use host::{Host, HostInfo};
 pub use key::Key;
 pub(crate) use network::{Network, Provisions};

@@ -13,4 +13,7 @@ pub(crate) use handshake::{Launched, launch};
 pub use pipes::OutputStream;
 pub(crate) use pipes::Pipes;
 pub(crate) use settings::WorkerSettings;
-pub(crate) use site::{End, LOCAL, Life, Patience, Site, Started, Venue};
+pub(crate) use site::{End, Hook, LOCAL, Life, Patience, Site, Venue};
+
+/// The most workers that a cluster has at once.
+pub(crate) const MAX_WORKERS: usize = 4096;

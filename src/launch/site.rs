@@ -10,7 +10,7 @@ use ringleader_shm::sys::{Process, Socket};
 use super::Command;
 use crate::artifact::Artifacts;
 use crate::protocol::identity::Agreement;
-use crate::{Error, Result, WorkerId};
+use crate::{Error, Result, Worker, WorkerId};
 
 /// The name of the leader's own host.
 pub(crate) const LOCAL: &str = "local";
@@ -49,7 +49,7 @@ impl Life for Process {
 }
 
 /// A worker, and the pipes from its stdout and stderr.
-pub(crate) type Started = (Box<dyn Life>, [OwnedFd; 2]);
+type Started = (Box<dyn Life>, [OwnedFd; 2]);
 
 type Spawn = dyn Fn(WorkerId, &Socket) -> Result<Started> + Send + Sync;
 
@@ -97,12 +97,24 @@ pub(crate) struct Patience<'a> {
     pub abort: BorrowedFd<'a>,
 }
 
+/// What a host's launcher is told about its workers.
+#[cfg_attr(not(feature = "bridge"), allow(dead_code))]
+pub(crate) enum Hook {
+    Registered(Worker),
+    Interrupted(WorkerId),
+    Removed(WorkerId),
+}
+
 /// A host, whose posts outlast any one connection to it.
 pub(crate) trait Site: Send + Sync {
     fn name(&self) -> &str;
     fn is_shared(&self) -> bool;
     /// Connects to it, unless it is connected.
     fn reach(&self, patience: Patience<'_>) -> Result<Arc<Venue>>;
+    /// It runs the user's code.
+    fn hook(&self, _: Hook) {}
+    /// Ends the connection, and whatever was launched for it.
+    fn close(&self) {}
 }
 
 impl Site for Arc<Venue> {

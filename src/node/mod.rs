@@ -42,7 +42,7 @@ pub(crate) use messages::{Effects, Message, Run};
 pub(crate) use nesting::{Level, promise};
 pub(crate) use objects::Object;
 pub(crate) use outbound::{Headway, Refusal};
-pub(crate) use peer::{LastDays, Overseer, Peer, Peers, Watch};
+pub(crate) use peer::{Happening, LastDays, Overseer, Peer, Peers, Watch};
 pub(crate) use posts::{Outlook, Posts, Selection, Standing};
 pub(crate) use questions::{Answer, Question};
 use ringleader_shm::frame::{Frame, Payload};

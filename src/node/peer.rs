@@ -20,13 +20,19 @@ use crate::{Error, ErrorKind, WorkerId};
 
 pub(crate) type Peers = Arc<[Arc<Peer>]>;
 
+pub(crate) enum Happening {
+    /// The peer has asked to be replaced.
+    Retirement,
+    /// This process has cancelled what the peer is running.
+    Interruption,
+}
+
 /// What is done about a peer's process. It is called with no lock held.
 pub(crate) trait Overseer: Send + Sync {
     fn can_kill(&self) -> bool;
     /// Ends the process, after which [`Peer::close`] is called.
     fn kill(&self, why: &Error);
-    /// The peer has asked to be replaced.
-    fn retire(&self) {}
+    fn note(&self, _: Happening) {}
 }
 
 pub(crate) struct Peer {

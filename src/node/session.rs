@@ -11,7 +11,7 @@ use ringleader_shm::link::{Lane, Link};
 use ringleader_shm::{QuickGuard, lock};
 
 use super::calls::{CallId, Completion, Ending, Receiver, SinkId};
-use super::peer::{Peer, State};
+use super::peer::{Happening, Peer, State};
 use crate::protocol::{failure, flag, kind};
 use crate::{Error, ErrorKind, Result};
 
@@ -142,7 +142,7 @@ impl Session<'_> {
             kind::EVENT => self.report(call, Some((header.task, std::mem::take(payload)))),
             kind::RETIRING => {
                 self.refuse_and_stop(recycled());
-                self.later.then(|peer| peer.overseer.retire());
+                self.later.then(|peer| peer.overseer.note(Happening::Retirement));
             }
             kind::NUDGE => {}
             kind::NOTICE | kind::PROPOSAL | kind::RELEASE => {

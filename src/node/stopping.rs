@@ -12,9 +12,9 @@ use ringleader_shm::frame::Header;
 use ringleader_shm::link::{Lane, Note};
 use ringleader_shm::sys::monotonic_nanos;
 
-use super::Peer;
 use super::calls::{CallId, Ending};
 use super::session::Session;
+use super::{Happening, Peer};
 use crate::protocol::{flag, kind};
 use crate::{Error, ErrorKind};
 
@@ -66,6 +66,7 @@ impl Peer {
 
     /// Cancels what the peer is running for this process, and returns how many jobs that is.
     pub fn interrupt(self: &Arc<Self>) -> usize {
+        self.overseer.note(Happening::Interruption);
         if self.is_distant() && self.load() > 0 {
             self.wait_until_delivered();
         }

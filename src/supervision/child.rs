@@ -11,7 +11,7 @@ use ringleader_shm::roster::Seat;
 
 use super::poller::Poller;
 use crate::launch::{End, Launched, Life, Pipes, Site};
-use crate::node::{LastDays, Node, Overseer, Peer};
+use crate::node::{Happening, LastDays, Node, Overseer, Peer};
 use crate::protocol::Card;
 use crate::{Error, ErrorKind};
 
@@ -27,10 +27,10 @@ pub(super) struct Child {
 
 struct ChildOverseer<F> {
     child: Weak<Child>,
-    on_retirement: F,
+    on_happening: F,
 }
 
-impl<F: Fn() + Send + Sync> Overseer for ChildOverseer<F> {
+impl<F: Fn(Happening) + Send + Sync> Overseer for ChildOverseer<F> {
     fn can_kill(&self) -> bool {
         true
     }
@@ -39,8 +39,8 @@ impl<F: Fn() + Send + Sync> Overseer for ChildOverseer<F> {
         self.child.upgrade().into_iter().for_each(|child| child.process.kill());
     }
 
-    fn retire(&self) {
-        (self.on_retirement)();
+    fn note(&self, happening: Happening) {
+        (self.on_happening)(happening);
     }
 }
 
@@ -49,12 +49,12 @@ impl Child {
         node: &Arc<Node>,
         launched: Launched,
         (site, serial): (Arc<dyn Site>, u64),
-        on_retirement: impl Fn() + Send + Sync + 'static,
+        on_happening: impl Fn(Happening) + Send + Sync + 'static,
     ) -> Arc<Self> {
         let Launched { card, process, pipes, seat, link } = launched;
         let card = Card { serial, ..card };
         Arc::new_cyclic(|child| {
-            let overseer = Box::new(ChildOverseer { child: child.clone(), on_retirement });
+            let overseer = Box::new(ChildOverseer { child: child.clone(), on_happening });
             Self {
                 peer: node.add_linked(card, link, overseer),
                 pipes: Arc::new(pipes),

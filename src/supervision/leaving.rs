@@ -141,6 +141,8 @@ impl Supervisor {
         self.monitor.stop();
         self.node.dissolve(&why);
         self.output.stop(grace_left().max(OUTPUT_TIMEOUT));
+        let sites = self.state().sites.clone();
+        self.close_all(&sites);
         self.state().subscribers.clear();
         let survivors: Vec<_> = survivors.iter().map(|child| child.peer.id).collect();
         self.wait_until_gone(&survivors, Duration::ZERO).map_err(|it| it.during("after SIGKILL"))

@@ -14,6 +14,6 @@ mod supervisor;
 pub(crate) use output::Destination;
 pub use output::OutputLine;
 #[cfg(feature = "bridge")]
-pub(crate) use sites::reach_all;
+pub(crate) use sites::{in_parallel, reach_all};
 pub use supervisor::Membership;
 pub(crate) use supervisor::{Lodger, Plan, Role, Supervisor};

@@ -64,6 +64,8 @@ struct Rounds {
     is_last: bool,
     /// To be logged in the next round.
     warnings: Vec<Error>,
+    /// The user's code, to be run in the next round.
+    chores: Vec<Box<dyn FnOnce() + Send>>,
 }
 
 impl Relay {
@@ -92,6 +94,11 @@ impl Relay {
         if rounds.warnings.len() < MAX_WARNINGS {
             rounds.warnings.push(error);
         }
+        self.poller.nudge();
+    }
+
+    pub fn run_soon(&self, chore: impl FnOnce() + Send + 'static) {
+        lock(&self.rounds).chores.push(Box::new(chore));
         self.poller.nudge();
     }
 
@@ -125,8 +132,10 @@ impl Relay {
             let mut rounds = lock(&self.rounds);
             let (round, is_last, warnings) =
                 (rounds.asked, rounds.is_last, std::mem::take(&mut rounds.warnings));
+            let chores = std::mem::take(&mut rounds.chores);
             drop(rounds);
             warnings.into_iter().for_each(log::warn);
+            chores.into_iter().for_each(|chore| drop(catch_unwind(AssertUnwindSafe(chore))));
             self.poller.all().iter().for_each(|source| self.relay(source, &mut destination));
             if is_last {
                 break;

@@ -8,15 +8,12 @@ use super::child::Child;
 use super::keeper::Order;
 use super::sites::reach_all;
 use super::supervisor::{Membership, Role, State, Supervisor};
-use crate::launch::{Launched, Site, WorkerSettings, launch};
-use crate::node::{Peer, Selection, cannot, shut_down};
+use crate::launch::{Hook, Launched, MAX_WORKERS, Site, WorkerSettings, launch};
+use crate::node::{Happening, Peer, Selection, cannot, shut_down};
 use crate::pool::Broadcast;
 use crate::protocol::{Post, flag};
 use crate::task::{Options, Request};
 use crate::{Context, Error, ErrorKind, Job, Pending, Result, Topology, Worker, WorkerId};
-
-/// The most workers that a cluster has at once.
-const MAX_WORKERS: usize = 4096;
 
 /// A post to fill.
 enum Opening {
@@ -151,6 +148,7 @@ impl Supervisor {
             state.roles.extend(role.clone().map(|role| (*post, role)));
             state.site_of.insert(*post, site.clone());
             child.has_joined.store(true, Relaxed);
+            self.hook(site, Hook::Registered(Worker(child.peer.clone())));
         }
         self.publish(&state, Vec::new());
         peers.into_iter().for_each(|it| state.announce(&Membership::Joined(Worker(it.peer))));
@@ -187,10 +185,13 @@ impl Supervisor {
         for ((launched, hire), serial) in
             launched.into_iter().zip(hires).zip(self.node.next_serial()..)
         {
-            let (id, me) = (launched.card.id, self.me.clone());
-            let on_retirement = move || me.upgrade().into_iter().for_each(|it| it.retired(id));
-            let child =
-                Child::new(&self.node, launched, (hire.site.clone(), serial), on_retirement);
+            let (id, me, site) = (launched.card.id, self.me.clone(), hire.site.clone());
+            let on_happening = move |happening| match (me.upgrade(), happening) {
+                (Some(me), Happening::Retirement) => me.retired(id),
+                (Some(me), Happening::Interruption) => me.hook(&site, Hook::Interrupted(id)),
+                (None, _) => {}
+            };
+            let child = Child::new(&self.node, launched, (hire.site.clone(), serial), on_happening);
             state.children.insert(id, child.clone());
             children.push(child);
         }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::Supervisor;
-use crate::launch::{LOCAL, Patience, Site, Venue};
+use crate::launch::{Hook, LOCAL, Patience, Site, Venue};
 use crate::node::cannot;
 use crate::{Error, Result, WorkerId};
 
@@ -22,6 +22,20 @@ impl Supervisor {
     #[cfg(feature = "bridge")]
     pub fn add_site(&self, site: Arc<dyn Site>) {
         self.state().sites.push(site);
+    }
+
+    pub(super) fn hook(&self, site: &Arc<dyn Site>, hook: Hook) {
+        if site.name() != LOCAL {
+            let site = site.clone();
+            self.output.run_soon(move || site.hook(hook));
+        }
+    }
+
+    pub fn close_all(&self, sites: &[Arc<dyn Site>]) {
+        in_parallel(sites, |site| {
+            site.close();
+            Ok(())
+        });
     }
 
     pub fn site_names(&self) -> Vec<String> {
@@ -70,17 +84,25 @@ pub(crate) fn reach_all(
         })
     };
     let places: Vec<_> = sites.iter().map(place_of).collect();
-    let Some((last, others)) = distinct.split_last() else { return Vec::new() };
-    let venues: Vec<_> = std::thread::scope(|scope| {
-        let threads = others.iter().map(|site| {
-            std::thread::Builder::new().spawn_scoped(scope, move || site.reach(patience))
-        });
-        let (threads, last) = (threads.collect::<Vec<_>>(), last.reach(patience));
+    let venues = in_parallel(&distinct, |site| site.reach(patience));
+    places.into_iter().map(|at| venues[at].clone()).collect()
+}
+
+/// Each but the last has a thread of its own.
+pub(crate) fn in_parallel<T: Sync, R: Send>(
+    items: &[T],
+    work: impl Fn(&T) -> Result<R> + Sync,
+) -> Vec<Result<R>> {
+    let Some((last, others)) = items.split_last() else { return Vec::new() };
+    std::thread::scope(|scope| {
+        let threads = others
+            .iter()
+            .map(|item| std::thread::Builder::new().spawn_scoped(scope, || work(item)));
+        let (threads, last) = (threads.collect::<Vec<_>>(), work(last));
         let joined = threads.into_iter().map(|thread| {
             let thread = thread.map_err(|cause| cannot("start a thread", cause))?;
             thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
         });
         joined.chain([last]).collect()
-    });
-    places.into_iter().map(|at| venues[at].clone()).collect()
+    })
 }

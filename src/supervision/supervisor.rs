@@ -13,7 +13,7 @@ use super::keeper::Keeper;
 use super::output::{Destination, Relay};
 
 use crate::artifact::Artifacts;
-use crate::launch::{Command, Site, WorkerSettings};
+use crate::launch::{Command, Hook, Site, WorkerSettings};
 use crate::node::{Identity, News, Node, Selection, cannot, shut_down};
 
 use crate::protocol::{Card, Post};
@@ -250,6 +250,7 @@ impl Supervisor {
         let why = if has_left { left.on_worker(id) } else { last_days.error.clone() };
         self.publish(&state, vec![News::Ended(id, why)]);
         if child.has_joined() {
+            self.hook(&child.site, Hook::Removed(id));
             state.announce(&match has_left {
                 true => Membership::Left(id),
                 false => Membership::Died(id, last_days.error),

@@ -11,11 +11,14 @@ mod stand;
 mod tap;
 
 mod hosts;
+mod launchers;
 mod losses;
+mod machine_files;
 mod namespaces;
 mod provisioning;
 mod refusals;
 mod sharing;
+mod ssh;
 
 #[path = "../cluster"]
 mod behaviour {

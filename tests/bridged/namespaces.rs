@@ -1,38 +1,13 @@
-//! Three hosts in network namespaces, on a switch that the leader is on too. All of it is inside a
-//! namespace that ends with the test.
+//! Three hosts in network namespaces, on a switch that the leader is on too.
 
-use std::process::Command;
-
+use ringleader::launcher::Command;
 use ringleader::{Membership, Result};
 
 use crate::behaviour::peers::relay_through;
 use crate::common::*;
+use crate::launchers::host;
 use crate::losses::{SILENCE, is_lost};
 use crate::stand::Stand;
-
-pub fn shell(script: &str) {
-    assert!(Command::new("sh").args(["-ec", script]).status().unwrap().success(), "{script}");
-}
-
-/// Runs the calling test with the hosts `h1`, `h2` and so on, at 10.9.0.1, 10.9.0.2 and so on.
-pub fn with_hosts<F: FnOnce()>(count: usize, test: F) {
-    let probe =
-        Command::new("unshare").args(["-nm", "ip", "link", "add", "a", "type", "veth"]).output();
-    if !probe.is_ok_and(|it| it.status.success()) {
-        return skip_without("namespaces");
-    }
-    let script = format!(
-        "mount -t tmpfs none /run; ip link set lo up
-        ip link add switch type bridge; ip address add 10.9.0.100/24 dev switch; ip link set switch up
-        for n in $(seq {count}); do
-            ip netns add h$n; ip link add port$n type veth peer name eth0 netns h$n
-            ip link set port$n master switch up
-            ip -n h$n address add 10.9.0.$n/24 dev eth0; ip -n h$n link set eth0 up; ip -n h$n link set lo up
-        done
-        exec \"$@\""
-    );
-    alone_behind(&["unshare", "-nm", "sh", "-ec", &script, "sh"], test);
-}
 
 fn three_hosts() -> ([Stand; 3], Cluster, [Worker; 3]) {
     let stand = |n| {
@@ -52,7 +27,7 @@ fn call_at(other: Worker, gate: &std::path::Path) -> Result<u32> {
     other.call(pass::job(gate))
 }
 
-fn next_to_join(changes: &std::sync::mpsc::Receiver<Membership>) -> Worker {
+pub fn next_to_join(changes: &std::sync::mpsc::Receiver<Membership>) -> Worker {
     changes
         .iter()
         .find_map(|it| if let Membership::Joined(worker) = it { Some(worker) } else { None })
@@ -61,7 +36,7 @@ fn next_to_join(changes: &std::sync::mpsc::Receiver<Membership>) -> Worker {
 
 #[test]
 fn a_host_that_is_cut_off_is_lost_until_it_is_back() {
-    with_hosts(3, || {
+    among_hosts("3", || {
         let ((_stands, cluster, [a, b, c]), gate) = (three_hosts(), Gate::new());
         relay_through(&[&a, &b, &c, &a, &c, &b, &a]).wait().unwrap();
         let (nested, changes) =
@@ -85,7 +60,7 @@ fn a_host_that_is_cut_off_is_lost_until_it_is_back() {
 
 #[test]
 fn of_two_hosts_that_lose_each_other_one_starts_again_and_is_relayed() {
-    with_hosts(3, || {
+    among_hosts("3", || {
         let ((_stands, cluster, [a, b, c]), gate) = (three_hosts(), Gate::new());
         let (nested, changes) =
             (a.spawn(call_at::job(b.clone(), gate.path())), cluster.subscribe());
@@ -100,5 +75,20 @@ fn of_two_hosts_that_lose_each_other_one_starts_again_and_is_relayed() {
         let survivors: Vec<_> = [&a, &b].into_iter().filter(|it| it.is_alive()).collect();
         assert_eq!(survivors.len(), 1);
         relay_through(&[survivors[0], &fresh, &c, &fresh, survivors[0]]).wait().unwrap();
+    });
+}
+
+#[test]
+fn a_command_launches_into_a_namespace() {
+    #[task]
+    fn namespace() -> std::io::Result<std::path::PathBuf> {
+        std::fs::read_link("/proc/self/ns/net")
+    }
+    among_hosts("2", || {
+        let launch = |name| host(name, Command::new(["ip", "netns", "exec", name]));
+        let (_cluster, [a, b]) = all_workers(local(0).connect_all(["h1", "h2"].map(launch)));
+        let [first, second] = [&a, &b].map(|it| it.call(namespace::job()).unwrap());
+        assert!(first != second && first != namespace().unwrap());
+        relay_through(&[&a, &b, &a]).wait().unwrap();
     });
 }

@@ -106,7 +106,7 @@ fn a_bridge_runs_only_what_it_was_set_up_for() {
     assert_eq!(worker.call(add::job(1, 2)).unwrap(), 3);
 }
 
-const HARNESS: [&str; 3] = ["--exact", "--nocapture", "ringleader_worker"];
+pub const HARNESS: [&str; 3] = ["--exact", "--nocapture", "ringleader_worker"];
 
 #[test]
 fn a_worker_that_cannot_start_on_its_host_says_why() {

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::Read;
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
-use std::process::Command;
+
 use std::time::Duration;
 
 pub use ringleader::{
@@ -65,27 +65,6 @@ pub fn signal_of(error: &Error) -> Option<i32> {
 pub fn kill(worker: &Worker) {
     signal(worker.pid(), Signal::KILL);
     until(|| !worker.is_alive());
-}
-
-/// Runs the calling test in a process of its own, for what concerns a whole process.
-pub fn alone<F: FnOnce()>(test: F) {
-    alone_behind(&[], test);
-}
-
-/// The same, started by a command such as `unshare`.
-pub fn alone_behind<F: FnOnce()>(prefix: &[&str], test: F) {
-    watchdog();
-    if std::env::var_os("ALONE").is_some() {
-        return test();
-    }
-    let path = std::any::type_name::<F>().trim_end_matches("::{{closure}}");
-    let mut command = Command::new("env");
-    command.args(prefix).arg(std::env::current_exe().unwrap());
-    command.args(["--exact", "--nocapture", path.split_once("::").unwrap().1]).env("ALONE", "1");
-    let output = command.output().unwrap();
-    let text =
-        [output.stdout, output.stderr].map(|it| String::from_utf8_lossy(&it).into_owned()).concat();
-    assert!(output.status.success() && text.contains("1 passed"), "{}\n{text}", output.status);
 }
 
 /// Holds a task until the test lets it go: a named pipe that the task reads to its end.

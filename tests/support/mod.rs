@@ -4,6 +4,7 @@
 
 use std::cell::Cell;
 use std::io::Write;
+use std::process::Command;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
@@ -92,11 +93,61 @@ pub fn children_of(parent: u32) -> Vec<u32> {
     .collect()
 }
 
-/// Says, past the harness's capture, that a test cannot run here. Where `REQUIRED_TOOLS` names
-/// `tool`, as in CI, that is a failure.
-pub fn skip_without(tool: &str) {
-    let test = std::thread::current().name().unwrap_or_default().to_owned();
-    let required = std::env::var("REQUIRED_TOOLS").unwrap_or_default();
-    assert!(required.split(' ').all(|it| it != tool), "{test} needs {tool}");
-    let _ = writeln!(std::io::stderr(), "{test} is skipped: it needs {tool}");
+/// Runs the calling test in a process of its own, for what concerns a whole process.
+pub fn alone<F: FnOnce()>(test: F) {
+    assert!(run_behind(&[], test));
+}
+
+/// The same among other hosts; `hosts.sh` says what `needs` means. If they cannot be had, the test
+/// says that it is skipped, or fails where `HOSTS_ARE_REQUIRED` is set.
+pub fn among_hosts<F: FnOnce()>(needs: &str, test: F) {
+    let folders = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).ancestors();
+    let script =
+        folders.map(|it| it.join("tests/support/hosts.sh")).find(|it| it.exists()).unwrap();
+    let prefix: Vec<_> =
+        [script.to_str().unwrap()].into_iter().chain(needs.split(' ')).chain(["--"]).collect();
+    if !run_behind(&prefix, test) {
+        let test = std::any::type_name::<F>().trim_end_matches("::{{closure}}");
+        let why = format!("{test} is skipped: it needs root, and the tools for `hosts.sh {needs}`");
+        assert!(std::env::var_os("HOSTS_ARE_REQUIRED").is_none(), "{why}");
+        // Past the harness's capture.
+        let _ = writeln!(std::io::stderr(), "{why}");
+    }
+}
+
+/// False if `prefix` has exited with 77.
+fn run_behind<F: FnOnce()>(prefix: &[&str], test: F) -> bool {
+    watchdog();
+    if std::env::var_os("ALONE").is_some() {
+        test();
+        return true;
+    }
+    let path = std::any::type_name::<F>().trim_end_matches("::{{closure}}");
+    let mut command = Command::new("env");
+    command.args(prefix).arg(std::env::current_exe().unwrap());
+    command.args(["--exact", "--nocapture", path.split_once("::").unwrap().1]).env("ALONE", "1");
+    let output = command.output().unwrap();
+    let text =
+        [output.stdout, output.stderr].map(|it| String::from_utf8_lossy(&it).into_owned()).concat();
+    let has_run = output.status.code() != Some(77);
+    assert!(
+        !has_run || output.status.success() && text.contains("1 passed"),
+        "{}\n{text}",
+        output.status
+    );
+    has_run
+}
+
+pub fn shell(script: &str) {
+    assert!(Command::new("sh").args(["-ec", script]).status().unwrap().success(), "{script}");
+}
+
+/// The processes of this PID namespace whose executables have `part` in their paths.
+pub fn running(part: &str) -> Vec<u32> {
+    let is_it = |pid: &u32| {
+        std::fs::read_link(format!("/proc/{pid}/exe"))
+            .is_ok_and(|it| it.to_string_lossy().contains(part))
+    };
+    let entries = std::fs::read_dir("/proc").unwrap().flatten();
+    entries.filter_map(|it| it.file_name().to_str()?.parse().ok()).filter(is_it).collect()
 }

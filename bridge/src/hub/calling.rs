@@ -1,21 +1,21 @@
 //! The calling side of the talk before a session: it asks what a host is, and sends what it lacks.
 
-use std::collections::HashMap;
 use std::ffi::OsString;
-use std::fs::File;
+
 use std::net::{SocketAddr, ToSocketAddrs};
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
-use std::sync::{Arc, Mutex};
+
 use std::time::{Duration, Instant};
 
-use ringleader_shm::lock;
+use ringleader_shm::sys::own_executable;
 
 use super::requests::{Access, Attach, Attached};
-use crate::facts::Runtime;
+
 use crate::handshake::{self, Purpose};
 use crate::message::{self, HUB, Opening, Order, SessionId};
-use crate::store::{Digest, digest_of};
+use crate::wares::{Ware, Wares};
 use crate::wire::{RECORD, Wire};
 use crate::{Error, Facts, Key, Result};
 
@@ -64,60 +64,30 @@ pub fn ping(access: &Access) -> Result<(Facts, Duration)> {
     Ok((facts, third.min(first.1).min(second.1)))
 }
 
-struct Ware {
-    file: File,
-    digest: Digest,
-    len: u64,
-}
-
-/// The files that hosts are offered. Each is opened and hashed once, so every host gets the same.
-#[derive(Default)]
-pub(super) struct Wares(Mutex<HashMap<OsString, Arc<Ware>>>);
-
-impl Wares {
-    fn get(&self, path: &OsString) -> Result<Arc<Ware>> {
-        let mut wares = lock(&self.0);
-        if let Some(ware) = wares.get(path) {
-            return Ok(ware.clone());
+fn offer(wire: &mut Wire, wares: &Wares, path: &Path, is_program: bool) -> Result<OsString> {
+    let Ware { file, digest, len, runtime } = &*wares.get(path)?;
+    let runtime = is_program.then(|| runtime.clone()).transpose()?;
+    wire.say(&Opening::Offer { digest: *digest, len: *len, runtime }, CALL_TIMEOUT)?;
+    let mut answer = hear(wire, OFFER_TIMEOUT)?;
+    if matches!(answer, Opening::Send) {
+        let mut space = vec![0; 4 * RECORD];
+        for offset in (0..*len).step_by(space.len()) {
+            let chunk = &mut space[..(len - offset).min(4 * RECORD as u64) as usize];
+            file.read_exact_at(chunk, offset)?;
+            wire.send_all([&message::chunk_prefix(chunk.len()), chunk], OFFER_TIMEOUT)?;
         }
-        let open = || {
-            File::open(path)
-                .and_then(|file| digest_of(&file).map(|(digest, len)| Ware { file, digest, len }))
-        };
-        let ware = open().map_err(|cause| Error::invalid(format!("cannot read it: {cause}")))?;
-        Ok(wares.entry(path.clone()).or_insert(Arc::new(ware)).clone())
+        answer = hear(wire, OFFER_TIMEOUT)?;
     }
-
-    fn offer(&self, wire: &mut Wire, path: &OsString, is_program: bool) -> Result<OsString> {
-        let Ware { file, digest, len } = &*self.get(path)?;
-        // Reading it moves the file's position.
-        let runtime = is_program
-            .then(|| {
-                let _turn = lock(&self.0);
-                Runtime::of(file)
-            })
-            .transpose()?;
-        wire.say(&Opening::Offer { digest: *digest, len: *len, runtime }, CALL_TIMEOUT)?;
-        let mut answer = hear(wire, OFFER_TIMEOUT)?;
-        if matches!(answer, Opening::Send) {
-            let mut space = vec![0; 4 * RECORD];
-            for offset in (0..*len).step_by(space.len()) {
-                let chunk = &mut space[..(len - offset).min(4 * RECORD as u64) as usize];
-                file.read_exact_at(chunk, offset)?;
-                wire.send_all([&message::chunk_prefix(chunk.len()), chunk], OFFER_TIMEOUT)?;
-            }
-            answer = hear(wire, OFFER_TIMEOUT)?;
-        }
-        match answer {
-            Opening::Ready(path) => Ok(path),
-            _ => Err(Error::malformed()),
-        }
+    match answer {
+        Opening::Ready(path) => Ok(path),
+        _ => Err(Error::malformed()),
     }
 }
 
 /// The way into a host's session.
 pub(super) struct Entrance {
-    pub address: SocketAddr,
+    /// `None` if it is reached by a stream that the leader has supplied.
+    pub address: Option<SocketAddr>,
     pub session: SessionId,
     pub secret: Key,
     pub is_plain: bool,
@@ -132,17 +102,32 @@ pub(super) struct Begun {
     pub attached: Attached,
 }
 
-pub(super) fn begin(attach: Attach, wares: &Wares) -> Result<Begun> {
+pub(super) fn begin(attach: Attach, stream: Option<OwnedFd>, wares: &Wares) -> Result<Begun> {
     let Attach { host, access, heartbeat_timeout, may_spin, program, artifacts, recipe } = attach;
-    let (mut wire, address) = call(&access)?;
+    let (mut wire, address) = match stream {
+        Some(stream) => (
+            handshake::call(
+                stream,
+                (&access.key, access.is_plain),
+                Purpose::default(),
+                CALL_TIMEOUT,
+            )?,
+            None,
+        ),
+        None => call(&access).map(|(wire, address)| (wire, Some(address)))?,
+    };
     let facts = describe(&mut wire)?;
     if facts.accepts_programs && !recipe.is_shared {
-        let own = || ringleader_shm::sys::own_executable().map(Into::into);
-        let offered = wares.offer(&mut wire, &program.map_or_else(own, Ok)?, true);
+        let offered = offer(
+            &mut wire,
+            wares,
+            &program.map_or_else(own_executable, |it| Ok(it.into()))?,
+            true,
+        );
         offered.map_err(|error| error.during("cannot give it the program"))?;
     }
     let artifacts = artifacts.iter().map(|path| {
-        let offered = wares.offer(&mut wire, path, false);
+        let offered = offer(&mut wire, wares, path.as_ref(), false);
         offered.map_err(|error| error.during(format_args!("cannot give it {:?}", Path::new(path))))
     });
     let (artifacts, secret) = (artifacts.collect::<Result<_>>()?, Key::generate()?);
@@ -153,16 +138,10 @@ pub(super) fn begin(attach: Attach, wares: &Wares) -> Result<Begun> {
     };
     // The host's heartbeats have begun. Without this connection, blocks share the first.
     let (is_plain, timeout) = (wire.is_plain(), CALL_TIMEOUT.min(heartbeat_timeout / 4));
-    let bulk = handshake::dial(address, timeout).and_then(|socket| {
+    let bulk = address.and_then(|it| handshake::dial(it, timeout).ok()).and_then(|socket| {
         let purpose = Purpose { session, from: HUB, is_bulk: true };
-        handshake::call(socket, (&secret.for_host(HUB), is_plain), purpose, timeout)
+        handshake::call(socket, (&secret.for_host(HUB), is_plain), purpose, timeout).ok()
     });
     let entrance = Entrance { address, session, secret, is_plain };
-    Ok(Begun {
-        wire,
-        bulk: bulk.ok(),
-        entrance,
-        heartbeat_timeout,
-        attached: Attached { facts, artifacts },
-    })
+    Ok(Begun { wire, bulk, entrance, heartbeat_timeout, attached: Attached { facts, artifacts } })
 }

@@ -73,14 +73,16 @@ impl Hub {
         sent.map(|()| ours).map_err(|error| error.during("cannot reach the leader's own bridge"))
     }
 
-    /// Has it connect to a host. It gives up at `deadline`, and when `abort` becomes readable.
+    /// Has it connect to a host, over `stream` if there is one. It gives up at `deadline`, and when
+    /// `abort` becomes readable.
     pub fn attach(
         &self,
         attach: Attach,
+        stream: Option<BorrowedFd<'_>>,
         deadline: Option<Instant>,
         abort: BorrowedFd<'_>,
     ) -> Result<(Attachment, Attached)> {
-        let socket = self.ask(&Request::Attach(Box::new(attach)), &[])?;
+        let socket = self.ask(&Request::Attach(Box::new(attach)), stream.as_slice())?;
         if wait_readable(&[socket.as_fd(), abort], deadline) != Some(0) {
             return Err(Error::broken("it was not ready within the start-up timeout"));
         }

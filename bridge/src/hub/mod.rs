@@ -11,7 +11,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 pub use calling::ping;
-use calling::{Begun, Entrance, Wares};
+use calling::{Begun, Entrance};
 use census::Census;
 pub use client::{Attachment, Hub};
 use proxy::Proxy;
@@ -24,7 +24,7 @@ use ringleader_shm::sys::{Message, Socket, spawn_thread};
 use crate::lifeline::End;
 use crate::message::{Contact, Control, HUB, HostId, HostNews, field_of};
 use crate::relay::{Joining, Mailbox, Relay, Role, Source};
-use crate::{Error, Result, handshake};
+use crate::{Error, Result, Wares, handshake};
 
 /// How the first packet of a process that is to be a hub begins.
 pub const OPENING: &[u8] = b"ringleader hub";
@@ -91,8 +91,9 @@ impl Switchboard {
         match request {
             Request::Attach(attach) => {
                 let (postbox, wares) = (self.attachments.postbox(), self.wares.clone());
-                let begin =
-                    move || postbox.post((attach.host, answer, calling::begin(*attach, &wares)));
+                let begin = move || {
+                    postbox.post((attach.host, answer, calling::begin(*attach, fds.pop(), &wares)))
+                };
                 drop(spawn_thread("rl-attach", begin));
             }
             Request::Spawn { host, .. } if !self.hosts.contains_key(&host) => {
@@ -142,10 +143,11 @@ impl Switchboard {
 
     /// How `from` reaches `to` by itself, if it should try.
     fn contact(from: HostId, theirs: &Entrance, ours: &Entrance) -> Option<Contact> {
-        let &Entrance { address, session, ref secret, is_plain } = theirs;
+        let &Entrance { session, ref secret, is_plain, .. } = theirs;
+        let (address, own) = theirs.address.zip(ours.address)?;
         // A key that has crossed plain TCP must not open an encrypted session.
         let is_safe = is_plain == ours.is_plain;
-        let is_same_address = !address.ip().is_loopback() || ours.address.ip().is_loopback();
+        let is_same_address = !address.ip().is_loopback() || own.ip().is_loopback();
         (is_safe && is_same_address).then(|| Contact {
             address,
             session,

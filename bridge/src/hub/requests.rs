@@ -60,7 +60,8 @@ pub struct Attached {
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum Request {
-    /// The host stays for as long as the answer's socket is open.
+    /// The host stays for as long as the answer's socket is open. A stream to it may follow, to be
+    /// used instead of its address.
     Attach(Box<Attach>),
     /// The answer's socket is the worker's lifeline. Those for its greeting, stdout and stderr follow.
     Spawn { host: HostId, id: u32 },

@@ -16,6 +16,7 @@ use ringleader_shm::sys::{Flag, Process, Program, Socket, Spawned};
 use rustix::io::Errno;
 
 use super::House;
+use crate::launch::{ADDRESS_VARIABLE, STORE_VARIABLE};
 use crate::lifeline::{End, Lifeline};
 use crate::message::{Control, HUB, Recipe, WorkerNews, field_of};
 use crate::relay::{Relay, Source};
@@ -83,7 +84,7 @@ pub(super) fn environment(changes: &[(OsString, Option<OsString>)]) -> Vec<OsStr
     let mut variables: BTreeMap<_, _> =
         std::env::vars_os().map(|(name, it)| (name, Some(it))).collect();
     variables.extend(changes.iter().cloned());
-    variables.remove(OsStr::new(super::ADDRESS_VARIABLE));
+    variables.retain(|name, _| name != ADDRESS_VARIABLE && name != STORE_VARIABLE);
     variables
         .into_iter()
         .filter_map(|(name, value)| Some([name, value?].join(OsStr::new("="))))

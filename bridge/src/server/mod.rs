@@ -2,6 +2,7 @@
 
 mod crew;
 mod door;
+mod launched;
 mod reception;
 mod session;
 mod standing;
@@ -12,10 +13,11 @@ use std::net::{SocketAddr, TcpListener};
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, mpsc};
 use std::time::Instant;
 
 use door::Door;
+pub use launched::serve_launcher;
 use ringleader_shm::lock;
 use ringleader_shm::sys::wait_readable;
 use standing::{Hatch, Standing};
@@ -23,9 +25,6 @@ use standing::{Hatch, Standing};
 use crate::message::SessionId;
 use crate::relay::{Joining, Postbox};
 use crate::{Error, Facts, Key, Result, Store};
-
-/// Makes a program stand as a bridge at this address. Its workers do not get it.
-pub const ADDRESS_VARIABLE: &str = "RINGLEADER_BRIDGE";
 
 /// What a bridge offers, and to whom.
 #[derive(Debug, Default)]
@@ -50,6 +49,8 @@ struct House {
     program: Option<PathBuf>,
     store: Option<Store>,
     standing: Option<Standing>,
+    /// If it was launched for one leader: told when that has connected, and when it has gone.
+    launcher: Option<mpsc::Sender<launched::Event>>,
     began: Instant,
     jobs_served: Arc<AtomicU64>,
     /// For each session, its secret and where its further connections go.
@@ -78,12 +79,20 @@ pub struct Server {
 impl Server {
     /// Opens its sockets.
     pub fn bind(settings: Settings) -> Result<Self> {
+        Self::bind_for(settings, None)
+    }
+
+    fn bind_for(
+        settings: Settings,
+        launcher: Option<mpsc::Sender<launched::Event>>,
+    ) -> Result<Self> {
         let Settings { listen, is_plain, program, store, shared, socket } = settings;
         let house = Arc::new(House {
             is_plain,
             standing: program.clone().zip(shared).map(|(path, it)| Standing::new(path, it)),
             program,
             store,
+            launcher,
             began: Instant::now(),
             jobs_served: Arc::default(),
             sessions: Mutex::default(),

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use ringleader_shm::lock;
 
+use super::launched::Event;
 use super::{House, session};
 use crate::facts::Runtime;
 use crate::message::{HUB, Opening, Order, tag};
@@ -22,6 +23,13 @@ const MAX_CLIENTS: usize = 1024;
 const LOADER_VARIABLES: [&str; 4] = ["LD_", "GCONV_PATH", "GLIBC_TUNABLES", "LOCPATH"];
 
 pub(super) fn receive(house: &House, wire: Wire, client: &dyn Display) {
+    let tell = |event| house.launcher.as_ref().map(|it| it.send(event));
+    tell(Event::Connected);
+    serve(house, wire, client);
+    tell(Event::Gone);
+}
+
+fn serve(house: &House, wire: Wire, client: &dyn Display) {
     let mut reception =
         Reception { house, client, wire, program: house.program.clone(), pins: Vec::new() };
     let Ok(order) = reception.talk() else { return };
@@ -110,8 +118,11 @@ impl Reception<'_> {
         let loads_code = |name: &&OsString| {
             LOADER_VARIABLES.iter().any(|it| name.as_bytes().starts_with(it.as_bytes()))
         };
-        let mut changed =
-            recipe.environment.iter().map(|it| &it.0).filter(|_| self.house.program.is_some());
+        let mut changed = recipe
+            .environment
+            .iter()
+            .map(|it| &it.0)
+            .filter(|_| self.house.program.is_some() && self.house.launcher.is_none());
         let why = if *host == HUB || *host >= 1 << 23 || heartbeat_timeout.is_zero() {
             return Err(Error::malformed());
         } else if recipe.is_shared && self.house.standing.is_none() {

@@ -18,7 +18,7 @@ pub use memory::{Mapping, MemoryFile};
 pub use process::Process;
 pub use socket::{Message, Socket, wait_readable};
 pub use spawn::{Program, Spawned, output_pipe, own_executable};
-pub use thread::spawn_thread;
+pub use thread::{spawn_thread, unblock_signals_of};
 
 /// Nanoseconds on the clock that all processes of a host share.
 pub fn monotonic_nanos() -> u64 {

@@ -2,6 +2,8 @@
 
 use std::io;
 use std::mem::MaybeUninit;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
 use std::ptr;
 use std::thread::{Builder, JoinHandle};
 
@@ -21,4 +23,22 @@ pub fn spawn_thread(name: &str, run: impl FnOnce() + Send + 'static) -> io::Resu
     // SAFETY: `before` was initialised above.
     unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut()) };
     thread
+}
+
+/// Keeps a program from inheriting the blocked signals of a thread that [`spawn_thread`] started.
+pub fn unblock_signals_of(command: &mut Command) {
+    let mut signals = MaybeUninit::uninit();
+    // SAFETY: `pthread_sigmask` initialises `signals`. The closure runs between fork and exec, and
+    // calls only functions that are async-signal-safe.
+    unsafe {
+        libc::pthread_sigmask(libc::SIG_BLOCK, ptr::null(), signals.as_mut_ptr());
+        // The closure costs a full fork.
+        if libc::sigismember(signals.as_ptr(), libc::SIGTERM) == 1 {
+            command.pre_exec(move || {
+                libc::sigemptyset(signals.as_mut_ptr());
+                libc::pthread_sigmask(libc::SIG_SETMASK, signals.as_ptr(), ptr::null_mut());
+                Ok(())
+            });
+        }
+    }
 }

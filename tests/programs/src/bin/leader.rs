@@ -96,6 +96,17 @@ fn main() -> Result<()> {
                 cluster.pool().call(stay_busy::job())?;
             }
         }
+        ["defaults"] => {
+            let cluster = Cluster::builder().start()?;
+            let hosts = cluster
+                .workers()
+                .iter()
+                .map(|it| cluster.host_of(it))
+                .collect::<Result<Vec<_>>>()?;
+            cluster.pool().broadcast(start_sleep::job());
+            println!("{}", hosts.join(" "));
+            wait_for_line();
+        }
         ["upgrade"] => {
             let cluster = one_worker().start()?;
             println!("{}", cluster.workers()[0].pid());

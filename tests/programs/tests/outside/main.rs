@@ -7,6 +7,7 @@ mod support;
 
 mod examples;
 mod hosts;
+mod launchers;
 mod leaders;
 
 use programs::{Running, command, run};

@@ -1,0 +1,135 @@
+//! One bridge that a launcher has started.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use ringleader_bridge::hub::Access;
+use ringleader_bridge::launch::{Start, Talk, splice};
+use ringleader_bridge::{Key, Wares};
+use ringleader_shm::sys::{own_executable, wait_readable};
+
+use super::launching::{Launch, Launcher, Shell, Streams, Transport};
+use super::network::Provisions;
+use crate::launch::Patience;
+use crate::log::printable;
+use crate::node::{cannot, shut_down};
+use crate::{Error, ErrorKind, Result};
+
+/// How long the last words of a launcher that has ended may take.
+const LAST_WORDS: Duration = Duration::from_millis(200);
+
+/// A launcher, and the host that it is for.
+#[derive(Clone)]
+pub(super) struct Errand {
+    pub launcher: Arc<dyn Launcher>,
+    pub host: String,
+}
+
+impl std::fmt::Debug for Errand {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.host.fmt(f)
+    }
+}
+
+/// Dropping it ends the bridge.
+pub(super) struct Launched {
+    errand: Errand,
+    talk: Option<Talk>,
+    shell: Option<Shell>,
+}
+
+/// What the hub needs to connect to it.
+pub(super) type Approach = (Access, Option<OwnedFd>);
+
+fn unwinding<T>(run: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(run))
+        .unwrap_or_else(|_| Err(Error::new(ErrorKind::Launch, "its launcher panicked")))
+}
+
+impl Errand {
+    pub fn run(
+        &self,
+        provisions: &Provisions,
+        wares: &Wares,
+        is_plain: bool,
+        patience: Patience<'_>,
+    ) -> Result<(Launched, Approach)> {
+        let (Self { launcher, host }, Patience { deadline, abort }) = (self, patience);
+        let left =
+            || deadline.map_or(Duration::MAX, |it| it.saturating_duration_since(Instant::now()));
+        let (setup, key) = (unwinding(|| Ok(launcher.setup()))?, Key::generate()?);
+        let late =
+            || Error::new(ErrorKind::Launch, "its turn did not come within the start-up timeout");
+        let place =
+            setup.turnstile.as_ref().map(|it| it.enter(left()).ok_or_else(late)).transpose()?;
+        if wait_readable(&[abort], Some(Instant::now())).is_some() {
+            return Err(shut_down());
+        }
+        let mut shell = unwinding(|| launcher.launch(&Launch { host, timeout: left() }))?;
+        let streams = shell.streams.take();
+        let mut launched = Launched { errand: self.clone(), talk: None, shell: Some(shell) };
+        let approach = || {
+            let Streams { stdin, stdout, stderr } =
+                streams.ok_or_else(|| Error::invalid("its shell has been used before"))?;
+            let talk = launched.talk.insert(Talk::new(stdin, stdout, stderr, deadline)?);
+            let program = provisions.command.file().map_or_else(own_executable, Ok);
+            let start = Start {
+                plan: &setup.plan,
+                wares,
+                program: &program.map_err(|cause| cannot("open this executable", cause))?,
+                arguments: &provisions.command.arguments[1..],
+                key: &key,
+                is_plain,
+                has_artifacts: provisions.artifacts.paths().next().is_some(),
+                abort,
+            };
+            let address = talk.start(start, || drop(place))?;
+            let (address, stream) = match unwinding(|| launcher.connect(host, address))? {
+                Transport::Tcp(address) => (address, None),
+                Transport::Stream(reader, writer) => {
+                    (String::new(), Some(splice(reader, writer)?.into()))
+                }
+                Transport::Shell => {
+                    talk.stream(abort)?;
+                    let copy = talk.as_fd().try_clone_to_owned();
+                    (String::new(), Some(copy.map_err(|cause| cannot("copy a descriptor", cause))?))
+                }
+            };
+            Ok((Access { address, key: key.clone(), is_plain }, stream))
+        };
+        match approach() {
+            Ok(approach) => Ok((launched, approach)),
+            Err(error) => Err(launched.fail(error)),
+        }
+    }
+}
+
+impl Launched {
+    /// Adds how the launcher has ended, and what it has printed, to `error`.
+    pub fn fail(mut self, error: Error) -> Error {
+        let Some(talk) = self.talk.as_ref().filter(|_| error.kind() == ErrorKind::Launch) else {
+            return error;
+        };
+        talk.close();
+        let status = self.shell.as_mut().and_then(Shell::status).filter(|it| !it.success());
+        let message =
+            status.map_or(error.message().into(), |it| format!("{} ({it})", error.message()));
+        let tail = printable(
+            &talk.tail(LAST_WORDS).into_iter().filter(|&it| it != b'\r').collect::<Vec<_>>(),
+        );
+        Error::new(error.kind(), message).with_exit(status, tail)
+    }
+}
+
+impl Drop for Launched {
+    fn drop(&mut self) {
+        // Its stdout stays open, so that it does not die of writing there.
+        self.talk.iter().for_each(Talk::close);
+        let Errand { launcher, host } = &self.errand;
+        self.shell
+            .take()
+            .map(|shell| catch_unwind(AssertUnwindSafe(|| launcher.kill(host, shell))));
+    }
+}
