@@ -4,6 +4,7 @@ use std::fmt;
 
 /// Names a process within its cluster. Ids are never reused. The leader is 1.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[cfg_attr(feature = "status", derive(serde::Serialize, serde::Deserialize))]
 pub struct WorkerId(pub(crate) u64);
 
 impl WorkerId {

@@ -40,6 +40,8 @@
 //! |---|---|---|
 //! | `bridge` | on | Workers on other hosts: `Host`, `Bridge`, `Key` and `launcher`. It needs a C compiler, for encryption and hashing. |
 //! | `pointer_width_64` | on | Turns on rkyv's feature of that name, which changes rkyv's format for the whole program. Without it `usize` is cut to 32 bits and a payload is limited to 2 GiB. |
+//! | `status` | on | A named cluster publishes the page that `ringleader top` reads. The [`status`] types get serde's traits. |
+//! | `metrics` | off | A named cluster reports its figures through the `metrics` facade. |
 //! | `serde` | off | `Serde<T>`, for values that have only serde's traits. |
 //! | `indicatif` | off | `Map::progress`, which drives a progress bar. |
 
@@ -50,12 +52,14 @@ extern crate self as ringleader;
 mod error;
 mod hash;
 mod id;
+mod latency;
 mod linked;
 mod log;
 mod topology;
 
 mod artifact;
 mod cpu;
+mod figures;
 mod heap;
 
 mod codec;
@@ -81,6 +85,7 @@ mod remote;
 mod channel;
 mod stage;
 
+mod forwarding;
 mod select;
 mod wiring;
 
@@ -95,6 +100,9 @@ pub mod launcher;
 mod supervision;
 
 mod pipeline;
+
+pub mod status;
+mod tracer;
 
 mod cluster;
 
@@ -117,9 +125,10 @@ pub use heap::{heap_usage, set_heap_limit};
 #[cfg(feature = "bridge")]
 pub use hosts::{Bridge, BridgeBuilder, Host, HostInfo, Key};
 pub use id::WorkerId;
+pub use latency::Latency;
 pub use launch::OutputStream;
 
-pub use pipeline::{Latency, Outputs, Pipeline, PipelineBuilder, PipelineStats, StageStats};
+pub use pipeline::{Outputs, Pipeline, PipelineBuilder, PipelineStats, StageStats};
 pub use pool::{IntoJob, Map, MapStream, MapUnordered, MapUnorderedStream, Pool};
 pub use remote::Remote;
 pub use ringleader_macros::{data, main, task};

@@ -22,6 +22,7 @@ fn create(
 ) -> Result<Option<Arc<dyn Object>>> {
     match message.verb {
         verb::OPEN => channel::create(node, payload).map(Some),
+        verb::MEASURE => Ok(Some(executor::Reporter::create(node))),
         verb::PARCEL | verb::FINISH => Ok(stage::create(node)),
         _ => remote::create(node, payload),
     }

@@ -185,6 +185,8 @@ pub enum TokenNews {
     Released,
     /// From the hub: this host is counted as a holder.
     Counted(HostId),
+    /// From the hub to its home: another host holds it.
+    Wanted,
     /// From the hub to its home: no other host holds it.
     Unwanted,
     /// To the hub and then to its home: the process with this far key has died holding it.
@@ -203,6 +205,8 @@ pub enum HostNews {
     Lost,
     /// To the hub: nothing more from it will be heeded.
     Forgotten,
+    /// From the hub: all have forgotten it, so every token that it has passed on is counted.
+    Settled,
 }
 
 /// The way into another host's session.

@@ -183,6 +183,16 @@ impl Wire {
         Ok(())
     }
 
+    /// Waits until the inbox holds something.
+    pub fn await_word(&mut self, timeout: Duration) -> Result<()> {
+        let deadline = Instant::now() + timeout;
+        while self.inbox.contents().is_empty() {
+            wait(self.as_fd(), PollFlags::IN, deadline)?;
+            self.fill()?;
+        }
+        Ok(())
+    }
+
     /// Waits for a message with `tag`, and lets `read` have the rest of it.
     pub fn expect<T>(
         &mut self,

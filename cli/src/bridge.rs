@@ -2,9 +2,9 @@
 
 use std::path::PathBuf;
 
-use ringleader::{Bridge, Key, Result};
+use ringleader::{Bridge, Key};
 
-use crate::{print, units};
+use crate::{Result, print, units};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -42,7 +42,7 @@ pub struct Options {
     socket: Option<PathBuf>,
 }
 
-pub fn run(options: Options) -> Result<()> {
+pub fn run(options: Options) -> Result {
     let mut builder = Bridge::builder();
     if let Some(address) = options.listen {
         builder = builder.listen(address);
@@ -72,7 +72,10 @@ pub fn run(options: Options) -> Result<()> {
         builder = builder.socket(path);
     }
     let bridge = builder.bind()?;
-    bridge.address().into_iter().for_each(|address| print(&format!("listening on {address}\n")));
-    options.socket.into_iter().for_each(|path| print(&format!("listening on {path:?}\n")));
+    bridge
+        .address()
+        .into_iter()
+        .try_for_each(|address| print(&format!("listening on {address}\n")))?;
+    options.socket.into_iter().try_for_each(|path| print(&format!("listening on {path:?}\n")))?;
     bridge.serve()
 }

@@ -1,21 +1,47 @@
 //! The `ringleader` command. It exits with 1 on a failure, and with 2 on a mistake in its arguments.
 
+mod bench;
 mod bridge;
+mod columns;
 mod ping;
+mod ps;
+mod top;
 mod units;
 
 use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use ringleader::Key;
 use ringleader::launcher::MachineFile;
 
-/// Lets programs that use ringleader run their workers on other hosts.
+type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
+
+/// Watch programs that use ringleader, and let them run their workers on other hosts
 #[derive(Parser)]
 #[command(name = "ringleader", version)]
+#[command(after_help = "It exits with 1 on a failure, and with 2 on a mistake in its arguments.")]
 enum Command {
+    /// List your named clusters and their workers
+    ///
+    /// A program names its cluster with `.name(..)`, or is started with RINGLEADER_NAME=NAME.
+    Ps {
+        /// Print JSON, with times in seconds and sizes in bytes
+        #[arg(long)]
+        json: bool,
+    },
+    /// Watch the workers of your named clusters
+    Top {
+        /// Only the clusters of this name
+        name: Option<String>,
+    },
+    /// Measure calls on this machine, and advise on the wait policy and pinning
+    Bench {
+        /// Print JSON, with times in seconds and sizes in bytes
+        #[arg(long)]
+        json: bool,
+    },
     /// Write a new random key to a file that only you can read
     Keygen {
         /// The file, which must not exist yet
@@ -30,21 +56,44 @@ enum Command {
         /// The file, with a line such as `4*user@host:22` for each host
         file: PathBuf,
     },
+    /// Print completions for a shell, as in `source <(ringleader completions bash)`
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
 }
 
 /// A reader that has gone is no failure.
-fn print(text: &str) {
-    let _ = std::io::stdout().write_all(text.as_bytes());
+fn print(text: &str) -> Result {
+    let mut stdout = std::io::stdout();
+    match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
+        Err(cause) if cause.kind() != std::io::ErrorKind::BrokenPipe => {
+            Err(format!("cannot print: {cause}").into())
+        }
+        _ => Ok(()),
+    }
 }
 
-fn main() -> ExitCode {
-    let outcome = match Command::parse() {
-        Command::Keygen { file } => Key::generate().and_then(|key| key.write_new(file)),
+fn run(command: Command) -> Result {
+    match command {
+        Command::Ps { json } => ps::run(json),
+        Command::Top { name } => top::run(name),
+        Command::Bench { json } => bench::run(json),
+        Command::Keygen { file } => Ok(Key::generate()?.write_new(file)?),
         Command::Bridge(options) => bridge::run(options),
         Command::Ping(options) => ping::run(options),
-        Command::Hosts { file } => MachineFile::read(file).map(|file| print(&file.to_string())),
-    };
-    let Err(error) = outcome else { return ExitCode::SUCCESS };
+        Command::Hosts { file } => print(&MachineFile::read(file)?.to_string()),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Command::command(), "ringleader", &mut script);
+            print(&String::from_utf8_lossy(&script))
+        }
+    }
+}
+
+#[ringleader::main]
+fn main() -> ExitCode {
+    let Err(error) = run(Command::parse()) else { return ExitCode::SUCCESS };
     let _ = writeln!(std::io::stderr(), "ringleader: {error}");
     ExitCode::FAILURE
 }

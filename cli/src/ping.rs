@@ -2,9 +2,9 @@
 
 use std::path::PathBuf;
 
-use ringleader::{Host, Key, Result};
+use ringleader::{Host, Key};
 
-use crate::{print, units};
+use crate::{Result, print, units};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -18,7 +18,7 @@ pub struct Options {
     plain: bool,
 }
 
-pub fn run(options: Options) -> Result<()> {
+pub fn run(options: Options) -> Result {
     let host = Host::bridge(options.address, &Key::read(options.key_file)?);
     let info = if options.plain { host.plain() } else { host }.ping()?;
     let lines = [
@@ -32,8 +32,7 @@ pub fn run(options: Options) -> Result<()> {
         ("jobs served", info.jobs_served.to_string()),
         ("clients", info.clients.to_string()),
         ("programs", if info.accepts_programs { "accepted" } else { "not accepted" }.into()),
-        ("round trip", format!("{:.1?}", info.round_trip)),
+        ("round trip", units::time(info.round_trip)),
     ];
-    print(&lines.map(|(name, value)| format!("{name:<12} {value}\n")).concat());
-    Ok(())
+    print(&lines.map(|(name, value)| format!("{name:<12} {value}\n")).concat())
 }

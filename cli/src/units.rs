@@ -29,6 +29,29 @@ pub fn size(bytes: u64) -> String {
     }
 }
 
+/// Three digits, and the unit of the first step that they fit in.
+fn scaled(mut value: f64, units: &[&str]) -> String {
+    let mut step = 0;
+    while value >= 999.5 && step + 1 < units.len() {
+        (value, step) = (value / 1000.0, step + 1);
+    }
+    let decimals =
+        if step == 0 { 0 } else { usize::from(value < 99.95) + usize::from(value < 9.995) };
+    format!("{value:.decimals$}{}", units[step])
+}
+
+pub fn count(value: f64) -> String {
+    scaled(value, &["", " k", " M", " G"])
+}
+
+pub fn time(time: Duration) -> String {
+    if time.as_secs() < 60 {
+        scaled(time.as_nanos() as f64, &[" ns", " µs", " ms", " s"])
+    } else {
+        span(time)
+    }
+}
+
 pub fn span(time: Duration) -> String {
     match time.as_secs() {
         seconds @ ..60 => format!("{seconds} s"),

@@ -100,3 +100,99 @@ fn hosts_prints_a_machine_file_as_it_is_understood() {
     assert_eq!((code, &*entries), (Some(1), ""));
     assert_mentions(complaint, &["machines:2: expected a port"]);
 }
+
+#[task]
+fn wait_to_be_stopped(context: &ringleader::Context) {
+    until(|| context.is_cancelled());
+}
+
+/// A cluster whose first worker is running a task.
+fn busy_cluster(name: &str) -> Cluster {
+    watchdog();
+    let cluster = Cluster::builder()
+        .name(name)
+        .workers(2)
+        .shutdown_grace(std::time::Duration::ZERO)
+        .start()
+        .unwrap();
+    drop(cluster.workers()[0].spawn(wait_to_be_stopped::job()));
+    let is_busy = |it: &ringleader::status::ClusterStatus| {
+        it.name.as_deref() == Some(name) && it.workers[0].task.is_some()
+    };
+    until(|| ringleader::status::named_clusters().unwrap().iter().any(is_busy));
+    cluster
+}
+
+#[test]
+fn ps_lists_named_clusters_and_keeps_their_names_as_text() {
+    let ps = |arguments| run(&mut ringleader(Path::new("/"), arguments));
+    let name = format!("ps\x1b[2J\n{}", std::process::id());
+    let cluster = busy_cluster(&name);
+    let (code, text, _) = ps("ps");
+    assert!(code == Some(0) && !text.contains('\x1b'));
+    assert_mentions(text, &["ps\\u{1b}[2J\\n", "running", "wait_to_be_stopped", "RESTARTS"]);
+    let find = || {
+        serde_json::from_str::<Vec<serde_json::Value>>(&ps("ps --json").1)
+            .unwrap()
+            .into_iter()
+            .find(|it| it["name"] == *name)
+    };
+    let workers = &find().unwrap()["workers"];
+    assert!(workers[0]["state"] == "running" && workers[1]["pid"] == cluster.workers()[1].pid());
+    drop(cluster);
+    assert!(find().is_none() && ps("ps").0 == Some(0));
+}
+
+#[test]
+fn top_fits_a_wide_and_a_narrow_terminal() {
+    use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
+    use std::io::{Read, Write};
+    let name = format!("top\x07{}", std::process::id());
+    let _cluster = busy_cluster(&name);
+    for (ws_col, is_wide) in [(160, true), (40, false)] {
+        let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+        let mut screen = std::fs::File::from(openpt(flags).unwrap());
+        let terminal = unlockpt(&screen).and_then(|()| ioctl_tiocgptpeer(&screen, flags)).unwrap();
+        rustix::termios::tcsetwinsize(
+            &screen,
+            rustix::termios::Winsize { ws_row: 10, ws_col, ws_xpixel: 0, ws_ypixel: 0 },
+        )
+        .unwrap();
+        let mut top = command("setsid", &["-wc", env!("CARGO_BIN_EXE_ringleader"), "top", &name]);
+        let mut top =
+            Running(top.stdin(terminal.try_clone().unwrap()).stdout(terminal).spawn().unwrap());
+        let (mut shown, mut bytes) = (String::new(), [0; 4096]);
+        while !shown.contains("quit") {
+            let len = screen.read(&mut bytes).unwrap();
+            shown += &String::from_utf8_lossy(&bytes[..len]);
+        }
+        assert_mentions(&shown, &["top\\u{7}", "running", "be_stopped"]);
+        assert!(shown.contains("SHARED") == is_wide && !shown.contains('\x07'));
+        screen.write_all(b"q").unwrap();
+        assert!(top.0.wait().unwrap().success());
+    }
+    assert_mentions(run(&mut ringleader(Path::new("/"), "top")).2, &["needs a terminal"]);
+}
+
+#[test]
+fn bench_gives_every_figure_and_advice() {
+    let (code, text, _) = run(&mut ringleader(Path::new("/"), "bench --json"));
+    let figures: serde_json::Value = serde_json::from_str(&text).unwrap();
+    assert_eq!(code, Some(0));
+    for place in
+        ["/latency/floor/p50", "/latency/call/p99.9", "/throughput/map", "/bandwidth/5/slice"]
+    {
+        assert!(figures.pointer(place).unwrap().as_f64().unwrap() > 0.0, "{place}");
+    }
+    assert_mentions(&figures["advice"], &["WaitPolicy", "pin"]);
+}
+
+#[test]
+fn help_version_and_completions() {
+    let run = |arguments| run(&mut ringleader(Path::new("/"), arguments));
+    assert_eq!(run("--version").1, format!("ringleader {}\n", env!("CARGO_PKG_VERSION")));
+    for arguments in ["--help", "completions bash", "completions zsh", "completions fish"] {
+        assert_mentions(run(arguments).1, &["keygen", "top", "bench"]);
+    }
+    assert_eq!(["nothing", "ps --nothing", "completions dos"].map(|it| run(it).0), [Some(2); 3]);
+}

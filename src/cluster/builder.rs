@@ -13,12 +13,14 @@ use crate::launch::{Command, Venue, WorkerSettings};
 use crate::node::Selection;
 use crate::pool::Broadcast;
 use crate::protocol::identity::Agreement;
+use crate::status::{Publisher, Sampler};
 use crate::supervision::{Destination, Plan, Supervisor};
 use crate::task::Request;
-use crate::{Error, Job, OutputLine, Pool, Result, Topology, WaitPolicy};
+use crate::{Error, Job, OutputLine, Pool, Result, Topology, WaitPolicy, tracer};
 
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(5);
 const MAX_QUEUE_LIMIT: usize = 1 << 24;
+const MAX_NAME: usize = 256;
 
 const THREAD_COUNT_VARIABLES: [&str; 7] = [
     "OMP_NUM_THREADS",
@@ -48,8 +50,10 @@ pub struct ClusterBuilder {
     leaves_the_dead: bool,
     output: Option<Destination>,
     artifacts: Vec<(String, PathBuf)>,
+    name: Option<String>,
+    timeline: Option<PathBuf>,
     #[cfg(feature = "bridge")]
-    pub(super) hosts: Vec<crate::Host>,
+    pub(super) hosts: Option<Vec<crate::Host>>,
     #[cfg(feature = "bridge")]
     pub(super) skips_failed_hosts: bool,
 }
@@ -76,7 +80,7 @@ impl ClusterBuilder {
     /// Adds a job that each worker runs before any other, once on each of its threads. That of a
     /// `#[task(state)]` function gives the thread its state. If it fails, so does the launch.
     pub fn init(mut self, job: Job<'_, ()>) -> Self {
-        self.init_jobs.push(Broadcast::new(job).map(|job| job.request));
+        self.init_jobs.push(Broadcast::new(job).map(|job| job.request.without_origin()));
         self
     }
 
@@ -142,6 +146,22 @@ impl ClusterBuilder {
     /// worker's id. It runs on one thread; while it blocks, so may workers that print.
     pub fn on_output(mut self, callback: impl FnMut(OutputLine<'_>) + Send + 'static) -> Self {
         self.output = Some(Destination::Callback(Box::new(callback)));
+        self
+    }
+
+    /// Gives the cluster a name of up to 256 bytes, under which `ringleader ps` and `ringleader top`
+    /// show it to this user. The default is `RINGLEADER_NAME`, or else none.
+    ///
+    /// Its workers then time each job, and are asked for their figures twice a second.
+    pub fn name(mut self, name: impl Into<String>) -> Self {
+        self.name = Some(name.into());
+        self
+    }
+
+    /// Writes a timeline of all jobs that [Perfetto](https://ui.perfetto.dev) opens. The default is
+    /// the file that `RINGLEADER_TRACE` names, or else none.
+    pub fn trace_to(mut self, file: impl Into<PathBuf>) -> Self {
+        self.timeline = Some(file.into());
         self
     }
 
@@ -226,18 +246,33 @@ impl ClusterBuilder {
     }
 
     /// Starts the workers, in parallel, and returns when all are ready.
-    pub fn start(self) -> Result<Cluster> {
+    pub fn start(mut self) -> Result<Cluster> {
         let rules = self.settings.rules;
         check_range("threads_per_worker", rules.threads as u64, MAX_THREADS as u64)?;
         check_range("queue_limit", rules.queue_limit as u64, MAX_QUEUE_LIMIT as u64)?;
         check_range("recycle_after", self.settings.recycle_after.unwrap_or(1), u64::MAX)?;
         self.settings.topology.validate()?;
+        let name = self
+            .name
+            .or_else(|| Some(defaults::variable(defaults::NAME)?.to_string_lossy().into()));
+        if name.as_ref().is_some_and(|name| !(1..=MAX_NAME).contains(&name.len())) {
+            return Err(Error::invalid(format!(
+                "a cluster's name must have from 1 to {MAX_NAME} bytes"
+            )));
+        }
+        let timeline =
+            self.timeline.or_else(|| defaults::variable(defaults::TRACE).map(Into::into));
+        let (dispatch, log_level) = tracer::subscriber();
+        (self.settings.is_measured, self.settings.has_timeline) =
+            (name.is_some(), timeline.is_some());
+        self.settings.log_level = log_level;
         let agreement = if self.allows_other_builds { Agreement::Tasks } else { Agreement::Build };
         let local_agreement =
             if self.program.is_some() { agreement } else { Agreement::Executable };
         let artifacts = Artifacts::find(self.artifacts)?;
         // A cluster that a worker starts is not meant.
-        let unset = [defaults::WORKERS, defaults::MACHINE_FILE].map(|name| (name.into(), None));
+        let unset = [defaults::WORKERS, defaults::MACHINE_FILE, defaults::NAME, defaults::TRACE]
+            .map(|name| (name.into(), None));
         let environment = [&unset[..], &self.environment].concat();
         let command = Arc::new(Command::new(
             self.program,
@@ -247,7 +282,7 @@ impl ClusterBuilder {
         )?);
         let local = Arc::new(Venue::local(command.clone(), local_agreement, artifacts.clone()));
         #[cfg(feature = "bridge")]
-        let hosts = if self.hosts.is_empty() { defaults::hosts()? } else { self.hosts };
+        let hosts = self.hosts.map_or_else(defaults::hosts, Ok)?;
         #[cfg(feature = "bridge")]
         let (has_hosts, provisions) = {
             let recipe = ringleader_bridge::Recipe {
@@ -279,7 +314,10 @@ impl ClusterBuilder {
             replaces_the_dead: !self.leaves_the_dead,
         };
         let supervisor = Supervisor::start(plan, self.output.unwrap_or(Destination::Prefixed))?;
-        let cluster = Cluster {
+        let mut cluster = Cluster {
+            sampler: Sampler::new(supervisor.clone(), name),
+            publisher: Publisher::default(),
+            timeline: None,
             pool: Pool::of_posts(&supervisor.node, Selection::Shared),
             #[cfg(feature = "bridge")]
             network: crate::hosts::Network::new(
@@ -290,13 +328,14 @@ impl ClusterBuilder {
             failed_hosts: self.skips_failed_hosts.then(Default::default),
             supervisor,
         };
+        cluster.timeline = tracer::listen(&cluster.supervisor, dispatch, timeline.as_deref())?;
         match workers {
             #[cfg(feature = "bridge")]
             _ if has_hosts => drop(cluster.start_hosts(workers, hosts)?),
             0 => cluster.supervisor.start_local_executor()?,
             _ => drop(cluster.add_workers(workers)?),
         }
-        Ok(cluster)
+        cluster.publisher.start(&cluster.sampler).map(|()| cluster)
     }
 }
 

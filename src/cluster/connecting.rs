@@ -22,9 +22,9 @@ impl ClusterBuilder {
         self.connect_all([host])
     }
 
-    /// Adds several. They start in parallel.
+    /// Adds several, which start in parallel. Even none keeps `RINGLEADER_MACHINE_FILE` out.
     pub fn connect_all(mut self, hosts: impl IntoIterator<Item = Host>) -> Self {
-        self.hosts.extend(hosts);
+        self.hosts.get_or_insert_default().extend(hosts);
         self
     }
 

@@ -7,9 +7,11 @@ use crate::{Error, Result};
 
 pub(super) const WORKERS: &str = "RINGLEADER_WORKERS";
 pub(super) const MACHINE_FILE: &str = "RINGLEADER_MACHINE_FILE";
+pub(super) const NAME: &str = "RINGLEADER_NAME";
+pub(super) const TRACE: &str = "RINGLEADER_TRACE";
 const STARTUP_TIMEOUT: &str = "RINGLEADER_STARTUP_TIMEOUT";
 
-fn variable(name: &str) -> Option<OsString> {
+pub(super) fn variable(name: &str) -> Option<OsString> {
     std::env::var_os(name).filter(|value| !value.as_encoded_bytes().trim_ascii().is_empty())
 }
 

@@ -11,7 +11,9 @@ use std::time::Duration;
 
 pub use builder::ClusterBuilder;
 
+use crate::status::{ClusterStatus, Publisher, Sampler};
 use crate::supervision::{Membership, Supervisor};
+use crate::tracer::Timeline;
 use crate::{Job, PipelineBuilder, Pool, Result, Worker, WorkerId, log};
 
 /// The workers of this process, its *leader*. No worker outlives it, however it ends.
@@ -21,6 +23,9 @@ use crate::{Job, PipelineBuilder, Pool, Result, Worker, WorkerId, log};
 pub struct Cluster {
     supervisor: Arc<Supervisor>,
     pool: Pool,
+    sampler: Arc<Sampler>,
+    publisher: Publisher,
+    timeline: Option<Arc<Timeline>>,
     #[cfg(feature = "bridge")]
     network: Arc<crate::hosts::Network>,
     /// `None` unless they are skipped.
@@ -122,12 +127,21 @@ impl Cluster {
         self.supervisor.node.peers().iter().map(|peer| peer.interrupt()).sum()
     }
 
+    /// What each worker and pipeline is doing. It asks the workers, which answer while they run
+    /// tasks, and waits up to a second for one that does not.
+    ///
+    /// In a cluster with no [name](ClusterBuilder::name), jobs are measured from the first call on.
+    pub fn status(&self) -> ClusterStatus {
+        self.sampler.sample()
+    }
+
     /// Every join, departure and death from now on. The channel closes with the cluster.
     pub fn subscribe(&self) -> mpsc::Receiver<Membership> {
         self.supervisor.subscribe()
     }
 
-    /// Waits until every whole line that the workers have printed so far has been passed on.
+    /// Waits until every whole line that the workers have printed so far has been passed on, and
+    /// every `tracing` event of the jobs whose results have come.
     /// An [output callback](ClusterBuilder::on_output) must not call this.
     pub fn flush_output(&self) {
         #[cfg(feature = "bridge")]
@@ -142,6 +156,8 @@ impl Cluster {
         let outcome = self.supervisor.shut_down();
         #[cfg(feature = "bridge")]
         self.network.shut_down();
+        self.publisher.stop();
+        self.timeline.iter().for_each(|timeline| timeline.finish());
         outcome
     }
 }

@@ -50,15 +50,19 @@ impl Context {
     /// The job that this thread is running. Anywhere else it is a context that is never cancelled
     /// and drops its events, with which a task can be called in place.
     pub fn current() -> Self {
-        Self(
-            Level::current()
-                .and_then(|level| Some(Running { peer: CALLER.with_borrow(Clone::clone)?, level })),
-        )
+        Self(Level::current().and_then(|level| {
+            Some(Running { peer: CALLER.try_with(|it| it.borrow().clone()).ok()??, level })
+        }))
     }
 
     pub(crate) fn node(&self) -> Result<&Arc<Node>> {
         let outside = || Error::invalid("outside a job, a context has no cluster");
         self.0.as_ref().map(|job| &job.peer.node).ok_or_else(outside)
+    }
+
+    /// The peer that has called it, and that peer's number for the call.
+    pub(crate) fn call(&self) -> Option<(&Arc<Peer>, u64)> {
+        self.0.as_ref().map(|job| (&job.peer, job.level.call))
     }
 
     pub(crate) fn calling_peer(&self) -> Option<&Arc<Peer>> {

@@ -2,6 +2,7 @@
 
 mod context;
 mod panics;
+mod readings;
 mod retirement;
 mod run;
 #[cfg(feature = "bridge")]
@@ -14,7 +15,8 @@ use std::time::{Duration, Instant};
 
 pub use context::Context;
 pub(crate) use panics::catch;
-pub(crate) use retirement::Retirement;
+pub(crate) use readings::{Reading, Reporter};
+pub(crate) use retirement::{Retirement, resident};
 use ringleader_shm::frame::{Frame, Payload};
 use ringleader_shm::lock;
 pub(crate) use run::{find_task, run_nested};

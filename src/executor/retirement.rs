@@ -31,7 +31,7 @@ impl Retirement {
 }
 
 /// The resident bytes that are neither files nor shared memory: those that a leak adds to.
-fn resident(statm: &File) -> Option<u64> {
+pub(crate) fn resident(statm: &File) -> Option<u64> {
     let mut text = [0; 128];
     let len = statm.read_at(&mut text, 0).ok()?;
     let mut pages =

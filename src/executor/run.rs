@@ -34,7 +34,7 @@ pub(super) fn run<'a>(
         };
         let _level = Level::enter(&peer.node, slot, &job.header);
         match job.header.flags & (flag::REPORTED | flag::KEPT) {
-            0 => (task.run)(&mut job.payload, reply),
+            0 if !peer.node.telemetry.is_measuring() => (task.run)(&mut job.payload, reply),
             _ => run_unusual(peer, slot, task, job, reply),
         }
     });
@@ -50,11 +50,14 @@ pub(super) fn run<'a>(
 fn run_unusual(
     peer: &Arc<Peer>,
     slot: usize,
-    task: &Task,
+    task: &'static Task,
     job: &mut Frame,
     reply: &mut Payload,
 ) -> Result<()> {
     let Header { flags, call, .. } = job.header;
+    // A stage measures each of its items instead.
+    let _measured =
+        (flags & flag::STANDING == 0).then(|| peer.node.measure(slot, task, peer.id, call));
     if flags & flag::REPORTED != 0 {
         peer.notify(
             &Header { kind: kind::STARTED, call, ..Header::default() },

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::os::fd::AsFd;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, mpsc};
 use std::thread::Thread;
 use std::time::{Duration, Instant};
@@ -11,7 +12,7 @@ use ringleader_shm::lock;
 use ringleader_shm::sys::{Flag, Socket, spawn_thread, wait_readable};
 use rustix::process::{Signal, getpid, kill_process};
 
-use crate::executor::shared::{self, Client};
+use crate::executor::shared::{self, Client, Stay};
 use crate::launch::boot::{self, Invitation, Leader};
 use crate::node::{Node, cannot};
 use crate::protocol::ClusterId;
@@ -55,32 +56,33 @@ fn die() {
 
 impl House {
     fn lodge(&self, lifeline: &Socket) {
-        let stay = || {
+        let host = || {
             let mut invitation = invitation_on(lifeline)?;
             invitation.settings.rules.threads = 1;
             let cluster = invitation.cluster;
             if !lock(&self.clusters).insert(cluster) {
                 return Err(refused("this cluster has that shared worker already"));
             }
-            let is_served = invitation.make_node().and_then(|node| {
-                let is_served = self.serve(invitation, &node, lifeline);
+            let stay = invitation.make_node().and_then(|node| {
+                let stay = self.serve(invitation, &node, lifeline);
                 let gone = Error::new(ErrorKind::Closed, "the cluster has left this shared worker");
                 node.peers().iter().for_each(|peer| drop(peer.close(gone.clone())));
                 node.dissolve(&gone);
-                is_served
+                stay
             });
             lock(&self.clusters).remove(&cluster);
-            is_served
+            stay
         };
-        let is_served = match stay() {
-            Ok(is_served) => is_served,
+        let stay = match host() {
+            Ok(stay) => stay,
             Err(why) => {
                 return End::Failed(ringleader_bridge::Error::refused(why.to_string()))
                     .tell(lifeline);
             }
         };
         End::Left.tell(lifeline);
-        if wait_readable(&[is_served.as_fd()], Some(Instant::now() + ORPHAN_GRACE)).is_none() {
+        wait_readable(&[stay.is_served.as_fd()], Some(Instant::now() + ORPHAN_GRACE));
+        if stay.is_running.load(Relaxed) {
             log::warn(format_args!(
                 "a task has gone on for {ORPHAN_GRACE:?} after its client had gone"
             ));
@@ -88,33 +90,26 @@ impl House {
         }
     }
 
-    /// Returns when the client is done or gone, with what tells that the executor has let it go.
+    /// Returns when the client is done or gone.
     fn serve(
         &self,
         invitation: Invitation,
         node: &Arc<Node>,
         lifeline: &Socket,
-    ) -> Result<Arc<Flag>> {
-        let flag = || Flag::new().map(Arc::new).map_err(|cause| cannot("take a client", cause));
-        let (is_served, has_failed, init_jobs) = (flag()?, flag()?, invitation.settings.init_jobs);
+    ) -> Result<Arc<Stay>> {
+        let flag = || Flag::new().map_err(|cause| cannot("take a client", cause));
+        let stay = Arc::new(Stay { is_served: flag()?, is_running: false.into() });
+        let (has_failed, init_jobs) = (Arc::new(flag()?), invitation.settings.init_jobs);
         let failure = has_failed.clone();
         invitation.accept(node, Leader(move |_: &Error| failure.raise()))?;
-        let _ = self.arrivals.send(Client {
-            node: node.clone(),
-            init_jobs,
-            is_served: is_served.clone(),
-        });
+        let _ = self.arrivals.send(Client { node: node.clone(), init_jobs, stay: stay.clone() });
         self.executor.unpark();
-        if wait_readable(&[is_served.as_fd(), has_failed.as_fd(), lifeline.as_fd()], None)
-            == Some(0)
-        {
-            node.peers().iter().for_each(|peer| peer.wait_until_sent());
-        }
+        wait_readable(&[stay.is_served.as_fd(), has_failed.as_fd(), lifeline.as_fd()], None);
         // Only a timeout or a cancellation that its task has ignored is worth the others' state.
         if node.peers().iter().any(|peer| peer.has_condemned()) {
             die();
         }
-        Ok(is_served)
+        Ok(stay)
     }
 }
 

@@ -9,6 +9,7 @@ use ringleader_shm::roster::Key;
 use ringleader_shm::sys::{Message, Socket};
 use rustix::process::{Resource, Rlimit, getpid, getrlimit, setrlimit};
 use rustix::thread::{sched_getaffinity, sched_setaffinity};
+use tracing::level_filters::LevelFilter;
 
 use super::WorkerSettings;
 use crate::artifact::Artifacts;
@@ -18,7 +19,7 @@ use crate::protocol::greeting::Greeting;
 use crate::protocol::identity::{self, Agreement};
 use crate::protocol::{Card, ClusterId};
 use crate::wiring::HOOKS;
-use crate::{Error, ErrorKind, Result, heap, log};
+use crate::{Error, ErrorKind, Result, forwarding, heap, log};
 
 /// The leader reports the end of stderr as the cause.
 pub(crate) fn give_up(error: &Error) -> ! {
@@ -51,6 +52,9 @@ pub(crate) fn serve(socket: Socket, greeting: Message) -> Result<()> {
     let node = invitation.make_node()?;
     let retirement = Retirement::new(settings.recycle_after, settings.recycle_above)?;
     confine(&settings)?;
+    if settings.log_level != LevelFilter::OFF {
+        forwarding::install(&node, settings.log_level);
+    }
     invitation.accept(&node, Leader(|why: &Error| give_up(why)))?;
     Executor::new(node, retirement).serve(settings.init_jobs);
     Ok(())
@@ -99,6 +103,7 @@ impl Invitation {
             artifacts: Artifacts::parse(&greeting.require::<String>("artifacts")?),
         };
         let node = Node::new(heap.clone(), identity, settings.rules, HOOKS)?;
+        settings.watch(&node);
         node.claim_executor();
         node.start_service().map(|()| node)
     }

@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use ringleader_shm::wait::WaitPolicy;
+use tracing::level_filters::LevelFilter;
 
-use crate::node::Rules;
+use crate::node::{Node, Rules};
 use crate::protocol::Post;
 use crate::protocol::greeting::Greeting;
 use crate::{Result, Topology, WorkerId};
@@ -24,6 +25,11 @@ pub(crate) struct WorkerSettings {
     pub memory_cap: Option<u64>,
     pub recycle_after: Option<u64>,
     pub recycle_above: Option<u64>,
+    /// Whether it measures its jobs from the start, and whether it tells the timeline of each.
+    pub is_measured: bool,
+    pub has_timeline: bool,
+    /// The events of `tracing` that it sends to the leader.
+    pub log_level: LevelFilter,
 }
 
 impl Default for WorkerSettings {
@@ -40,11 +46,27 @@ impl Default for WorkerSettings {
             memory_cap: None,
             recycle_after: None,
             recycle_above: None,
+            is_measured: false,
+            has_timeline: false,
+            log_level: LevelFilter::OFF,
         }
     }
 }
 
 impl WorkerSettings {
+    /// Has `node` record what the settings ask for.
+    pub fn watch(&self, node: &Node) {
+        if self.is_measured {
+            node.telemetry.start_measuring();
+        }
+        if self.has_timeline {
+            node.telemetry.start_timeline();
+        }
+        if self.has_timeline || self.log_level != LevelFilter::OFF {
+            crate::forwarding::capture_origins(self.has_timeline);
+        }
+    }
+
     pub fn write(&self, greeting: Greeting) -> Greeting {
         greeting
             .with("id", self.id)
@@ -56,6 +78,9 @@ impl WorkerSettings {
             .with("wait", format_args!("{:?}", self.rules.wait_policy))
             .with("threads", self.rules.threads)
             .with("init_jobs", self.init_jobs)
+            .with("measured", self.is_measured)
+            .with("timeline", self.has_timeline)
+            .with("log_level", self.log_level)
             .with_some("cpu", self.cpu)
             .with_some("heap_limit", self.heap_limit)
             .with_some("memory_cap", self.memory_cap)
@@ -87,6 +112,9 @@ impl WorkerSettings {
             memory_cap: greeting.get("memory_cap"),
             recycle_after: greeting.get("recycle_after"),
             recycle_above: greeting.get("recycle_above"),
+            is_measured: greeting.require("measured")?,
+            has_timeline: greeting.require("timeline")?,
+            log_level: greeting.require("log_level")?,
         })
     }
 }

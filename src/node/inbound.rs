@@ -107,6 +107,19 @@ impl Peer {
         self.answer_and_lock(slot, &job.header, outcome).end_batch();
     }
 
+    /// Like [`Self::answer`], but never waits. The job stays noted until [`Self::end_if_sent`].
+    #[cfg(feature = "bridge")]
+    pub fn post_answer(&self, job: &Frame, outcome: Result<&mut Payload>) {
+        self.reply_and_lock(&job.header, outcome).end_batch();
+    }
+
+    /// False while the answer waits for room.
+    #[cfg(feature = "bridge")]
+    pub fn end_if_sent(&self, slot: usize) -> bool {
+        let is_sent = !self.lock().has_backlog();
+        is_sent.then(|| self.note_end(slot)).is_some()
+    }
+
     #[inline(always)]
     fn answer_and_lock(
         self: &Arc<Self>,
@@ -114,6 +127,18 @@ impl Peer {
         job: &Header,
         outcome: Result<&mut Payload>,
     ) -> Session<'_> {
+        let mut session = self.reply_and_lock(job, outcome);
+        if session.has_backlog() {
+            drop(session);
+            self.wait_until_sent();
+            session = self.lock();
+        }
+        self.note_end(slot);
+        session
+    }
+
+    #[inline(always)]
+    fn reply_and_lock(&self, job: &Header, outcome: Result<&mut Payload>) -> Session<'_> {
         let mut session = self.lock();
         // Such a job's end also ends its events, or its hold on a reference.
         let is_urgent = job.flags & (flag::REPORTED | flag::KEPT) != 0;
@@ -129,12 +154,6 @@ impl Peer {
             self.send_failure(job.call, &error);
             session = self.lock();
         }
-        if session.has_backlog() {
-            drop(session);
-            self.wait_until_sent();
-            session = self.lock();
-        }
-        self.note_end(slot);
         session
     }
 

@@ -25,6 +25,7 @@ mod questions;
 mod service;
 mod session;
 mod stopping;
+mod telemetry;
 mod wait;
 mod waiters;
 
@@ -53,6 +54,7 @@ use ringleader_shm::wait::WaitPolicy;
 pub(crate) use service::Reminder;
 use slab::Slab;
 pub(crate) use stopping::Stop;
+pub(crate) use telemetry::{Signal, Telemetry, this_thread};
 pub(crate) use wait::Condition;
 pub(crate) use waiters::{Place, Waiters};
 
@@ -116,6 +118,7 @@ pub(crate) struct Node {
     pub busy_pools: Mutex<Slab<Arc<dyn Sink>>>,
     /// Where warnings go, if not straight to the log.
     pub warnings: OnceLock<Box<dyn Fn(Error) + Send + Sync>>,
+    pub telemetry: Telemetry,
     hooks: Hooks,
     is_closed: AtomicBool,
     /// Those that have a link. A member can have two: one proposed by each side.
@@ -147,6 +150,7 @@ impl Node {
             endpoint,
             busy_pools: Mutex::default(),
             warnings: OnceLock::new(),
+            telemetry: Telemetry::default(),
             hooks,
             is_closed: AtomicBool::new(false),
             peers: Mutex::default(),

@@ -124,8 +124,9 @@ impl Peer {
         state.is_first_call = false;
         state.calls.insert(Open { task, depth, receiver, options: options.clone(), stop: None });
         self.load.store(state.calls.open_count(), Relaxed);
-        if let Some(time) = check_at {
-            session.check_time_of(call, time);
+        if let Some(options) = options {
+            check_at.into_iter().for_each(|time| session.check_time_of(call, time));
+            options.origin.iter().for_each(|origin| session.record_call(origin, call, task_id));
         }
         Ok(call)
     }

@@ -145,6 +145,9 @@ impl Session<'_> {
                 self.later.then(|peer| peer.overseer.note(Happening::Retirement));
             }
             kind::NUDGE => {}
+            kind::DRAIN => self.state.link.iter_mut().for_each(|link| link.report(Lane::Express)),
+            kind::LOG => self.receive_log(*header, std::mem::take(payload)),
+            kind::MOMENT => self.receive_moment(payload),
             kind::NOTICE | kind::PROPOSAL | kind::RELEASE => {
                 self.receive_notice(*header, std::mem::take(payload))
             }

@@ -9,7 +9,7 @@ use ringleader_shm::sys::monotonic_nanos;
 use super::journal::Journal;
 use super::layout::Layout;
 use crate::node::{CallId, Node, Outcome, Peer, Receiver, Refusal, Standing, Stop, shut_down};
-use crate::protocol::ObjectId;
+use crate::protocol::{ObjectId, flag};
 use crate::stage::run_stage;
 use crate::{Error, ErrorKind, Result, WorkerId};
 
@@ -58,8 +58,13 @@ impl Crew {
                     continue;
                 };
                 let assignment = layout.assignment(pipeline, stage, &journal.progress[stage].next);
-                let request = run_stage::job(assignment).into_request()?;
-                match peer.submit(&request, 0, 0, Receiver::Callback(Box::new(on_end.clone()))) {
+                let request = run_stage::job(assignment).into_request()?.without_origin();
+                match peer.submit(
+                    &request,
+                    flag::STANDING,
+                    0,
+                    Receiver::Callback(Box::new(on_end.clone())),
+                ) {
                     Ok(_) => drop(
                         self.0
                             .insert(peer.id, Hand { peer, stage, step: plan.step, stopping: None }),

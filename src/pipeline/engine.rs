@@ -11,12 +11,13 @@ use ringleader_shm::lock;
 
 use super::flow::Flow;
 use super::layout::Layout;
-use super::stats::PipelineStats;
+use super::stats::{PipelineStats, StageStats};
+use crate::figures::{PipelineStatus, StageStatus};
 use crate::node::{Condition, Follower, Message, Node, Outcome, Reminder};
 use crate::protocol::{ObjectId, verb};
 use crate::stage::Mailbox;
 use crate::supervision::{Lodger, Supervisor};
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, Worker};
 
 /// How often an accepted item that has not entered the first stage is tried, in case no thread is
 /// waiting on the pipeline.
@@ -271,6 +272,25 @@ impl Follower for Engine {
 }
 
 impl Lodger for Engine {
+    fn status(&self) -> Option<PipelineStatus> {
+        let stats = Some(self.settle()).filter(|it| it.flow.ended.is_none())?.flow.stats();
+        let stage = |it: &StageStats| StageStatus {
+            task: it.task.into(),
+            workers: it.workers.iter().map(Worker::id).collect(),
+            queued: it.queued,
+            latency: it.latency,
+        };
+        let slowest = stats
+            .slowest_stage()
+            .and_then(|it| stats.stages.iter().position(|other| std::ptr::eq(it, other)));
+        Some(PipelineStatus {
+            stages: stats.stages.iter().map(stage).collect(),
+            slowest,
+            finished: stats.finished,
+            rate: stats.rate,
+        })
+    }
+
     fn wind_down(&self) -> bool {
         // Nobody may be taking results.
         lock(&self.state).flow.window = usize::MAX;

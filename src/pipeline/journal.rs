@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::layout::Layout;
 use super::sink::Sink;
-use super::stats::Timings;
+use crate::latency::Timings;
 use crate::node::CallId;
 use crate::protocol::failure;
 use crate::stage::{Content, Mode, Parcel, Position};

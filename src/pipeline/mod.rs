@@ -17,7 +17,7 @@ use std::time::{Duration, Instant};
 pub use builder::PipelineBuilder;
 pub use outputs::Outputs;
 use ringleader_shm::frame::Payload;
-pub use stats::{Latency, PipelineStats, StageStats};
+pub use stats::{PipelineStats, StageStats};
 
 use self::engine::{Attempt, Engine};
 use crate::channel::write_item;

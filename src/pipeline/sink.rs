@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Instant;
 
-use super::stats::Timings;
 use crate::Error;
+use crate::latency::Timings;
 use crate::node::Outcome;
 use crate::protocol::failure;
 use crate::stage::{Content, Few, Parcel, Position, Reorder};

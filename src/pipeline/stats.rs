@@ -1,10 +1,6 @@
 //! What a pipeline has done so far.
 
-use std::time::Duration;
-
-use hdrhistogram::Histogram;
-
-use crate::Worker;
+use crate::{Latency, Worker};
 
 /// The figures of a [`Pipeline`](crate::Pipeline) since it started.
 #[derive(Debug, Clone)]
@@ -44,39 +40,13 @@ pub struct StageStats {
     pub latency: Latency,
 }
 
-/// Percentiles of some times, to within 1 %. All are zero while there are none.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Latency {
-    /// The median.
-    pub p50: Duration,
-    /// The 90th percentile.
-    pub p90: Duration,
-    /// The 99th percentile.
-    pub p99: Duration,
-    /// The longest.
-    pub max: Duration,
-}
-
-pub(super) struct Timings(Histogram<u64>);
-
-impl Default for Timings {
-    fn default() -> Self {
-        Self(Histogram::new(2).expect("two digits are a valid precision"))
-    }
-}
-
-impl Timings {
-    pub fn record(&mut self, time: Duration) {
-        let _ = self.0.record(time.as_nanos() as u64);
-    }
-
-    pub fn count(&self) -> u64 {
-        self.0.len()
-    }
-
-    pub fn latency(&self) -> Latency {
-        let at = |quantile| Duration::from_nanos(self.0.value_at_quantile(quantile));
-        Latency { p50: at(0.5), p90: at(0.9), p99: at(0.99), max: at(1.0) }
+impl PipelineStats {
+    /// The stage whose task takes longest for each of its workers, once any has finished an item.
+    pub fn slowest_stage(&self) -> Option<&StageStats> {
+        // A fan-out gives the later stages more items.
+        let busy = |it: &&StageStats| {
+            it.latency.p50.as_nanos() * u128::from(it.items) / it.workers.len().max(1) as u128
+        };
+        self.stages.iter().filter(|it| it.items > 0).max_by_key(busy)
     }
 }

@@ -5,16 +5,20 @@ pub(crate) mod failure;
 pub(crate) mod greeting;
 pub(crate) mod identity;
 mod label;
+mod moment;
 
 pub(crate) use card::{Card, ClusterId, Post};
 pub(crate) use label::{Label, ObjectId, Role};
+pub(crate) use moment::{Moment, Step};
 
 /// Changes with the layout or meaning of anything that two processes share.
 pub(crate) const VERSION: u32 = 1;
 
 /// The values of a header's `kind`.
 pub(crate) mod kind {
-    pub use ringleader_shm::link::kind::{ENDED, FINDINGS, INSPECT, LINKED, PROPOSAL, RELEASE};
+    pub use ringleader_shm::link::kind::{
+        DRAIN, ENDED, FINDINGS, INSPECT, LINKED, PROPOSAL, RELEASE,
+    };
 
     /// Runs a task.
     pub const JOB: u8 = 1;
@@ -44,6 +48,10 @@ pub(crate) mod kind {
     pub const NUDGE: u8 = 13;
     /// Concerns members and links, with a [topic](super::topic) in its `flags`.
     pub const NOTICE: u8 = 14;
+    /// An event of `tracing` from the worker in the header's `task`, on its way up through the calls.
+    pub const LOG: u8 = 22;
+    /// A [moment](super::Moment) for the leader's timeline.
+    pub const MOMENT: u8 = 23;
 }
 
 /// What a notice is about. On the way to the leader its `task` is the member that it is for, and
@@ -103,6 +111,8 @@ pub(crate) mod verb {
     pub const KEEP: u8 = 21;
     /// Says only that a reference exists, so that a retiring owner stays for it.
     pub const EXPECT: u8 = 22;
+    /// Asks a process for its figures.
+    pub const MEASURE: u8 = 23;
     /// Beside the verb of a question: answer `NOT_NOW` rather than wait.
     pub const AT_ONCE: u8 = 0x80;
 }
@@ -136,6 +146,8 @@ pub(crate) mod flag {
     pub const UNWANTED: u8 = 32;
     /// On a job: its value goes to the reference whose token is its last attachment.
     pub const KEPT: u8 = 64;
+    /// On a job: it lasts as long as a pipeline, and is not counted as work.
+    pub const STANDING: u8 = 128;
     /// On a revocation: if the job has started, tell it to stop.
     pub const CANCEL: u8 = 1;
     /// On a returned job: the worker is retiring, and wants no more.

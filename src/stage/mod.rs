@@ -81,7 +81,7 @@ impl<I, O> Stage<I, O> {
     /// Adds a job that each of its workers, and each replacement, runs first. That of a
     /// `#[task(state)]` function gives the stage its state.
     pub fn init(mut self, job: Job<'_, ()>) -> Self {
-        self.settings.init_jobs.push(Broadcast::new(job).map(|job| job.request));
+        self.settings.init_jobs.push(Broadcast::new(job).map(|job| job.request.without_origin()));
         self
     }
 

@@ -266,6 +266,7 @@ impl Runner<'_> {
         }
         let began = Instant::now();
         let mut results = executor::catch(|| {
+            let _measured = self.node.measure(self.slot, self.task, unit[0].sender, header.call);
             let _level = Level::enter(self.node, self.slot, header);
             self.call(unit)
         });

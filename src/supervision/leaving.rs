@@ -43,6 +43,7 @@ impl Supervisor {
             state.keeper.abolish(*post);
             state.roles.remove(post);
             state.site_of.remove(post);
+            state.holders.remove(post);
         }
         self.publish(&state, Vec::new());
         let peers = state.children.values().map(|child| &child.peer);

@@ -8,11 +8,13 @@ mod local;
 mod output;
 mod poller;
 mod recruiting;
+mod roll;
 mod sites;
 mod supervisor;
 
 pub(crate) use output::Destination;
 pub use output::OutputLine;
+pub(crate) use roll::Place;
 #[cfg(feature = "bridge")]
 pub(crate) use sites::{in_parallel, reach_all};
 pub use supervisor::Membership;

@@ -13,7 +13,7 @@ use super::poller::Poller;
 use crate::launch::{OutputStream, Pipes};
 use crate::{Error, WorkerId, log};
 
-/// While the log blocks, warnings past this many are dropped.
+/// While the log blocks, warnings and workers' events past this many are dropped.
 const MAX_WARNINGS: usize = 1 << 16;
 
 /// A line that a worker printed.
@@ -100,6 +100,12 @@ impl Relay {
     pub fn run_soon(&self, chore: impl FnOnce() + Send + 'static) {
         lock(&self.rounds).chores.push(Box::new(chore));
         self.poller.nudge();
+    }
+
+    pub fn run_if_room(&self, chore: impl FnOnce() + Send + 'static) {
+        if lock(&self.rounds).chores.len() < MAX_WARNINGS {
+            self.run_soon(chore);
+        }
     }
 
     pub fn ask_for_round(&self) -> u64 {

@@ -147,6 +147,8 @@ impl Supervisor {
             }
             state.roles.extend(role.clone().map(|role| (*post, role)));
             state.site_of.insert(*post, site.clone());
+            let before = state.holders.get(post).map_or(0, |it| it.0);
+            state.holders.insert(*post, (before + 1, *id));
             child.has_joined.store(true, Relaxed);
             self.hook(site, Hook::Registered(Worker(child.peer.clone())));
         }

@@ -19,6 +19,7 @@ use crate::node::{Identity, News, Node, Selection, cannot, shut_down};
 use crate::protocol::{Card, Post};
 use crate::wiring::HOOKS;
 
+use crate::figures::PipelineStatus;
 use crate::task::Request;
 use crate::{Error, ErrorKind, Pool, Result, Worker, WorkerId};
 
@@ -59,6 +60,9 @@ pub(crate) struct Role {
 pub(crate) trait Lodger: Send + Sync {
     /// The cluster is shutting down. Returns whether it has finished what it had accepted.
     fn wind_down(&self) -> bool;
+
+    /// `None` once it has ended.
+    fn status(&self) -> Option<PipelineStatus>;
 }
 
 pub(crate) struct Supervisor {
@@ -76,6 +80,8 @@ pub(crate) struct Supervisor {
     pub(super) is_shut_down: Mutex<bool>,
 }
 
+type Subscriber = Box<dyn Fn(&Membership) -> bool + Send>;
+
 pub(super) struct State {
     pub keeper: Keeper,
     /// Every process that has greeted and has not been buried.
@@ -91,16 +97,19 @@ pub(super) struct State {
     /// How many workers have been dealt out among those.
     pub dealt: usize,
     pub site_of: BTreeMap<Post, Arc<dyn Site>>,
+    /// How many holders each post has had, and the latest.
+    pub holders: BTreeMap<Post, (u64, WorkerId)>,
     pub lodgers: Vec<Weak<dyn Lodger>>,
     /// Jobs that every new worker runs, by a serial number.
     pub replays: BTreeMap<u64, Arc<Request>>,
     pub next_replay: u64,
-    pub subscribers: Vec<mpsc::Sender<Membership>>,
+    /// Each stays for as long as it returns true.
+    pub subscribers: Vec<Subscriber>,
 }
 
 impl State {
     pub fn announce(&mut self, change: &Membership) {
-        self.subscribers.retain(|subscriber| subscriber.send(change.clone()).is_ok());
+        self.subscribers.retain(|subscriber| subscriber(change));
     }
 
     /// The post of a worker that a user has named.
@@ -131,6 +140,7 @@ impl Supervisor {
             topology: plan.settings.topology.clone(),
         };
         let node = Node::new(heap, identity, plan.settings.rules, HOOKS)?;
+        plan.settings.watch(&node);
         let failed = |cause| cannot("set up the cluster", cause);
         let (monitor, abort) = (Monitor::new().map_err(failed)?, Flag::new().map_err(failed)?);
         let output = Relay::start(output).map_err(failed)?;
@@ -149,6 +159,7 @@ impl Supervisor {
             sites: Vec::new(),
             dealt: 0,
             site_of: BTreeMap::new(),
+            holders: BTreeMap::new(),
             lodgers: Vec::new(),
             replays: BTreeMap::new(),
             next_replay: 0,
@@ -216,11 +227,24 @@ impl Supervisor {
 
     pub fn subscribe(&self) -> mpsc::Receiver<Membership> {
         let (sender, receiver) = mpsc::channel();
+        self.on_membership(move |change| sender.send(change.clone()).is_ok());
+        receiver
+    }
+
+    /// It is called under the supervisor's lock.
+    pub fn on_membership(&self, subscriber: impl Fn(&Membership) -> bool + Send + 'static) {
         let mut state = self.state();
         if !state.is_closing {
-            state.subscribers.push(sender);
+            state.subscribers.push(Box::new(subscriber));
         }
-        receiver
+    }
+
+    /// Runs the user's code on the thread that may block. Past a limit it is dropped.
+    pub fn chores(&self) -> impl Fn(Box<dyn FnOnce() + Send>) + Send + Sync + use<> {
+        let relay = Arc::downgrade(&self.output);
+        move |chore| {
+            relay.upgrade().into_iter().zip([chore]).for_each(|(relay, it)| relay.run_if_room(it))
+        }
     }
 
     pub fn flush_output(&self) {
@@ -244,6 +268,7 @@ impl Supervisor {
         state.children.remove(&id);
         if !state.keeper.has(child.peer.card.post) {
             state.site_of.remove(&child.peer.card.post);
+            state.holders.remove(&child.peer.card.post);
         }
         let left =
             Error::new(ErrorKind::Closed, "the worker has left").with_exit_of(&last_days.error);

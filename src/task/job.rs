@@ -8,6 +8,7 @@ use ringleader_shm::frame::Payload;
 use smallbox::space::S8;
 use smallbox::{SmallBox, smallbox};
 
+use super::origin::{self, Origin};
 use super::{Options, Task};
 use crate::codec::Enclosures;
 use crate::codec::parameters::Travels;
@@ -39,6 +40,19 @@ pub(crate) struct Request {
 }
 
 impl Request {
+    #[cold]
+    fn note_origin(&mut self, capture: fn() -> Option<Origin>) {
+        if let Some(origin) = capture() {
+            self.options.get_or_insert_default().origin = Some(origin);
+        }
+    }
+
+    /// For one that is kept for later workers, and must not keep a span open until then.
+    pub fn without_origin(mut self) -> Self {
+        self.options.iter_mut().for_each(|options| options.origin = None);
+        self
+    }
+
     /// Moves the contents out.
     pub fn take(&mut self) -> Self {
         Self {
@@ -143,6 +157,9 @@ impl<'a, T> Job<'a, T> {
     pub(crate) fn write(self, request: &mut Request) -> Result<()> {
         let Self { task, arguments, options, .. } = self;
         request.options = options;
+        if let Some(capture) = origin::CAPTURE.get() {
+            request.note_origin(*capture);
+        }
         let enclosures = arguments(&mut request.payload);
         drop(arguments);
         enclosures

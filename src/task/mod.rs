@@ -3,6 +3,7 @@
 pub mod glue;
 mod job;
 mod options;
+pub(crate) mod origin;
 pub mod registry;
 pub mod state;
 

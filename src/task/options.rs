@@ -4,6 +4,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::origin::Origin;
 use crate::events::Reporter;
 use crate::{Error, ErrorKind};
 
@@ -13,6 +14,7 @@ pub(crate) struct Options {
     pub deadline: Option<Instant>,
     pub retry: Retry,
     pub reporter: Option<Reporter>,
+    pub origin: Option<Origin>,
 }
 
 type Predicate = Arc<dyn Fn(&Error) -> bool + Send + Sync>;

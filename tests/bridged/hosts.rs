@@ -257,3 +257,22 @@ fn results_that_nobody_waits_for_do_not_hold_a_worker_up() {
     until(|| log.lines() == [1]);
     assert!(pending.into_iter().map(|it| it.wait().unwrap().len()).eq(sizes));
 }
+
+#[test]
+fn frames_that_only_a_bridge_reads_never_fill_a_lane() {
+    #[task]
+    fn drop_all(values: Vec<Remote<u8>>) -> usize {
+        values.len()
+    }
+    let (stand, gate) = (Stand::new(&[]), Gate::new());
+    let (cluster, worker) = on(stand.host());
+    let values: Vec<_> = (0..2000).map(|_| cluster.leader().put(1).unwrap()).collect();
+    worker.call(add::job(1, 2)).unwrap();
+    assert_eq!(worker.call(drop_all::job(values)).unwrap(), 2000);
+    // Each of these is an inspection, and finds a job that has been told to stop already.
+    let running = worker.spawn(gate.job());
+    let held = gate.arrival();
+    assert_eq!((0..3000).map(|_| worker.interrupt()).sum::<usize>(), 1);
+    drop(held);
+    fails(running.wait(), ErrorKind::Cancelled, &[]);
+}

@@ -39,6 +39,7 @@ mod behaviour {
     pub mod state;
     pub mod stopping;
     pub mod values;
+    pub mod watching;
 }
 
 #[path = "../cluster/faults"]

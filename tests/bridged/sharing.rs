@@ -129,3 +129,24 @@ fn only_a_job_that_must_be_killed_costs_the_others_its_state() {
         assert_ne!(cluster.pool().call(pid::job()).unwrap(), bystander.pid());
     }
 }
+
+#[test]
+fn a_client_that_reads_nothing_holds_up_no_other() {
+    alone(|| {
+        let (stand, gate) = (Stand::new(&["socket"]), Gate::new());
+        let ((_first, stalled), (_second, other)) =
+            (on(stand.host().shared()), on(Host::socket(stand.path("socket"))));
+        let running = stalled.spawn(gate.job());
+        let held = gate.arrival();
+        let pending: Vec<_> = (0..300).map(|_| stalled.spawn(filled::job(2000, 1))).collect();
+        // Its answer follows those jobs.
+        stalled.channel::<()>(0).unwrap();
+        let hub =
+            children_of(std::process::id()).into_iter().find(|&it| it != stand.pid()).unwrap();
+        pause(hub);
+        drop(held);
+        (0..1000).for_each(|n| assert_eq!(other.call(add::job(n, 1)).unwrap(), n + 1));
+        signal(hub, Signal::CONT);
+        assert!(running.wait().is_ok() && pending.into_iter().all(|it| it.wait().is_ok()));
+    });
+}

@@ -40,7 +40,7 @@ fn chunks_are_changed_in_place_on_several_workers_and_joined() {
     let address = numbers.as_ptr();
     let doubled = cluster.pool().map(numbers.into_chunks(1000).into_iter().map(double::job));
     let numbers = BufferMut::join(doubled.map(Result::unwrap)).unwrap();
-    assert_eq!(numbers.as_ptr(), address);
+    assert!(numbers.as_ptr() == address || !cluster.workers()[0].is_local());
     assert!(numbers.iter().copied().eq((0..10_001).map(|n| 2.0 * n as f32)));
 }
 

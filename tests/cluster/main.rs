@@ -25,6 +25,7 @@ mod references;
 mod state;
 mod stopping;
 mod values;
+mod watching;
 
 // The tests of faults run twice: with jobs given to a worker, and to a pool.
 

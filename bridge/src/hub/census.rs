@@ -5,14 +5,15 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use ringleader_shm::heap::Home;
 use ringleader_shm::roster::Key;
 
-use crate::message::{Control, HostId, TokenNews};
+use crate::message::{Control, HostId, HostNews, TokenNews};
 use crate::relay::Network;
 
 #[derive(Default)]
 pub(super) struct Census {
     holders: HashMap<Vec<u8>, BTreeSet<HostId>>,
-    /// For each lost host, those that may still report a token which it has sent.
-    awaited: BTreeMap<HostId, BTreeSet<HostId>>,
+    /// For each lost host, those that may still report a token which it has sent, and all that have
+    /// been told of the loss.
+    awaited: BTreeMap<HostId, [BTreeSet<HostId>; 2]>,
 }
 
 fn tell_home(label: &[u8], news: TokenNews, network: &mut Network) {
@@ -25,6 +26,9 @@ impl Census {
             TokenNews::Arrived(sender) => {
                 let home = Home::of(&label).host;
                 let holders = self.holders.entry(label.clone()).or_default();
+                if holders.is_empty() {
+                    tell_home(&label, TokenNews::Wanted, network);
+                }
                 holders.extend([from, sender].into_iter().filter(|&host| host != home));
                 network.tell(sender, Control::Token(label, TokenNews::Counted(from)));
             }
@@ -36,23 +40,34 @@ impl Census {
                 }
             }
             TokenNews::Died(_) => tell_home(&label, news, network),
-            TokenNews::Counted(_) | TokenNews::Unwanted => {}
+            TokenNews::Counted(_) | TokenNews::Wanted | TokenNews::Unwanted => {}
         }
     }
 
-    /// `host` is lost, and the `others` have been told.
+    /// Tells `other` that `host` is lost, and that this is settled once it is.
+    pub fn tell_of_loss(&mut self, host: HostId, other: HostId, network: &mut Network) {
+        network.tell(other, Control::Host(host, HostNews::Lost));
+        match self.awaited.get_mut(&host) {
+            Some([_, told]) => _ = told.insert(other),
+            None => network.tell(other, Control::Host(host, HostNews::Settled)),
+        }
+    }
+
     pub fn lose(&mut self, host: HostId, others: BTreeSet<HostId>, network: &mut Network) {
-        self.awaited.insert(host, others);
+        self.awaited.insert(host, [others.clone(), BTreeSet::new()]);
+        others.into_iter().for_each(|other| self.tell_of_loss(host, other, network));
         let lost: Vec<_> = self.awaited.keys().copied().collect();
         lost.into_iter().for_each(|earlier| self.forgotten(earlier, host, network));
     }
 
     /// `by` will report nothing more that has come from `lost`.
     pub fn forgotten(&mut self, lost: HostId, by: HostId, network: &mut Network) {
-        if !self.awaited.get_mut(&lost).is_some_and(|it| it.remove(&by) && it.is_empty()) {
+        if !self.awaited.get_mut(&lost).is_some_and(|[it, _]| it.remove(&by) && it.is_empty()) {
             return;
         }
-        self.awaited.remove(&lost);
+        for other in self.awaited.remove(&lost).into_iter().flat_map(|[_, told]| told) {
+            network.tell(other, Control::Host(lost, HostNews::Settled));
+        }
         self.holders.retain(|label, holders| {
             if holders.remove(&lost) {
                 tell_home(label, TokenNews::Died(Key::far(lost, None).0.get()), network);

@@ -185,11 +185,13 @@ impl Role for Switchboard {
             Control::Token(label, news) => self.census.hear(from, label, news, network),
             Control::Host(host, HostNews::Forgotten) => self.census.forgotten(host, from, network),
             Control::Host(host, HostNews::Where) => {
-                let ends = self.hosts.get(&host).zip(self.hosts.get(&from));
-                let there = |(theirs, ours): (&Host, &Host)| {
-                    HostNews::There(Self::contact(from, &theirs.entrance, &ours.entrance))
-                };
-                network.tell(from, Control::Host(host, ends.map_or(HostNews::Lost, there)));
+                match self.hosts.get(&host).zip(self.hosts.get(&from)) {
+                    Some((theirs, ours)) => {
+                        let contact = Self::contact(from, &theirs.entrance, &ours.entrance);
+                        network.tell(from, Control::Host(host, HostNews::There(contact)));
+                    }
+                    None => self.census.tell_of_loss(host, from, network),
+                }
             }
             // If the two cannot reach each other, both say so, and one of them stays.
             Control::Host(host, HostNews::Unreachable(why)) => {
@@ -222,9 +224,6 @@ impl Role for Switchboard {
         self.hosts.remove(&host).into_iter().for_each(|it| relay.poller.remove(&it.attachment));
         // Before the leader hears of it, so that no bridge relays to a worker that is known to be lost.
         let others: BTreeSet<_> = self.hosts.keys().copied().chain([HUB]).collect();
-        others
-            .iter()
-            .for_each(|&other| relay.network.tell(other, Control::Host(host, HostNews::Lost)));
         self.census.lose(host, others, &mut relay.network);
         for flush in self.flushes.values_mut() {
             flush.awaited.remove(&host);

@@ -82,7 +82,7 @@ impl Line {
                 Arrival::Frame(relayed, contents) => {
                     self.end.deliver(relayed, &contents.into_payload())
                 }
-                Arrival::Drain => self.end.rouse_service(),
+                Arrival::Drain => self.signal(kind::DRAIN, 0, 0),
                 Arrival::Inspect { call } => return Some(Chore::Inspect { call }),
                 Arrival::Findings { call, is_condemned, notes } => {
                     self.end.show(&notes);

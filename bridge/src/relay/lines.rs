@@ -21,7 +21,7 @@ const HOT_TURNS: u32 = 256;
 const DESCRIPTORS_PER_LINE: u64 = 16;
 
 fn is_for_bridge(header: &Header) -> bool {
-    (kind::LINKED..=kind::ENDED).contains(&header.kind)
+    (kind::LINKED..=kind::DRAIN).contains(&header.kind)
 }
 
 impl Relay {

@@ -329,7 +329,7 @@ impl Relay {
     }
 
     fn hear(&mut self, role: &mut impl Role, from: HostId, control: Control) -> Result<()> {
-        use TokenNews::{Counted, Died, Unwanted};
+        use TokenNews::{Counted, Died, Unwanted, Wanted};
         let here = self.network.here;
         match control {
             Control::Line(id, news) => self.hear_of_line(from, id, news),
@@ -341,7 +341,7 @@ impl Relay {
                     BlockNews::Receipt(bytes) => self.network.receipt(from, bytes),
                 }
             }
-            Control::Token(label, news @ (Counted(_) | Unwanted | Died(_)))
+            Control::Token(label, news @ (Counted(_) | Wanted | Unwanted | Died(_)))
                 if from == HUB && (Home::of(&label).host == here || matches!(news, Counted(_))) =>
             {
                 self.tokens.hear(&label, &news, &mut self.network);
@@ -353,8 +353,11 @@ impl Relay {
                 if !self.network.is_gone(host) {
                     self.cut(host);
                 }
-                self.tokens.write_off(host, &mut self.network);
+
                 self.network.tell(HUB, Control::Host(host, HostNews::Forgotten));
+            }
+            Control::Host(host, HostNews::Settled) if from == HUB => {
+                self.tokens.write_off(host, &mut self.network)
             }
             control => return role.hear(self, from, control),
         }

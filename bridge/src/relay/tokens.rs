@@ -68,6 +68,7 @@ impl Tokens {
         let token = token.inspect_err(|_| {
             network.tell(HUB, Control::Token(label.into(), TokenNews::Released))
         })?;
+        // The sender holds it until the hub has heard of this arrival.
         self.entry(&token).is_wanted = true;
         token.duplicate()
     }
@@ -77,10 +78,10 @@ impl Tokens {
         let Some(entry) = self.0.get_mut(label) else { return };
         match *news {
             TokenNews::Counted(host) => {
-                entry.is_wanted = true;
                 entry.uncounted.entry(host).and_modify(|count| *count -= 1);
                 entry.uncounted.retain(|_, count| *count > 0);
             }
+            TokenNews::Wanted => entry.is_wanted = true,
             TokenNews::Unwanted => entry.is_wanted = false,
             TokenNews::Died(key) => {
                 NonZeroU32::new(key | 1 << 31)

@@ -15,6 +15,8 @@ use crate::{Key, log};
 /// The most callers that have not proved themselves. The oldest makes way for a new one, so those
 /// who say nothing cannot keep others out.
 const MAX_STRANGERS: usize = 64;
+/// How long a session's further connection has for its first heartbeat.
+const FIRST_BEAT: Duration = Duration::from_secs(60);
 /// Strangers cannot fill the log faster than this.
 const LOG_PAUSE: Duration = Duration::from_secs(1);
 
@@ -67,8 +69,11 @@ impl Door {
             Ok((wire, purpose)) if purpose == Purpose::default() => {
                 reception::receive(&self.house, wire, &from)
             }
-            Ok((wire, Purpose { session, from: host, is_bulk })) => {
-                if let Some((_, postbox)) = sessions().get(&session) {
+            Ok((mut wire, Purpose { session, from: host, is_bulk })) => {
+                // The caller may have given up on it, and its end would be taken for the host's.
+                if wire.await_word(FIRST_BEAT).is_ok()
+                    && let Some((_, postbox)) = sessions().get(&session)
+                {
                     postbox.post(Joining { host, wire: Some(wire), is_bulk });
                 }
             }

@@ -15,6 +15,8 @@ pub const INSPECT: u8 = 18;
 pub const FINDINGS: u8 = 19;
 /// A bridge's last frame. Its `flags` are one of the four below.
 pub const ENDED: u8 = 20;
+/// From a bridge: the sender's express ring is full, so [report](super::Link::report) what is read.
+pub const DRAIN: u8 = 21;
 
 /// The process has ended. All that it sent has come, and its last notes are on the board.
 pub const DIED: u8 = 0;

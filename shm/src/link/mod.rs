@@ -257,6 +257,12 @@ impl Link {
         }
     }
 
+    /// Tells the peer now how much of `lane` has been read, which is otherwise done eight times a lap.
+    pub fn report(&mut self, lane: Lane) {
+        self.inlets[lane as usize].report();
+        self.due.add(Bell::SERVICE);
+    }
+
     /// Whether the peer's end still has its seat in the roster.
     pub fn is_peer_seated(&self) -> bool {
         self.courier.is_peer_seated()

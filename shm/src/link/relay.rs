@@ -142,11 +142,6 @@ impl RelayEnd {
         self.link.inlets[Lane::Express as usize].is_room_wanted()
     }
 
-    /// Has the process read its express lane, though none of its threads may be waiting.
-    pub fn rouse_service(&mut self) {
-        self.link.due.add(Bell::SERVICE);
-    }
-
     /// Wakes the process for what has been done since the last call.
     pub fn ring(&mut self) {
         Lane::BOTH.into_iter().for_each(|lane| self.link.end_batch(lane));

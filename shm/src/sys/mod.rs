@@ -5,6 +5,8 @@ mod flag;
 mod limits;
 mod mapped_file;
 mod memory;
+#[cfg(feature = "page")]
+mod page;
 mod process;
 mod socket;
 mod spawn;
@@ -15,6 +17,8 @@ pub use flag::Flag;
 pub use limits::{allow_descriptors, memory_limit};
 pub use mapped_file::MappedFile;
 pub use memory::{Mapping, MemoryFile};
+#[cfg(feature = "page")]
+pub use page::{Page, PageReader};
 pub use process::Process;
 pub use socket::{Message, Socket, wait_readable};
 pub use spawn::{Program, Spawned, output_pipe, own_executable};

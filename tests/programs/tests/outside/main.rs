@@ -9,5 +9,6 @@ mod examples;
 mod hosts;
 mod launchers;
 mod leaders;
+mod watching;
 
 use programs::{Running, command, run};
