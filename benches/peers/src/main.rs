@@ -1,10 +1,12 @@
 //! Prints ringleader's figures beside those of its references, from alternating samples.
 //!
 //! `cargo run --release --manifest-path benches/peers/Cargo.toml -- [ROW...]` runs the rows whose
-//! names contain one of the arguments, or all of them.
+//! names contain one of the arguments, or all of them. `--chart FILE` before them also draws the
+//! first row.
 
 mod bare;
 mod bridged;
+mod chart;
 mod helper;
 mod iceoryx;
 mod ipc;
@@ -30,6 +32,10 @@ fn main() {
         [helper::FLAG, "bridge", key, mode] => bridged::serve(key, mode),
         [helper::FLAG, "sink"] => bridged::sink(),
         [helper::FLAG, "busy"] => processes::stay_busy(),
-        ref filters => table::print(rows::all(), filters),
+        ["--chart", path, ref filters @ ..] => {
+            let first = table::print(rows::all(), filters).expect("no row has that name");
+            chart::draw(path, &first).unwrap();
+        }
+        ref filters => drop(table::print(rows::all(), filters)),
     }
 }

@@ -24,7 +24,7 @@ impl Figure {
         [sample.p50, sample.p99, sample.rate, sample.cpu][self as usize]
     }
 
-    fn show(self, value: f64) -> String {
+    pub fn show(self, value: f64) -> String {
         let scaled = |units: [&str; 3]| {
             let step = (value.log10() / 3.0).clamp(0.0, 2.0) as usize;
             let value = value / 1000_f64.powi(step as i32);
@@ -50,6 +50,13 @@ struct Contender {
     goals: Vec<(Figure, f64)>,
 }
 
+/// A contender's medians over the rounds.
+pub struct Latency {
+    pub name: &'static str,
+    pub p50: f64,
+    pub p99: f64,
+}
+
 pub struct Row {
     name: String,
     /// Ringleader, then its references.
@@ -71,12 +78,13 @@ impl Row {
         self
     }
 
-    fn print(&self) {
+    fn print(&self) -> Vec<Latency> {
         let round = |_| self.contenders.iter().map(|it| (it.sample)()).collect();
         let rounds: Vec<Vec<Sample>> = (0..ROUNDS).map(round).collect();
+        let typical =
+            |figure: Figure, at: usize| median(rounds.iter().map(|it| figure.of(&it[at])));
         for (at, contender) in self.contenders.iter().enumerate() {
-            let figures =
-                Figure::ALL.map(|it| it.show(median(rounds.iter().map(|round| it.of(&round[at])))));
+            let figures = Figure::ALL.map(|it| it.show(typical(it, at)));
             let verdicts = contender.goals.iter().map(|&(figure, bound)| {
                 let ratio = median(rounds.iter().map(|it| figure.of(&it[0]) / figure.of(&it[at])));
                 let (sign, is_met) = if figure == Figure::Rate {
@@ -94,6 +102,14 @@ impl Row {
             let verdicts = verdicts.collect::<Vec<_>>().join(", ");
             println!("| {work} | {} | {} | {verdicts} |", contender.name, figures.join(" | "));
         }
+        let names = self.contenders.iter().map(|it| it.name).enumerate();
+        names
+            .map(|(at, name)| Latency {
+                name,
+                p50: typical(Figure::P50, at),
+                p99: typical(Figure::P99, at),
+            })
+            .collect()
     }
 }
 
@@ -103,11 +119,13 @@ fn median(values: impl Iterator<Item = f64>) -> f64 {
     values[values.len() / 2]
 }
 
-pub fn print(rows: Vec<Row>, filters: &[&str]) {
+/// Returns the latencies of the first row that it has run.
+pub fn print(rows: Vec<Row>, filters: &[&str]) -> Option<Vec<Latency>> {
     let is_wanted = |name: &str| filters.is_empty() || filters.iter().any(|it| name.contains(it));
     println!("| Work | Contender | p50 | p99 | Rate | CPU | Ringleader over it (goal) |");
     println!("|---|---|--:|--:|--:|--:|---|");
-    rows.iter().filter(|row| is_wanted(&row.name)).for_each(Row::print);
+    let latencies: Vec<_> =
+        rows.iter().filter(|row| is_wanted(&row.name)).map(Row::print).collect();
     if is_wanted("memory") {
         let megabytes = |bytes: u64| bytes as f64 / 1e6;
         println!(
@@ -119,4 +137,5 @@ pub fn print(rows: Vec<Row>, filters: &[&str]) {
             "In a map of {LONG_MAP} jobs the leader peaks at {early:.1} MB by the millionth, and at {late:.1} MB by the last."
         );
     }
+    latencies.into_iter().next()
 }
