@@ -36,6 +36,20 @@ fn lines_arrive_whole_and_the_last_needs_no_newline() {
 }
 
 #[test]
+fn a_line_that_c_has_printed_outlives_a_crash() {
+    #[task]
+    fn print_in_c_and_crash() {
+        // SAFETY: the text ends with a NUL.
+        unsafe { libc::puts(c"from C".as_ptr()) };
+        std::process::abort()
+    }
+    let (cluster, worker, lines) = listening();
+    fails(worker.call(print_in_c_and_crash::job()), ErrorKind::WorkerDied, &[]);
+    drop(cluster);
+    assert_eq!(lines.iter().collect::<Vec<_>>(), [(Stdout, b"from C".to_vec())]);
+}
+
+#[test]
 fn an_endless_line_comes_in_pieces() {
     let (cluster, worker, lines) = listening();
     worker.call(print::job([vec![b'x'; 10 * MIB], vec![b'\n']].concat(), b"")).unwrap();

@@ -30,6 +30,15 @@ pub fn monotonic_nanos() -> u64 {
     time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
 }
 
+/// Makes C's `stdout` write each line at once. On a pipe it would keep them, and a crash lose them.
+pub fn flush_c_output_by_line() {
+    unsafe extern "C" {
+        static mut stdout: *mut libc::FILE;
+    }
+    // SAFETY: the C library sets `stdout` before `main`. With no buffer, only its mode changes.
+    unsafe { libc::setvbuf(stdout, std::ptr::null_mut(), libc::_IOLBF, 0) };
+}
+
 /// The version of the GNU C library that this process runs with, if it runs with one.
 pub fn glibc_version() -> Option<String> {
     #[cfg(target_env = "gnu")]
