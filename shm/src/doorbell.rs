@@ -20,6 +20,7 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::time::Duration;
 
+use crate::crash::Point;
 use crate::sync::{AtomicU32, AtomicU64, Atomics, fence, futex};
 
 /// A bell has a cache line to itself: a count of rings, then the time of the latest.
@@ -106,7 +107,9 @@ impl Bells {
     /// Sleeps until the bell has rung since `ticket`, and returns how long ago it was rung.
     /// It may return early, with zero.
     pub fn sleep(&self, bell: Bell, ticket: Ticket, timeout: Option<Duration>) -> Duration {
+        Point::SleepBegins.pass();
         futex::wait(self.word(bell), ticket.0, timeout);
+        Point::SleepEnded.pass();
         let has_rung = self.ticket(bell).0 != ticket.0;
         let ago = has_rung.then(|| micros().wrapping_sub(self.time(bell).load(Relaxed)));
         Duration::from_micros(ago.unwrap_or(0).into())
@@ -117,6 +120,7 @@ impl Bells {
         self.time(bell).store(micros(), Relaxed);
         // Release: [rung]
         self.word(bell).fetch_add(1, Release);
+        Point::BellCounted.pass();
         futex::wake(self.word(bell));
     }
 
@@ -156,6 +160,7 @@ impl Sleepers {
     pub fn mark(&self, bell: Bell, patience: u32) {
         let mark = |word: u64| Some(word.wrapping_add(1 << 32) | u64::from(bell.bit()));
         let (Ok(before) | Err(before)) = self.0[MARKS].fetch_update(Relaxed, Relaxed, mark);
+        Point::SleepMarked.pass();
         if bell != Bell::SERVICE {
             let alone = before as u32 & !Bell::SERVICE.bit() == 0;
             self.0[PATIENCE].store(if alone { patience.into() } else { 0 }, Relaxed);
@@ -209,6 +214,7 @@ impl Ringer {
     /// Call after publishing a record. Returns the bell that must be rung, if any.
     #[inline(always)]
     pub fn published(&mut self, urgency: Urgency) -> Option<Bell> {
+        Point::FramePublished.pass();
         if urgency == Urgency::Silent {
             return None;
         }

@@ -16,17 +16,23 @@ pub enum Error {
     Malformed(String),
 }
 
+/// The system's words for a failure to get a resource, and where to look.
+pub fn explain(cause: &std::io::Error) -> String {
+    let hint = match cause.raw_os_error() {
+        Some(libc::ENOMEM) => "; see `ulimit -v` and vm.max_map_count",
+        Some(libc::EMFILE | libc::ETOOMANYREFS) => "; see `ulimit -n`",
+        Some(libc::ENOSYS | libc::EPERM) => {
+            "; the kernel lacks or forbids the system call (ringleader needs Linux 5.4)"
+        }
+        _ => "",
+    };
+    format!("{cause}{hint}")
+}
+
 impl Error {
     /// Describes a system call that failed while it was getting a resource.
     pub(crate) fn denied(action: impl fmt::Display, cause: impl Into<std::io::Error>) -> Self {
-        let cause = cause.into();
-        let hint = match cause.raw_os_error() {
-            Some(libc::ENOMEM) => "; see `ulimit -v` and vm.max_map_count",
-            Some(libc::EMFILE | libc::ETOOMANYREFS) => "; see `ulimit -n`",
-            Some(libc::ENOSYS | libc::EPERM) => "; the kernel lacks or forbids the system call",
-            _ => "",
-        };
-        Self::Exhausted(format!("cannot {action}: {cause}{hint}"))
+        Self::Exhausted(format!("cannot {action}: {}", explain(&cause.into())))
     }
 
     /// A byte for its variant, then the start of its text.

@@ -2,7 +2,7 @@
 //!
 //! This crate is released in step with `ringleader` and has no stable API of its own.
 //! Each module uses only those before it:
-//! `error` → [`sys`] → `sync`, `quick_lock` → [`ring`] → [`doorbell`] → [`wait`] → [`roster`] → [`heap`] →
+//! `error`, [`crash`] → [`sys`] → `sync`, `quick_lock` → [`ring`] → [`doorbell`] → [`wait`] → [`roster`] → [`heap`] →
 //! [`frame`] → [`link`].
 //!
 //! Every acquire or release ordering carries a label in square brackets, which its partner shares.
@@ -22,6 +22,8 @@ mod quick_lock;
 mod sync;
 
 #[cfg(target_os = "linux")]
+pub mod crash;
+#[cfg(target_os = "linux")]
 pub mod doorbell;
 #[cfg(target_os = "linux")]
 pub mod frame;
@@ -40,7 +42,7 @@ pub mod wait;
 
 #[cfg(target_os = "linux")]
 pub use {
-    error::{Error, Result},
+    error::{Error, Result, explain},
     quick_lock::{QuickGuard, QuickLock},
     sync::{Atomics, lock},
 };

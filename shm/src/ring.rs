@@ -15,6 +15,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
+use crate::crash::Point;
 use crate::sync::{AtomicU64, Atomics, fence, prefetch};
 use crate::{Error, Result};
 
@@ -159,6 +160,7 @@ impl Producer {
         if self.tail < self.clean_from {
             self.publish(1, len as u32);
         } else {
+            Point::FrameWritten.pass();
             // Release: [record]
             first.store(stamp(self.tail, len as u32), Release);
             self.tail += 1;
@@ -241,6 +243,7 @@ impl Producer {
         if self.begins_with_contents[next] {
             self.ring.words[next * LINE].store(0, Relaxed);
         }
+        Point::FrameWritten.pass();
         // Release: [record]
         self.ring.words[first * LINE].store(stamp(self.tail, len), Release);
         self.tail += lines as u64;

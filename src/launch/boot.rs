@@ -3,6 +3,7 @@
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
+use ringleader_shm::crash::Point;
 use ringleader_shm::heap::Heap;
 use ringleader_shm::link::Introduction;
 use ringleader_shm::roster::Key;
@@ -47,6 +48,7 @@ pub(crate) fn serve(socket: Socket, greeting: Message) -> Result<()> {
         return Ok(());
     }
     let invitation = Invitation::read(socket, greeting)?;
+    Point::GreetingRead.pass();
     let settings = invitation.settings.clone();
     heap::install(invitation.heap.clone())?;
     let node = invitation.make_node()?;
@@ -120,7 +122,9 @@ impl Invitation {
         let answer = (agreement.greeting().with("inbox", half.inbox().0))
             .with("key", heap.key().0)
             .with("pid", std::process::id());
+        Point::GreetingPrepared.pass();
         socket.send(&answer.to_bytes(), &descriptors).map_err(|cause| cannot("greet", cause))?;
+        Point::GreetingAnswered.pass();
         drop(table);
         let (process, inbox) = (Key(greeting.require("key")?), Key(greeting.require("inbox")?));
         let link = half.join(socket, Introduction { process, inbox, bells })?;
@@ -139,6 +143,7 @@ pub(crate) fn set_name(name: &str) {
 /// The service thread is running already, and stays unpinned: control must not wait behind a task.
 fn confine(settings: &WorkerSettings) -> Result<()> {
     set_name(&settings.name);
+    ringleader_shm::sys::flush_c_output_by_line();
     if let Some(cpu) = settings.cpu {
         crate::pin_current_thread(cpu)?;
         let _ = sched_getaffinity(None).and_then(|set| sched_setaffinity(Some(getpid()), &set));

@@ -212,5 +212,8 @@ pub(crate) fn shut_down() -> Error {
 
 /// A failure to get a thread or a descriptor that the cluster itself needs.
 pub(crate) fn cannot(action: &str, cause: impl Into<std::io::Error>) -> Error {
-    Error::new(ErrorKind::Launch, format!("cannot {action}: {}", cause.into()))
+    Error::new(
+        ErrorKind::Launch,
+        format!("cannot {action}: {}", ringleader_shm::explain(&cause.into())),
+    )
 }

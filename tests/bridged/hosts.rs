@@ -180,7 +180,7 @@ fn stages_run_on_the_hosts_that_they_are_given() {
 }
 
 /// The first record of one of the rings of the links that this process has, less its stamp.
-fn first_records(ring: u64) -> Vec<Vec<u8>> {
+pub fn first_records(ring: u64) -> Vec<Vec<u8>> {
     let (maps, memory) = (
         std::fs::read_to_string("/proc/self/maps").unwrap(),
         std::fs::File::open("/proc/self/mem").unwrap(),

@@ -10,6 +10,7 @@ mod common;
 mod stand;
 mod tap;
 
+mod golden;
 mod hosts;
 mod launchers;
 mod losses;
@@ -26,6 +27,7 @@ mod behaviour {
     pub mod buffers;
     pub mod calls;
     pub mod channels;
+    pub mod crash_points;
     pub mod errors;
     pub mod events;
     pub mod handles;

@@ -10,6 +10,7 @@ mod buffers;
 mod calls;
 mod channels;
 mod costs;
+mod crash_points;
 mod errors;
 mod events;
 mod handles;
@@ -24,6 +25,7 @@ mod pools;
 mod references;
 mod state;
 mod stopping;
+mod surroundings;
 mod values;
 mod watching;
 

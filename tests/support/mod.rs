@@ -106,9 +106,19 @@ pub fn among_hosts<F: FnOnce()>(needs: &str, test: F) {
         folders.map(|it| it.join("tests/support/hosts.sh")).find(|it| it.exists()).unwrap();
     let prefix: Vec<_> =
         [script.to_str().unwrap()].into_iter().chain(needs.split(' ')).chain(["--"]).collect();
-    if !run_behind(&prefix, test) {
+    run_as_root(&prefix, &format!("the tools for `hosts.sh {needs}`"), test);
+}
+
+/// The same as process 1, with mounts of its own.
+pub fn in_container<F: FnOnce()>(test: F) {
+    let enter = r#"enter="unshare -mpf --mount-proc --kill-child"; $enter true || exit 77; exec $enter "$@""#;
+    run_as_root(&["sh", "-c", enter, "sh"], "namespaces", test);
+}
+
+fn run_as_root<F: FnOnce()>(prefix: &[&str], needs: &str, test: F) {
+    if !run_behind(prefix, test) {
         let test = std::any::type_name::<F>().trim_end_matches("::{{closure}}");
-        let why = format!("{test} is skipped: it needs root, and the tools for `hosts.sh {needs}`");
+        let why = format!("{test} is skipped: it needs root, and {needs}");
         assert!(std::env::var_os("HOSTS_ARE_REQUIRED").is_none(), "{why}");
         // Past the harness's capture.
         let _ = writeln!(std::io::stderr(), "{why}");

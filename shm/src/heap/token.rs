@@ -10,8 +10,8 @@ use std::sync::Arc;
 
 use super::ledger::Card;
 use super::{Heap, Segment, Span};
+use crate::crash::Point;
 use crate::roster::Key;
-
 use crate::{Error, Result};
 
 /// The longest label.
@@ -58,6 +58,7 @@ struct Farewell {
 
 impl Drop for Farewell {
     fn drop(&mut self) {
+        Point::TokenReleased.pass();
         if self.segment.ledger.leaves_one_hold(self.card) {
             self.heap.last_handle_hook.get().into_iter().for_each(|hook| hook(&self.label));
         }

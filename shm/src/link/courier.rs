@@ -7,6 +7,7 @@ use std::collections::{BTreeSet, VecDeque};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
+use crate::crash::Point;
 use crate::frame::Attachment;
 use crate::heap::ledger::{Card, Hold};
 use crate::heap::{
@@ -97,6 +98,7 @@ impl Courier {
             Attachment::Exclusive(bytes) => self.grant(bytes.span(), EXCLUSIVE),
             Attachment::Token(token) => {
                 let (descriptor, mut grant) = self.grant_in_place(token.span(), TOKEN)?;
+                Point::TokenGranted.pass();
                 grant.token = Some(token.clone());
                 Ok((descriptor, grant))
             }
@@ -130,12 +132,14 @@ impl Courier {
         }
         if segment.id.maker != self.peer && !self.known.contains(&segment.id) {
             self.introduce(segment)?;
+            Point::SegmentPassed.pass();
             kind |= INTRODUCED;
         }
         let hold = segment
             .ledger
             .grant(span.block.card(), self.peer_inbox)
             .ok_or_else(too_many_holders)?;
+        Point::BlockGranted.pass();
         let place = u64::from(hold.cell) << 32 | u64::from(hold.card.0) << 8 | kind;
         let descriptor = [segment.id.word(), place, span.offset as u64, span.len as u64];
         Ok((descriptor, Grant { hold: Some((segment.clone(), hold)), token: None }))
@@ -198,6 +202,7 @@ impl Courier {
             return Err(Error::malformed("a frame names a block that was not granted"));
         }
         let block = Block::received(self.inbox.clone(), segment, hold);
+        Point::BlockAccepted.pass();
         let span = |writable| Span::new(block, offset as usize, len as usize, writable);
         match place & 0xff & !INTRODUCED {
             SHARED => Ok(Attachment::Shared(Bytes(span(false)?))),
@@ -205,7 +210,11 @@ impl Courier {
                 // SAFETY: it is mapped for writing, and by the protocol its sender has given it up.
                 Ok(Attachment::Exclusive(unsafe { BytesMut::assume_exclusive(span(true)?) }))
             }
-            TOKEN => Token::new(self.heap(), &span(false)?).map(Attachment::Token),
+            TOKEN => {
+                let token = Token::new(self.heap(), &span(false)?)?;
+                Point::TokenAccepted.pass();
+                Ok(Attachment::Token(token))
+            }
             kind => Err(Error::malformed(format!("an attachment has the unknown type {kind}"))),
         }
     }

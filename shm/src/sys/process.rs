@@ -33,7 +33,9 @@ impl Process {
     pub(super) fn adopt(raw_pid: i32) -> io::Result<Self> {
         let pid = Pid::from_raw(raw_pid).ok_or(Errno::SRCH)?;
         let watch = || {
-            let pidfd = process::pidfd_open(pid, PidfdFlags::empty())?;
+            let pidfd = process::pidfd_open(pid, PidfdFlags::empty()).map_err(|it| {
+                io::Error::other(format!("pidfd_open: {}", crate::explain(&it.into())))
+            })?;
             let kill_switch: [UnixStream; 2] = UnixStream::pair()?.into();
             kill_switch.iter().try_for_each(|end| kill_when_readable(end, raw_pid))?;
             Ok(Self { pid: raw_pid as u32, pidfd, kill_switch })

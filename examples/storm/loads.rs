@@ -1,0 +1,151 @@
+//! The kinds of work. Each has a thread, which runs one round of it after another.
+
+use std::collections::VecDeque;
+
+use fastrand::Rng;
+use ringleader::{BufferMut, Cluster, ErrorKind, Worker};
+
+use crate::tally::TALLY;
+use crate::tasks::*;
+
+type Load = fn(&Cluster, &mut Rng) -> Option<()>;
+
+pub const ALL: [(&str, Load); 7] = [
+    ("calls", calls),
+    ("async calls", async_calls),
+    ("maps", maps),
+    ("buffers", buffers),
+    ("references", references),
+    ("channels", channels),
+    ("pipelines", pipelines),
+];
+
+fn any_worker(cluster: &Cluster, random: &mut Rng) -> Option<Worker> {
+    random.choice(cluster.workers())
+}
+
+/// In words: inside a frame, in one block, or in chunks across hosts.
+fn any_len(random: &mut Rng) -> usize {
+    let bits = random.u32(1..14);
+    random.usize(1..1 << bits)
+}
+
+fn calls(cluster: &Cluster, random: &mut Rng) -> Option<()> {
+    let (n, pool) = (numbers(3), cluster.pool());
+    TALLY.expect("a pool's call", pool.call(mix_once::job(n)), mix(n));
+    TALLY.expect("a call with retries", pool.call(mix::job(n).retries(3)), mix(n));
+    let (first, second) = (any_worker(cluster, random)?, any_worker(cluster, random)?);
+    TALLY.expect("a worker's call", first.call(mix_once::job(n + 1)), mix(n + 1));
+    TALLY.expect("a nested call", first.call(pass_on::job(n + 2, second)), mix(n + 2));
+    Some(())
+}
+
+fn async_calls(cluster: &Cluster, random: &mut Rng) -> Option<()> {
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).build().unwrap();
+    let tasks = (0..random.u8(1..16)).map(|_| {
+        let pool = cluster.pool();
+        runtime.spawn(async move {
+            for n in (0..8).map(|_| numbers(1)) {
+                TALLY.expect("an async call", pool.call_async(mix_once::job(n)).await, mix(n));
+            }
+        })
+    });
+    runtime.block_on(futures::future::try_join_all(tasks)).unwrap();
+    Some(())
+}
+
+fn maps(cluster: &Cluster, random: &mut Rng) -> Option<()> {
+    let (count, pool) = (random.u64(1..300), cluster.pool());
+    let first = numbers(count);
+    let jobs = (first..first + count).map(mix_once::job);
+    let results: Vec<_> = match random.bool() {
+        true => pool.map(jobs).enumerate().collect(),
+        false => pool.map_unordered(jobs).collect(),
+    };
+    let mut places: Vec<_> = results.iter().map(|it| it.0 as u64).collect();
+    places.sort();
+    if !places.iter().copied().eq(0..count) {
+        TALLY.violation(format_args!("a map of {count} jobs has resolved {places:?}"));
+    }
+    for (at, result) in results {
+        TALLY.expect("a map", result, mix(first + at as u64));
+    }
+    Some(())
+}
+
+/// Each is kept for a while, so that its maker reuses its memory or dies meanwhile.
+fn buffers(cluster: &Cluster, random: &mut Rng) -> Option<()> {
+    let (mut kept, pool) = (VecDeque::new(), cluster.pool());
+    for round in 0..40 {
+        let (n, len) = (numbers(1), any_len(random));
+        let made =
+            if random.bool() { make_buffer(n, len) } else { pool.call(make_buffer::job(n, len)) };
+        kept.extend(TALLY.survive("making a buffer", made).map(|it| (n, len, it)));
+        if let Some((n, len, words)) = (round >= 10).then(|| kept.pop_front()).flatten() {
+            TALLY.expect("a kept buffer", Ok(is_whole(n, len, words.clone())), true);
+            // The job has the only hold.
+            TALLY.expect("a forwarded buffer", pool.call(is_whole::job(n, len, words)), true);
+        }
+    }
+    Some(())
+}
+
+fn references(cluster: &Cluster, random: &mut Rng) -> Option<()> {
+    let (n, len) = (numbers(1), any_len(random));
+    let words = TALLY.survive("keeping", cluster.pool().keep(make_vector::job(n, len)))?;
+    let check = is_kept_whole::job(n, len, words.clone());
+    TALLY.expect("a passed reference", any_worker(cluster, random)?.call(check), true);
+    let fetched = words.fetch().map(|it| it.into_iter().eq(pattern(n, len)));
+    TALLY.expect("a fetched reference", fetched, true);
+    Some(())
+}
+
+fn channels(cluster: &Cluster, random: &mut Rng) -> Option<()> {
+    let (count, len) = (random.u64(1..50), any_len(random) / 8);
+    let owner = if random.bool() { cluster.leader() } else { any_worker(cluster, random)? };
+    let (sender, receiver) = TALLY.survive("a new channel", owner.channel(random.usize(..16)))?;
+    let producer = any_worker(cluster, random)?.spawn(produce::job(count, len, sender));
+    let mut received = 0;
+    let end = loop {
+        match receiver.recv() {
+            Ok(item) => {
+                TALLY.expect("an item", Ok(item.into_iter().eq(pattern(received, len))), true)
+            }
+            Err(error) => break error,
+        }
+        received += 1;
+    };
+    drop(receiver);
+    let has_produced = TALLY.survive("a producer", producer.wait()).is_some();
+    if end.kind() != ErrorKind::Closed {
+        TALLY.survive::<()>("a channel's end", Err(end));
+    } else if has_produced {
+        TALLY.expect("the count of a channel's items", Ok(received), count);
+    }
+    Some(())
+}
+
+fn pipelines(cluster: &Cluster, random: &mut Rng) -> Option<()> {
+    const STAGES: u64 = 3;
+    let mut pipeline = cluster.pipeline();
+    for _ in 0..STAGES {
+        let stage = step::stage().workers(random.usize(1..3)).on(random.choice(cluster.hosts()));
+        pipeline = pipeline.then(stage);
+    }
+    let pipeline = TALLY.survive("a new pipeline", pipeline.start())?;
+    let item = |(n, len)| [n].into_iter().chain(pattern(n, len));
+    let items: Vec<_> = (0..300).map(|_| (numbers(STAGES), any_len(random))).collect();
+    let buffer = |&it| BufferMut::from_slice(&item(it).collect::<Vec<_>>()).unwrap();
+    let (mut resolved, mut has_ended) = (0, false);
+    for (at, result) in pipeline.map(items.iter().map(buffer)).enumerate() {
+        has_ended |= result.as_ref().is_err_and(|it| it.kind() == ErrorKind::Launch);
+        let right =
+            items.get(at).into_iter().flat_map(|&it| item(it)).map(|it| it.wrapping_add(STAGES));
+        TALLY.expect("a pipeline's item", result.map(|it| it.iter().copied().eq(right)), true);
+        resolved += 1;
+    }
+    if !has_ended {
+        TALLY.expect("the count of a pipeline's items", Ok(resolved), items.len());
+    }
+    Some(())
+}

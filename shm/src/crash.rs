@@ -1,0 +1,83 @@
+//! Places at which a test can have a process killed. They exist only in debug builds with the
+//! feature `crash_points`.
+//!
+//! With `RINGLEADER_CRASH_AT=POINT:N:FILE`, the first process to come to that point for the Nth
+//! time creates the file, and dies of SIGKILL.
+
+macro_rules! points {
+    ($($(#[$doc:meta])* $name:ident,)*) => {
+        /// A step of a protocol.
+        #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+        pub enum Point { $($(#[$doc])* $name,)* }
+
+        impl Point {
+            /// Every one.
+            pub const ALL: &[Self] = &[$(Self::$name),*];
+        }
+    };
+}
+
+points! {
+    /// A frame is in the ring, but its stamp is not.
+    FrameWritten,
+    /// It is published, and nobody has been woken.
+    FramePublished,
+    /// A bell has counted a ring, and the kernel has not been told.
+    BellCounted,
+    /// A thread has marked its bell as sleeping.
+    SleepMarked,
+    /// It is about to sleep.
+    SleepBegins,
+    /// It has woken, and is still marked.
+    SleepEnded,
+    /// A segment is in the socket, and no frame names it.
+    SegmentPassed,
+    /// A hold is counted for a receiver that has no frame yet.
+    BlockGranted,
+    /// A receiver has taken over its hold.
+    BlockAccepted,
+    /// The same for a reference or a channel's end.
+    TokenGranted,
+    /// A receiver has taken that over.
+    TokenAccepted,
+    /// It has given up its hold, and has not told the owner.
+    TokenReleased,
+    /// A worker has read its leader's greeting.
+    GreetingRead,
+    /// It has made its end of the link.
+    GreetingPrepared,
+    /// It has answered, and does not serve yet.
+    GreetingAnswered,
+}
+
+impl Point {
+    /// Says that this process has come here.
+    #[inline(always)]
+    pub fn pass(self) {
+        #[cfg(all(feature = "crash_points", debug_assertions, not(loom)))]
+        self.die_if_due();
+    }
+
+    #[cfg(all(feature = "crash_points", debug_assertions, not(loom)))]
+    fn die_if_due(self) {
+        use std::sync::LazyLock;
+        use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+        use rustix::process::{Signal, getpid, kill_process};
+
+        static PASSES: AtomicU64 = AtomicU64::new(0);
+        static PLAN: LazyLock<Option<(Point, u64, String)>> = LazyLock::new(|| {
+            let text = std::env::var("RINGLEADER_CRASH_AT").ok()?;
+            let [name, nth, file] = text.splitn(3, ':').collect::<Vec<_>>().try_into().ok()?;
+            let point = Point::ALL.iter().find(|it| format!("{it:?}") == name)?;
+            Some((*point, nth.parse().ok()?, file.into()))
+        });
+        if let Some((point, nth, file)) = &*PLAN
+            && *point == self
+            && PASSES.fetch_add(1, Relaxed) + 1 == *nth
+            && std::fs::File::create_new(file).is_ok()
+        {
+            let _ = kill_process(getpid(), Signal::KILL);
+        }
+    }
+}
