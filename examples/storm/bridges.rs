@@ -2,6 +2,7 @@
 
 use std::io::{BufRead, BufReader, Read};
 use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
 
 use ringleader::{Bridge, Host, Key};
 
@@ -9,18 +10,33 @@ use crate::{Result, processes};
 
 pub const FLAG: &str = "--stand-as-a-bridge";
 
-pub struct Bridges {
-    key: Key,
-    standing: Vec<(Child, String)>,
+/// A child that a killed bridge had begun to start keeps its port, until that child executes.
+const LONGEST_ABSENCE: Duration = Duration::from_secs(10);
+
+struct Standing {
+    process: Child,
+    address: String,
+    killed_at: Option<Instant>,
 }
 
-fn start(address: &str) -> Result<(Child, String)> {
-    let mut command = Command::new(std::env::current_exe()?);
-    command.args([FLAG, address]).stdin(Stdio::piped()).stdout(Stdio::piped());
-    let log = std::fs::File::create(processes::folder().join("log"))?;
-    let mut child = command.stderr(log).spawn()?;
-    let line = child.stdout.take().and_then(|it| BufReader::new(it).lines().next());
-    Ok((child, line.ok_or_else(|| format!("no bridge could stand at {address}"))??))
+impl Standing {
+    fn start(address: &str) -> Result<Self> {
+        let mut command = Command::new(std::env::current_exe()?);
+        command.args([FLAG, address]).stdin(Stdio::piped()).stdout(Stdio::piped());
+        let log = processes::folder().join("log");
+        let mut process = command.stderr(std::fs::File::create(&log)?).spawn()?;
+        let Some(line) = process.stdout.take().and_then(|it| BufReader::new(it).lines().next())
+        else {
+            process.wait()?;
+            return Err(format!("no bridge at {address}: {}", std::fs::read_to_string(log)?).into());
+        };
+        Ok(Self { process, address: line?, killed_at: None })
+    }
+}
+
+pub struct Bridges {
+    key: Key,
+    all: [Standing; 2],
 }
 
 impl Bridges {
@@ -28,22 +44,33 @@ impl Bridges {
         let key = Key::generate()?;
         key.write_new(processes::folder().join("key"))?;
         // Each has an address of its own, so that no connection takes its port while it is down.
-        Ok(Self { key, standing: vec![start("127.0.0.2:0")?, start("127.0.0.3:0")?] })
+        Ok(Self { key, all: [Standing::start("127.0.0.2:0")?, Standing::start("127.0.0.3:0")?] })
     }
 
     pub fn hosts(&self) -> impl Iterator<Item = Host> {
-        self.standing.iter().map(|(_, address)| Host::bridge(address, &self.key).workers(2))
+        self.all.iter().map(|it| Host::bridge(&it.address, &self.key).workers(2))
     }
 
-    pub fn has(&self, pid: u32) -> bool {
-        self.standing.iter().any(|it| it.0.id() == pid)
+    /// False if that process is none of them.
+    pub fn note_kill(&mut self, pid: u32) -> bool {
+        let bridge =
+            self.all.iter_mut().find(|it| it.process.id() == pid && it.killed_at.is_none());
+        bridge.map(|it| it.killed_at = Some(Instant::now())).is_some()
     }
 
-    /// If that process was one of them.
-    pub fn revive(&mut self, killed: u32) -> Result {
-        if let Some(bridge) = self.standing.iter_mut().find(|it| it.0.id() == killed) {
-            bridge.0.wait()?;
-            *bridge = start(&bridge.1)?;
+    pub fn are_standing(&self) -> bool {
+        self.all.iter().all(|it| it.killed_at.is_none())
+    }
+
+    pub fn revive(&mut self) -> Result {
+        for bridge in &mut self.all {
+            let Some(killed_at) = bridge.killed_at else { continue };
+            bridge.process.wait()?;
+            match Standing::start(&bridge.address) {
+                Ok(new) => *bridge = new,
+                Err(cause) if killed_at.elapsed() > LONGEST_ABSENCE => return Err(cause),
+                Err(_) => {}
+            }
         }
         Ok(())
     }

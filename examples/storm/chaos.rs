@@ -39,7 +39,7 @@ impl<'a> Chaos<'a> {
 
     /// All bridges stand, and nothing is stopped, when it returns.
     pub fn rage(mut self, end: Instant) -> Result {
-        while Instant::now() < end || !self.stopped.is_empty() {
+        while Instant::now() < end || !self.stopped.is_empty() || !self.bridges.are_standing() {
             std::thread::sleep(Duration::from_micros(self.random.u64(..6000)));
             self.follow_the_membership();
             let now = Instant::now();
@@ -47,8 +47,9 @@ impl<'a> Chaos<'a> {
                 process.signal(Signal::CONT);
             }
             if now < end {
-                self.strike()?;
+                self.strike();
             }
+            self.bridges.revive()?;
         }
         Ok(())
     }
@@ -72,20 +73,18 @@ impl<'a> Chaos<'a> {
         self.random.choice(ripe.map(|it| it.0.pid()).collect::<Vec<_>>())
     }
 
-    fn strike(&mut self) -> Result {
+    fn strike(&mut self) {
         let kills = self.random.u8(..5) > 0;
-        let Some(pid) = self.victim(kills) else { return Ok(()) };
-        let Some(process) = Process::open(pid) else { return Ok(()) };
+        let Some(pid) = self.victim(kills) else { return };
+        let Some(process) = Process::open(pid) else { return };
         if kills {
-            let is_bridge = self.bridges.has(pid) || processes::name_of(pid) == "rl-bridge";
+            let is_bridge = self.bridges.note_kill(pid) || processes::name_of(pid) == "rl-bridge";
             process.signal(Signal::KILL).then(|| TALLY.kill(pid, is_bridge));
             self.workers.retain(|it| it.0.pid() != pid);
-            self.bridges.revive(pid)?;
         } else if process.signal(Signal::STOP) {
             TALLY.stop();
             let pause = Duration::from_micros(self.random.u64(..20_000));
             self.stopped.push((process, Instant::now() + pause));
         }
-        Ok(())
     }
 }

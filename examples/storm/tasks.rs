@@ -64,7 +64,7 @@ pub fn pattern(number: u64, len: usize) -> impl Iterator<Item = u64> {
 
 #[task]
 pub fn make_buffer(number: u64, len: usize) -> Result<Buffer<u64>> {
-    Ok(Buffer::from_slice(&pattern(number, len).collect::<Vec<_>>())?)
+    Buffer::from_slice(&pattern(number, len).collect::<Vec<_>>())
 }
 
 #[task]

@@ -27,7 +27,10 @@ fn a_leader_can_have_given_up_root() {
 fn a_leader_can_be_process_1_and_have_no_dev_shm() {
     in_container(|| {
         assert_eq!(std::process::id(), 1);
-        shell("mount -t tmpfs none /dev && mknod -m 666 /dev/null c 1 3");
+        shell(
+            "exec 9</dev/null; mount -t tmpfs none /dev; touch /dev/null
+            mount --no-canonicalize --bind /proc/self/fd/9 /dev/null",
+        );
         assert!(!std::path::Path::new("/dev/shm").exists());
         works();
     });
@@ -45,10 +48,8 @@ fn forbid(call: libc::c_long, errno: libc::c_int) {
     let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
     rustix::thread::set_no_new_privs(true).unwrap();
     // SAFETY: the program and its steps outlive the call.
-    assert_eq!(
-        unsafe { libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &program) },
-        0
-    );
+    let code = unsafe { libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &program) };
+    assert_eq!(code, 0);
 }
 
 #[test]
