@@ -71,7 +71,9 @@ impl Child {
     }
 
     /// Ends the process's group, reaps it, and fails the calls that it leaves.
-    pub fn bury(&self) -> LastDays {
+    ///
+    /// It also says whether the end was an orderly one, as far as is known.
+    pub fn bury(&self) -> (LastDays, bool) {
         self.process.kill();
         let end = self.process.reap();
         // Only now can it no longer write to what it held.
@@ -80,6 +82,11 @@ impl Child {
             .filter(|_| matches!(end, End::Left))
             .into_iter()
             .for_each(Seat::hand_over);
+        let is_orderly = match &end {
+            End::Exited(status) => status.is_none_or(|it| it.success()),
+            End::Left => true,
+            End::Gone(_) => false,
+        };
         let died =
             |how: &str| Error::new(ErrorKind::WorkerDied, format!("the worker died ({how})"));
         let (death, status) = match end {
@@ -97,7 +104,7 @@ impl Child {
                 None,
             ),
         };
-        self.peer.close(death.with_exit(status, self.pipes.finish()))
+        (self.peer.close(death.with_exit(status, self.pipes.finish())), is_orderly)
     }
 }
 

@@ -259,11 +259,10 @@ impl Supervisor {
     }
 
     pub(super) fn ended(&self, child: &Child) {
-        let (id, last_days) = (child.peer.id, child.bury());
+        let (id, (last_days, is_orderly)) = (child.peer.id, child.bury());
         let mut state = self.state();
-        let exited_well = last_days.error.exit_status().is_none_or(|status| status.success());
         let has_left = state.keeper.post_of(id).is_none()
-            && (exited_well || last_days.error.kind() == ErrorKind::Closed);
+            && (is_orderly || last_days.error.kind() == ErrorKind::Closed);
         let order = state.keeper.died(id, &last_days, Instant::now());
         state.children.remove(&id);
         if !state.keeper.has(child.peer.card.post) {

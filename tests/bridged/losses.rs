@@ -18,6 +18,19 @@ pub fn is_lost<T>(result: Result<T>, parts: &[&str]) {
 }
 
 #[test]
+fn a_worker_that_is_lost_while_it_is_being_removed_has_died() {
+    let (mut stand, gate) = (Stand::new(&[]), Gate::new());
+    let (cluster, worker) = on(stand.host());
+    let (changes, running) = (cluster.subscribe(), worker.spawn(gate.job()));
+    let _held = gate.arrival();
+    let removal = cluster.start_removing([&worker]).unwrap();
+    stand.kill();
+    is_lost(running.wait(), &[]);
+    removal.wait();
+    assert!(matches!(changes.recv().unwrap(), Membership::Died(id, _) if id == worker.id()));
+}
+
+#[test]
 fn a_lost_host_fails_its_calls_and_the_pool_goes_on_and_reconnects() {
     let (mut stand, gate, log) = (Stand::new(&[]), Gate::new(), Log::new());
     let (cluster, [here, far]) = all_workers(local(1).connect(stand.host().name("far")));
