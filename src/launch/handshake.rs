@@ -140,8 +140,15 @@ impl Starter {
             .with("inbox", half.inbox().0)
             .with("your_key", seat.key().0);
         let descriptors = [rings.as_fd(), node.endpoint.bell_file(), heap.roster_file()];
-        socket.send(&greeting.to_bytes(), &descriptors).map_err(|cause| cannot("greet", cause))?;
+        let greet = || {
+            socket.send(&greeting.to_bytes(), &descriptors).map_err(|cause| cannot("greet", cause))
+        };
+        // Our own child is greeted only once it is tied to us. If we die before, it finds its
+        // socket closed, and exits.
+        let is_our_child = venue.host == 0 && !venue.is_shared;
+        (!is_our_child).then(greet).transpose()?;
         let (process, output) = (venue.spawn)(settings.id, &theirs)?;
+        is_our_child.then(greet).transpose()?;
         let WorkerSettings { id, post, .. } = *settings;
         let card = Card { id, post, serial: 0, host: venue.host, pid: 0, key: seat.key() };
         let (venue, pipes) = (venue.clone(), Pipes::new(output));

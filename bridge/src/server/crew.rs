@@ -128,11 +128,14 @@ impl<'a> Crew<'a> {
         let keys =
             format!("key={}\ninbox={}\nyour_key={}\n", heap.key().0, half.inbox().0, seat.key().0);
         greeting.extend_from_slice(keys.as_bytes());
-        socket.send(&greeting, &[rings.as_fd(), poke.as_fd(), heap.roster_file()])?;
+        let greet = || socket.send(&greeting, &[rings.as_fd(), poke.as_fd(), heap.roster_file()]);
+        standing.map(|_| greet()).transpose()?;
         let (life, pipes) = match standing {
             Some(standing) => (Life::Shared(standing.lodge_client(&theirs)?), [None, None]),
             None => self.spawn(&theirs).map(|it| (Life::Own(it.process), it.output.map(Some)))?,
         };
+        // A child is greeted only once it is tied to us, or it could outlive us.
+        standing.is_none().then(greet).transpose()?;
         let taps = pipes.map(|pipe| Some(Tap { pipe: pipe?, unprinted: 0, is_watched: false }));
         let watched = (relay.poller.watch(&life, Source::Life, id))
             .and_then(|()| relay.poller.watch(&socket, Source::Greeting, id));
