@@ -5,28 +5,17 @@ use std::os::fd::AsFd;
 
 use ringleader_shm::doorbell::Urgency;
 use ringleader_shm::frame::{Attachment, Header, Payload};
-use ringleader_shm::link::{Finding, RelayEnd, Relayed, kind};
+use ringleader_shm::link::{RelayEnd, Relayed, kind};
 use ringleader_shm::sys::Flag;
 
 use super::frames::Contents;
-use crate::message::HostId;
+use crate::message::{HostId, LineNews};
 
 /// What the other half has sent. Each waits for those before it.
 pub enum Arrival {
     Frame(Relayed, Contents),
-    Drain,
-    Inspect {
-        call: u64,
-    },
-    Findings {
-        call: u64,
-        is_condemned: bool,
-        notes: Vec<Finding>,
-    },
-    End {
-        fate: u8,
-        notes: Vec<Finding>,
-    },
+    /// Any but `Open` and `Credit`, which wait for nothing.
+    News(LineNews),
     /// The last frame has been given to the process.
     Closing,
 }
@@ -75,24 +64,27 @@ impl Line {
         loop {
             let is_due = match self.arrivals.front()? {
                 Arrival::Frame(_, contents) => contents.is_whole(),
-                Arrival::Inspect { .. } | Arrival::Closing => !self.end.has_backlog(),
+                Arrival::News(LineNews::Inspect { .. }) | Arrival::Closing => {
+                    !self.end.has_backlog()
+                }
                 _ => true,
             };
             match is_due.then(|| self.arrivals.pop_front())?? {
                 Arrival::Frame(relayed, contents) => {
                     self.end.deliver(relayed, &contents.into_payload())
                 }
-                Arrival::Drain => self.signal(kind::DRAIN, 0, 0),
-                Arrival::Inspect { call } => return Some(Chore::Inspect { call }),
-                Arrival::Findings { call, is_condemned, notes } => {
+                Arrival::News(LineNews::Drain) => self.signal(kind::DRAIN, 0, 0),
+                Arrival::News(LineNews::Inspect { call }) => return Some(Chore::Inspect { call }),
+                Arrival::News(LineNews::Findings { call, is_condemned, notes }) => {
                     self.end.show(&notes);
                     self.signal(kind::FINDINGS, is_condemned.into(), call);
                 }
-                Arrival::End { fate, notes } => {
+                Arrival::News(LineNews::End { fate, notes }) => {
                     self.end.show(&notes);
                     self.signal(kind::ENDED, fate, 0);
                     self.arrivals = [Arrival::Closing].into();
                 }
+                Arrival::News(LineNews::Open { .. } | LineNews::Credit(_)) => {}
                 Arrival::Closing => return Some(Chore::Remove),
             }
         }
@@ -104,6 +96,7 @@ impl Line {
             |it: &Arrival| matches!(it, Arrival::Frame(_, contents) if !contents.is_whole());
         let stuck = self.arrivals.iter().position(is_stuck);
         self.arrivals.truncate(stuck.unwrap_or(usize::MAX));
-        self.arrivals.push_back(Arrival::End { fate: kind::LOST, notes: Vec::new() });
+        self.arrivals
+            .push_back(Arrival::News(LineNews::End { fate: kind::LOST, notes: Vec::new() }));
     }
 }

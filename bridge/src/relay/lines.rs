@@ -217,9 +217,9 @@ impl Relay {
     }
 
     pub(super) fn hear_of_line(&mut self, from: HostId, id: LineId, news: LineNews) {
-        let arrival = match news {
+        match news {
             LineNews::Open { from: proposer, to, key, body } => {
-                return self.open_line(id, from, (proposer, to, key), &body);
+                self.open_line(id, from, (proposer, to, key), &body)
             }
             LineNews::Credit(frames) => {
                 if let Some(line) = self.heat(id).filter(|line| line.host == from) {
@@ -228,16 +228,9 @@ impl Relay {
                         .zip(frames)
                         .for_each(|(lane, it)| line.end.credit(lane, it));
                 }
-                return;
             }
-            LineNews::Drain => Arrival::Drain,
-            LineNews::Inspect { call } => Arrival::Inspect { call },
-            LineNews::Findings { call, is_condemned, notes } => {
-                Arrival::Findings { call, is_condemned, notes }
-            }
-            LineNews::End { fate, notes } => Arrival::End { fate, notes },
-        };
-        self.arrive(from, id, arrival);
+            news => self.arrive(from, id, Arrival::News(news)),
+        }
     }
 
     fn arrive(&mut self, from: HostId, id: LineId, arrival: Arrival) {

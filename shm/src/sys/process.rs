@@ -17,6 +17,8 @@ use rustix::io::{Errno, retry_on_intr};
 use rustix::net::SendFlags;
 use rustix::process::{self, Pid, PidfdFlags, Signal, WaitId, WaitIdOptions, WaitOptions};
 
+use crate::Error;
+
 const F_SETSIG: c_int = 10;
 
 /// A child that leads its own process group. Dropping this kills the group.
@@ -33,9 +35,8 @@ impl Process {
     pub(super) fn adopt(raw_pid: i32) -> io::Result<Self> {
         let pid = Pid::from_raw(raw_pid).ok_or(Errno::SRCH)?;
         let watch = || {
-            let pidfd = process::pidfd_open(pid, PidfdFlags::empty()).map_err(|it| {
-                io::Error::other(format!("pidfd_open: {}", crate::explain(&it.into())))
-            })?;
+            let pidfd = process::pidfd_open(pid, PidfdFlags::empty())
+                .map_err(|cause| io::Error::other(Error::denied("use pidfd_open", cause)))?;
             let kill_switch: [UnixStream; 2] = UnixStream::pair()?.into();
             kill_switch.iter().try_for_each(|end| kill_when_readable(end, raw_pid))?;
             Ok(Self { pid: raw_pid as u32, pidfd, kill_switch })
