@@ -2,52 +2,63 @@
 //! feature `crash_points`.
 //!
 //! With `RINGLEADER_CRASH_AT=POINT:N:FILE`, the first process to come to that point for the Nth
-//! time creates the file, and dies of SIGKILL.
+//! time creates the file, and dies of SIGKILL. With `RINGLEADER_STOP_AT` it stops instead, so that
+//! others can run on before the test kills it.
 
 macro_rules! points {
-    ($($(#[$doc:meta])* $name:ident,)*) => {
+    ($($(#[$about:meta])* $group:ident { $($(#[$doc:meta])* $name:ident,)* })*) => {
         /// A step of a protocol.
         #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-        pub enum Point { $($(#[$doc])* $name,)* }
+        pub enum Point { $($($(#[$doc])* $name,)*)* }
 
         impl Point {
             /// Every one.
-            pub const ALL: &[Self] = &[$(Self::$name),*];
+            pub const ALL: &[Self] = &[$($(Self::$name,)*)*];
+            $($(#[$about])* pub const $group: &[Self] = &[$(Self::$name),*];)*
         }
     };
 }
 
 points! {
-    /// A frame is in the ring, but its stamp is not.
-    FrameWritten,
-    /// It is published, and nobody has been woken.
-    FramePublished,
-    /// A bell has counted a ring, and the kernel has not been told.
-    BellCounted,
-    /// A thread has marked its bell as sleeping.
-    SleepMarked,
-    /// It is about to sleep.
-    SleepBegins,
-    /// It has woken, and is still marked.
-    SleepEnded,
-    /// A segment is in the socket, and no frame names it.
-    SegmentPassed,
-    /// A hold is counted for a receiver that has no frame yet.
-    BlockGranted,
-    /// A receiver has taken over its hold.
-    BlockAccepted,
-    /// The same for a reference or a channel's end.
-    TokenGranted,
-    /// A receiver has taken that over.
-    TokenAccepted,
-    /// It has given up its hold, and has not told the owner.
-    TokenReleased,
-    /// A worker has read its leader's greeting.
-    GreetingRead,
-    /// It has made its end of the link.
-    GreetingPrepared,
-    /// It has answered, and does not serve yet.
-    GreetingAnswered,
+    /// Those that a process passes when it starts another.
+    OF_PARENTS {
+        /// A child runs, and its kill switch is not armed.
+        ChildStarted,
+    }
+
+    /// Those that a worker passes.
+    OF_WORKERS {
+        /// A frame is in the ring, but its stamp is not.
+        FrameWritten,
+        /// It is published, and nobody has been woken.
+        FramePublished,
+        /// A bell has counted a ring, and the kernel has not been told.
+        BellCounted,
+        /// A thread has marked its bell as sleeping.
+        SleepMarked,
+        /// It is about to sleep.
+        SleepBegins,
+        /// It has woken, and is still marked.
+        SleepEnded,
+        /// A segment is in the socket, and no frame names it.
+        SegmentPassed,
+        /// A hold is counted for a receiver that has no frame yet.
+        BlockGranted,
+        /// A receiver has taken over its hold.
+        BlockAccepted,
+        /// The same for a reference or a channel's end.
+        TokenGranted,
+        /// A receiver has taken that over.
+        TokenAccepted,
+        /// It has given up its hold, and has not told the owner.
+        TokenReleased,
+        /// A worker has read its leader's greeting.
+        GreetingRead,
+        /// It has made its end of the link.
+        GreetingPrepared,
+        /// It has answered, and does not serve yet.
+        GreetingAnswered,
+    }
 }
 
 impl Point {
@@ -63,21 +74,24 @@ impl Point {
         use std::sync::LazyLock;
         use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-        use rustix::process::{Signal, getpid, kill_process};
-
         static PASSES: AtomicU64 = AtomicU64::new(0);
-        static PLAN: LazyLock<Option<(Point, u64, String)>> = LazyLock::new(|| {
-            let text = std::env::var("RINGLEADER_CRASH_AT").ok()?;
+        static PLAN: LazyLock<Option<(Point, u64, String, i32)>> = LazyLock::new(|| {
+            let (text, signal) =
+                [("CRASH", libc::SIGKILL), ("STOP", libc::SIGSTOP)].into_iter().find_map(
+                    |(verb, it)| Some((std::env::var(format!("RINGLEADER_{verb}_AT")).ok()?, it)),
+                )?;
             let [name, nth, file] = text.splitn(3, ':').collect::<Vec<_>>().try_into().ok()?;
             let point = Point::ALL.iter().find(|it| format!("{it:?}") == name)?;
-            Some((*point, nth.parse().ok()?, file.into()))
+            Some((*point, nth.parse().ok()?, file.into(), signal))
         });
-        if let Some((point, nth, file)) = &*PLAN
+        if let Some((point, nth, file, signal)) = &*PLAN
             && *point == self
             && PASSES.fetch_add(1, Relaxed) + 1 == *nth
             && std::fs::File::create_new(file).is_ok()
         {
-            let _ = kill_process(getpid(), Signal::KILL);
+            // To this thread, which would run on for a moment if another took the stop.
+            // SAFETY: it takes no pointer, and neither signal can have a handler.
+            unsafe { libc::raise(*signal) };
         }
     }
 }

@@ -140,15 +140,14 @@ impl Starter {
             .with("inbox", half.inbox().0)
             .with("your_key", seat.key().0);
         let descriptors = [rings.as_fd(), node.endpoint.bell_file(), heap.roster_file()];
-        let greet = || {
-            socket.send(&greeting.to_bytes(), &descriptors).map_err(|cause| cannot("greet", cause))
-        };
-        // Our own child is greeted only once it is tied to us. If we die before, it finds its
-        // socket closed, and exits.
-        let is_our_child = venue.host == 0 && !venue.is_shared;
-        (!is_our_child).then(greet).transpose()?;
         let (process, output) = (venue.spawn)(settings.id, &theirs)?;
-        is_our_child.then(greet).transpose()?;
+        if let Err(cause) = socket.send(&greeting.to_bytes(), &descriptors) {
+            // A bridge waits for the greeting until the socket is closed.
+            drop(socket);
+            process.kill();
+            process.reap();
+            return Err(cannot("greet", cause));
+        }
         let WorkerSettings { id, post, .. } = *settings;
         let card = Card { id, post, serial: 0, host: venue.host, pid: 0, key: seat.key() };
         let (venue, pipes) = (venue.clone(), Pipes::new(output));

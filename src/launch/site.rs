@@ -64,7 +64,7 @@ pub(crate) struct Venue {
     pub is_shared: bool,
     /// The test harness prints a preamble before the worker starts.
     pub is_test: bool,
-    /// Starts a worker. Unless it is a child of this process, its greeting waits in the socket.
+    /// Starts a worker, which waits for its greeting on the socket.
     pub spawn: Box<Spawn>,
 }
 

@@ -16,6 +16,7 @@ mod launchers;
 mod losses;
 mod machine_files;
 mod namespaces;
+mod orphans;
 mod provisioning;
 mod refusals;
 mod sharing;

@@ -66,7 +66,7 @@ fn survive(point: Point, nth: u32) {
 #[cfg_attr(not(debug_assertions), ignore = "release builds have no crash points")]
 fn a_death_at_any_step_hangs_nobody_and_leaks_nothing() {
     use Point::*;
-    for &point in Point::ALL {
+    for &point in Point::OF_WORKERS {
         let passes = match point {
             SegmentPassed | GreetingRead | GreetingPrepared | GreetingAnswered => 1,
             _ => 6,

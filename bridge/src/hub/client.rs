@@ -44,22 +44,22 @@ impl Hub {
         may_spin: bool,
         spawn: impl FnOnce(&Socket) -> std::result::Result<Spawned, E>,
     ) -> std::result::Result<Self, E> {
-        let prepare = || {
-            let (seat, (requests, theirs)) = (heap.admit()?, Socket::pair()?);
-            let fields = format!("\nkey={}\nmay_spin={may_spin}\n", seat.key().0);
-            requests.send(&[OPENING, fields.as_bytes()].concat(), &[heap.roster_file()])?;
-            Ok::<_, Error>((seat, requests, theirs))
-        };
-        let (seat, requests, theirs) = prepare()?;
+        let prepare = || Ok::<_, Error>((heap.admit()?, Socket::pair()?));
+        let (seat, (requests, theirs)) = prepare()?;
+        let fields = format!("\nkey={}\nmay_spin={may_spin}\n", seat.key().0);
         let Spawned { process, output } = spawn(&theirs)?;
-        let (process, heap) = (Arc::new(process), heap.clone());
-        let watched = process.clone();
+        let process = Arc::new(process);
+        let (watched, tidied) = (process.clone(), heap.clone());
         let watcher = spawn_thread("rl-hub", move || {
             watched.reap();
             drop((seat, output));
-            heap.tidy();
+            tidied.tidy();
         });
-        Ok(Self { process, requests, watcher: Mutex::new(Some(watcher.map_err(Error::from)?)) })
+        let watcher = Mutex::new(Some(watcher.map_err(Error::from)?));
+        let hub = Self { process, requests, watcher };
+        let opening = [OPENING, fields.as_bytes()].concat();
+        hub.requests.send(&opening, &[heap.roster_file()]).map_err(Error::from)?;
+        Ok(hub)
     }
 
     /// False once its process has ended.
@@ -92,8 +92,8 @@ impl Hub {
         Ok((Attachment(socket), attached?))
     }
 
-    /// Starts a worker on a host, and passes on the greeting that waits in `socket`. Returns its
-    /// lifeline, and pipes from its stdout and stderr.
+    /// Starts a worker on a host, once its greeting has come to `socket`. Returns its lifeline,
+    /// and pipes from its stdout and stderr.
     pub fn spawn(&self, host: u32, id: u32, socket: &Socket) -> Result<(Lifeline, [OwnedFd; 2])> {
         let ((stdout, to_stdout), (stderr, to_stderr)) = (output_pipe()?, output_pipe()?);
         let fds = [socket.as_fd(), to_stdout.as_fd(), to_stderr.as_fd()];

@@ -8,6 +8,7 @@ mod proxy;
 mod requests;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 pub use calling::ping;
@@ -40,6 +41,7 @@ pub fn serve(requests: Socket, mut opening: Message) -> Result<()> {
         wares: Arc::default(),
         attachments: Mailbox::new()?,
         hosts: BTreeMap::new(),
+        ungreeted: BTreeMap::new(),
         proxies: BTreeMap::new(),
         ending: BTreeSet::new(),
         census: Census::default(),
@@ -73,6 +75,8 @@ struct Switchboard {
     wares: Arc<Wares>,
     attachments: Mailbox<(HostId, Socket, Result<Begun>)>,
     hosts: BTreeMap<HostId, Host>,
+    /// Requests to spawn. To block until their greetings come would stall every line.
+    ungreeted: BTreeMap<u32, (HostId, Socket, Vec<OwnedFd>)>,
     proxies: BTreeMap<u32, Proxy>,
     /// Those that have their end.
     ending: BTreeSet<u32>,
@@ -83,7 +87,7 @@ struct Switchboard {
 
 impl Switchboard {
     fn obey(&mut self, relay: &mut Relay) -> Result<()> {
-        relay.allow_for_line(self.proxies.len() + self.hosts.len());
+        relay.allow_for_line(self.ungreeted.len() + self.proxies.len() + self.hosts.len());
         let Some(packet) = self.requests.receive()? else { return Ok(()) };
         let (request, mut fds) = requests::read(packet)?;
         let answer =
@@ -96,12 +100,12 @@ impl Switchboard {
                 };
                 drop(spawn_thread("rl-attach", begin));
             }
-            Request::Spawn { host, .. } if !self.hosts.contains_key(&host) => {
-                End::Lost("its host has just been lost".into()).tell(&answer);
-            }
             Request::Spawn { host, id } => {
-                self.proxies
-                    .extend(Proxy::start(relay, (host, id), answer, fds).map(|it| (id, it)));
+                let socket = fds.first().ok_or_else(Error::malformed)?;
+                match relay.poller.watch(socket, Source::Greeting, id) {
+                    Ok(()) => _ = self.ungreeted.insert(id, (host, answer, fds)),
+                    Err(cause) => End::Failed(cause.into()).tell(&answer),
+                }
             }
             Request::Flush => {
                 self.rounds += 1;
@@ -114,6 +118,17 @@ impl Switchboard {
             }
         }
         Ok(())
+    }
+
+    /// The leader has greeted a worker that it has asked for, or has given up.
+    fn spawn(&mut self, relay: &mut Relay, id: u32) {
+        let Some((host, lifeline, fds)) = self.ungreeted.remove(&id) else { return };
+        relay.poller.remove(&fds[0]);
+        if self.hosts.contains_key(&host) {
+            self.proxies.extend(Proxy::start(relay, (host, id), lifeline, fds).map(|it| (id, it)));
+        } else {
+            End::Lost("its host has just been lost".into()).tell(&lifeline);
+        }
     }
 
     fn attach(
@@ -172,6 +187,7 @@ impl Role for Switchboard {
                     .failures
                     .push((number as HostId, Error::broken("the leader has let it go")));
             }
+            (Source::Greeting, _) => self.spawn(relay, number as u32),
             (Source::Life, Some(proxy)) => proxy.kill(relay),
             (Source::Stdout, Some(proxy)) => proxy.write_output(relay, 0),
             (Source::Stderr, Some(proxy)) => proxy.write_output(relay, 1),

@@ -128,20 +128,19 @@ impl<'a> Crew<'a> {
         let keys =
             format!("key={}\ninbox={}\nyour_key={}\n", heap.key().0, half.inbox().0, seat.key().0);
         greeting.extend_from_slice(keys.as_bytes());
-        let greet = || socket.send(&greeting, &[rings.as_fd(), poke.as_fd(), heap.roster_file()]);
-        standing.map(|_| greet()).transpose()?;
         let (life, pipes) = match standing {
             Some(standing) => (Life::Shared(standing.lodge_client(&theirs)?), [None, None]),
             None => self.spawn(&theirs).map(|it| (Life::Own(it.process), it.output.map(Some)))?,
         };
-        // A child is greeted only once it is tied to us, or it could outlive us.
-        standing.is_none().then(greet).transpose()?;
         let taps = pipes.map(|pipe| Some(Tap { pipe: pipe?, unprinted: 0, is_watched: false }));
-        let watched = (relay.poller.watch(&life, Source::Life, id))
+        let greeted = (socket.send(&greeting, &[rings.as_fd(), poke.as_fd(), heap.roster_file()]))
+            .and_then(|()| relay.poller.watch(&life, Source::Life, id))
             .and_then(|()| relay.poller.watch(&socket, Source::Greeting, id));
         let mut hand = Hand { life, seat, greeting: Some((socket, half, poke)), taps };
-        if let Err(cause) = watched {
+        if let Err(cause) = greeted {
             hand.unwatch(relay);
+            // A shared worker waits for the greeting until the socket is closed.
+            hand.greeting = None;
             hand.finish();
             return Err(cause.into());
         }

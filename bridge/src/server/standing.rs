@@ -60,7 +60,6 @@ impl Standing {
 
     fn start(&self) -> io::Result<Socket> {
         let (ours, socket) = Socket::pair()?;
-        ours.send(STANDING, &[])?;
         let (path, arguments) = (self.program.as_os_str(), &self.arguments);
         let spawned = Program {
             path,
@@ -71,7 +70,7 @@ impl Standing {
         }
         .spawn()?;
         spawn_thread("rl-standing", move || watch(spawned))?;
-        Ok(ours)
+        ours.send(STANDING, &[]).map(|()| ours)
     }
 }
 

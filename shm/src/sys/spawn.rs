@@ -17,6 +17,7 @@ use rustix::pipe::{PipeFlags, pipe_with};
 
 use super::socket::VARIABLE;
 use super::{Process, Socket};
+use crate::crash::Point;
 
 /// The descriptor at which a program finds its socket.
 const SOCKET_FD: c_int = 3;
@@ -62,7 +63,8 @@ pub struct Spawned {
 }
 
 impl Program<'_> {
-    /// Starts it.
+    /// Starts it. Write to its socket only afterwards: if this process dies before the program is
+    /// tied to it, finding that socket empty and closed is what makes the program exit.
     pub fn spawn(&self) -> io::Result<Spawned> {
         let path = c_string(self.path)?;
         let arguments = CStrings::new(self.arguments)?;
@@ -116,6 +118,7 @@ impl Program<'_> {
             libc::posix_spawn_file_actions_destroy(actions);
             started?;
         }
+        Point::ChildStarted.pass();
         Ok(Spawned { process: Process::adopt(pid)?, output: [stdout, stderr] })
     }
 }
