@@ -8,6 +8,7 @@ use std::net::{SocketAddr, TcpStream};
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
+use ringleader_shm::crash::Point;
 use rustix::event::PollFlags;
 use snow::HandshakeState;
 
@@ -133,6 +134,7 @@ pub fn call(
     let prologue = [&theirs[..], &challenge, &hello].concat();
     let mut noise = noise(key, &prologue).and_then(|it| it.build_initiator()).map_err(failed)?;
     exchange.write(&[&hello[..], &prove(&mut noise)?].concat())?;
+    Point::HelloSent.pass();
     match exchange.read::<PROOF>()? {
         proof if proof == [0; PROOF] => Err(Error::refused("it refused the key")),
         proof if noise.read_message(&proof, &mut []).is_ok() => exchange.finish(noise, is_plain),
@@ -149,6 +151,7 @@ pub fn answer(
     let exchange = Exchange::new(socket, Instant::now() + TIMEOUT);
     let banner = [&preamble(is_plain)[..], &random::<{ BANNER - PREAMBLE }>()?].concat();
     exchange.write(&banner)?;
+    Point::BannerSent.pass();
     let theirs = exchange.read()?;
     check(&theirs, is_plain)?;
     let rest @ [session @ .., a, b, c, d, is_bulk] = exchange.read::<{ HELLO - PREAMBLE }>()?;
@@ -163,6 +166,7 @@ pub fn answer(
         exchange.write(&[0; PROOF])?;
         return Err(Error::refused("it does not have the key"));
     };
+    Point::ProofChecked.pass();
     exchange.write(&prove(&mut noise)?)?;
     Ok((exchange.finish(noise, is_plain)?, purpose))
 }

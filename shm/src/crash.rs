@@ -59,6 +59,60 @@ points! {
         /// It has answered, and does not serve yet.
         GreetingAnswered,
     }
+
+    /// Those that only the leader's own bridge passes.
+    OF_THE_HUB {
+        /// It has told the leader that a host has joined.
+        HostAttached,
+        /// It has taken the leader's greeting for a worker, and has not sent it on.
+        GreetingTaken,
+        /// It has given the leader the worker's answer, and has no line yet.
+        AnswerPassed,
+        /// It has counted a token's new holder, and has not told the sender.
+        HolderCounted,
+    }
+
+    /// Those that only the bridge of another host passes.
+    OF_HOSTS {
+        /// It has sent a caller its challenge.
+        BannerSent,
+        /// It has checked the caller's proof, and has not sent its own.
+        ProofChecked,
+        /// It has welcomed the hub to a new session.
+        SessionBegun,
+        /// It has started and greeted a worker.
+        WorkerGreeted,
+        /// It has linked to that worker, and has not sent its answer on.
+        AnswerTaken,
+    }
+
+    /// Those that both pass.
+    OF_BRIDGES {
+        /// It has called another bridge and sent its proof.
+        HelloSent,
+        /// It has taken up a worker's proposal of a link, and has not told the other host.
+        ProposalTaken,
+        /// It has made the proposal on the other host, and has no line yet.
+        ProposalMade,
+        /// It has read a frame from a ring, and has not sent it.
+        FrameTaken,
+        /// A frame has come, and is in no ring.
+        FrameArrived,
+        /// A frame with blocks or tokens is in the ring, and its process has not been woken.
+        FrameDelivered,
+        /// It has sent a chunk of a block.
+        ChunkSent,
+        /// It has made room for a block that a frame names.
+        BlockAnnounced,
+        /// It has copied a chunk into its block.
+        ChunkStored,
+        /// It holds a token for another host, which has no frame yet.
+        TokenExported,
+        /// It holds a token that has come, and the hub has not heard of that.
+        TokenImported,
+        /// Nothing else on its host holds a token, and the hub has not heard of that.
+        TokenReturned,
+    }
 }
 
 impl Point {

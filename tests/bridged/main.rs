@@ -10,6 +10,7 @@ mod common;
 mod stand;
 mod tap;
 
+mod crashes;
 mod golden;
 mod hosts;
 mod launchers;

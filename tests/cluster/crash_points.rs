@@ -19,13 +19,13 @@ fn pass_reference(bytes: Remote<Vec<u8>>, next: Option<Worker>) -> Result<Vec<u8
     }
 }
 
-/// Returns the errors. Whatever it gets must be right.
-fn use_everything(one: &Worker, other: &Worker) -> Vec<Error> {
+/// With a buffer of `len` bytes. Returns the errors. Whatever it gets must be right.
+pub fn use_everything(one: &Worker, other: &Worker, len: usize) -> Vec<Error> {
     let calls = || Ok(one.call(add::job(1, 2))? == 3);
     let buffers = || {
-        let buffer = other.call(new_buffer::job(5000, 7))?;
+        let buffer = other.call(new_buffer::job(len, 7))?;
         let back = one.call(forward::job(buffer, other.clone()))?;
-        Ok(back.len() == 5000 && is_all(back, 7))
+        Ok(back.len() == len && is_all(back, 7))
     };
     let references = || {
         let bytes = other.keep(filled::job(5000, 7))?;
@@ -49,7 +49,7 @@ fn survive(point: Point, nth: u32) {
     };
     let round = || {
         let [one, other] = cluster.workers().try_into().ok()?;
-        let errors = use_everything(&one, &other);
+        let errors = use_everything(&one, &other, 5000);
         for error in &errors {
             let is_true = error.origin().kind() == ErrorKind::WorkerDied && proof.exists();
             assert!(is_true, "{context}: {error:?}");

@@ -98,6 +98,16 @@ pub fn alone<F: FnOnce()>(test: F) {
     assert!(run_behind(&[], test));
 }
 
+/// The same once for each set of variables, which are given as `NAME=value`.
+pub fn alone_with_each<F: FnOnce() + Copy>(cases: impl IntoIterator<Item = Vec<String>>, test: F) {
+    if std::env::var_os("ALONE").is_some() {
+        return alone(test);
+    }
+    for case in cases {
+        assert!(run_behind(&case.iter().map(String::as_str).collect::<Vec<_>>(), test));
+    }
+}
+
 /// The same among other hosts; `hosts.sh` says what `needs` means. If they cannot be had, the test
 /// says that it is skipped, or fails where `HOSTS_ARE_REQUIRED` is set.
 pub fn among_hosts<F: FnOnce()>(needs: &str, test: F) {
@@ -142,7 +152,7 @@ fn run_behind<F: FnOnce()>(prefix: &[&str], test: F) -> bool {
     let has_run = output.status.code() != Some(77);
     assert!(
         !has_run || output.status.success() && text.contains("1 passed"),
-        "{}\n{text}",
+        "{prefix:?}: {}\n{text}",
         output.status
     );
     has_run

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
+use ringleader_shm::crash::Point;
 use ringleader_shm::heap::Home;
 use ringleader_shm::roster::Key;
 
@@ -30,6 +31,7 @@ impl Census {
                     tell_home(&label, TokenNews::Wanted, network);
                 }
                 holders.extend([from, sender].into_iter().filter(|&host| host != home));
+                Point::HolderCounted.pass();
                 network.tell(sender, Control::Token(label, TokenNews::Counted(from)));
             }
             TokenNews::Released => {

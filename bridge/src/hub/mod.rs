@@ -18,6 +18,7 @@ pub use client::{Attachment, Hub};
 use proxy::Proxy;
 use requests::Request;
 pub use requests::{Access, Attach, Attached};
+use ringleader_shm::crash::Point;
 use ringleader_shm::heap::Heap;
 use ringleader_shm::roster::Key;
 use ringleader_shm::sys::{Message, Socket, spawn_thread};
@@ -142,6 +143,7 @@ impl Switchboard {
         let (Ok(()), Ok(begun)) = (requests::send(&attachment, &answer, &[]), begun) else {
             return;
         };
+        Point::HostAttached.pass();
         if relay.poller.watch(&attachment, Source::Attachment, host).is_ok() {
             self.hosts.insert(host, Host { entrance: begun.entrance, attachment });
             for (wire, is_bulk) in [(Some(begun.wire), false), (begun.bulk, true)] {

@@ -4,6 +4,7 @@
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, OwnedFd};
 
+use ringleader_shm::crash::Point;
 use ringleader_shm::link::{HalfLink, Introduction, RelayEnd};
 use ringleader_shm::roster::Key;
 use ringleader_shm::sys::{Flag, Socket};
@@ -58,6 +59,7 @@ impl Proxy {
                 relay.poller.add(pipe, source, id.into(), EventFlags::OUT | EventFlags::ET)?;
             }
             relay.poller.watch(&lifeline, Source::Life, id)?;
+            Point::GreetingTaken.pass();
             relay.network.tell(host, Control::Worker(id, WorkerNews::Start(greeting.bytes)));
             Ok(((socket, half, leader), pipes))
         };
@@ -113,6 +115,7 @@ impl Proxy {
         let fds: Vec<_> =
             [poke.as_fd()].into_iter().chain(table.as_ref().map(AsFd::as_fd)).collect();
         socket.send(&answer, &fds)?;
+        Point::AnswerPassed.pass();
         relay.add_line(self.id.into(), self.host, RelayEnd::new(half.join(socket, leader)?), poke)
     }
 

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
+use ringleader_shm::crash::Point;
 use ringleader_shm::heap::{BlockName, Bytes, Heap, Imprint};
 
 use super::imports::ChunkHead;
@@ -109,6 +110,7 @@ impl Exports {
             let head = ChunkHead { id: *id, len: bytes.len(), offset: *offset, wants_receipt };
             let head = [&message::chunk_prefix(ChunkHead::LEN + chunk.len())[..], &head.to_bytes()];
             network.send_chunk(host, [&head.concat(), chunk]);
+            Point::ChunkSent.pass();
             (*offset, sent) = (*offset + chunk.len(), sent + chunk.len());
             if *offset == bytes.len() {
                 queue.pop_front();

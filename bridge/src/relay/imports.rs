@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::Arc;
 
+use ringleader_shm::crash::Point;
 use ringleader_shm::heap::{Bytes, BytesMut, Heap};
 
 use crate::{Error, Result};
@@ -113,6 +114,7 @@ impl Imports {
     /// A frame names a new block.
     pub fn announce(&mut self, id: u64, len: usize, is_kept: bool, heap: &Arc<Heap>) -> Incoming {
         let block = self.meet(id, len, heap);
+        Point::BlockAnnounced.pass();
         self.kept.extend(is_kept.then(|| (id, block.clone())));
         block
     }
@@ -138,6 +140,7 @@ impl Imports {
             target[head.offset..end].copy_from_slice(bytes);
         }
         state.missing = missing;
+        Point::ChunkStored.pass();
         self.filling.extend((missing > 0).then(|| (head.id, block.clone())));
         Ok(missing == 0)
     }

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::os::fd::AsFd;
 
+use ringleader_shm::crash::Point;
 use ringleader_shm::doorbell::Urgency;
 use ringleader_shm::frame::{Attachment, Header, Payload};
 use ringleader_shm::link::{RelayEnd, Relayed, kind};
@@ -71,7 +72,8 @@ impl Line {
             };
             match is_due.then(|| self.arrivals.pop_front())?? {
                 Arrival::Frame(relayed, contents) => {
-                    self.end.deliver(relayed, &contents.into_payload())
+                    self.end.deliver(relayed, &contents.into_payload());
+                    Point::FrameDelivered.pass();
                 }
                 Arrival::News(LineNews::Drain) => self.signal(kind::DRAIN, 0, 0),
                 Arrival::News(LineNews::Inspect { call }) => return Some(Chore::Inspect { call }),

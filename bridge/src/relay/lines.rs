@@ -5,6 +5,7 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
+use ringleader_shm::crash::Point;
 use ringleader_shm::frame::{Frame, Header, Payload};
 use ringleader_shm::link::{Lane, RelayEnd, kind, pop_file};
 use ringleader_shm::sys::{Flag, allow_descriptors};
@@ -148,6 +149,7 @@ impl Relay {
                 self.obey(id, host, Frame { header: relayed.header, payload });
                 continue;
             }
+            Point::FrameTaken.pass();
             line.has_undrained |= relayed.lane == Lane::Express;
             if payload.is_plain() {
                 frames::send_plain(&mut self.network, host, id, &relayed, payload.body());
@@ -187,6 +189,7 @@ impl Relay {
     pub(super) fn receive_frame(&mut self, from: HostId, message: &[u8]) -> Result<()> {
         let (id, relayed, rest) =
             frames::read(message, &mut self.scratch).ok_or_else(Error::malformed)?;
+        Point::FrameArrived.pass();
         self.jobs += u64::from(relayed.lane == Lane::Jobs && relayed.header.task != 0);
         if rest.is_empty()
             && let Some(line) = self.lines.get_mut(&id)

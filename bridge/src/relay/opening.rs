@@ -4,6 +4,7 @@
 use std::num::NonZeroU32;
 use std::os::fd::AsFd;
 
+use ringleader_shm::crash::Point;
 use ringleader_shm::doorbell::Urgency;
 use ringleader_shm::frame::{Frame, Header, INLINE_LIMIT, Payload};
 use ringleader_shm::link::{Addressing, Proposal, RelayEnd, kind};
@@ -57,6 +58,7 @@ impl Relay {
         self.line_serial = self.line_serial.wrapping_add(1);
         let id = (u64::from(self.network.here) + 1) << 32 | u64::from(self.line_serial);
         self.add_line(id, host, end, Flag::new()?)?;
+        Point::ProposalTaken.pass();
         let open = LineNews::Open { from, to, key: key.0.get(), body: frame.payload.body().into() };
         self.network.tell(host, Control::Line(id, open));
         let told = self.lines.get_mut(&id).map_or(Ok(()), Line::send_bells);
@@ -98,6 +100,7 @@ impl Relay {
             return Ok(false);
         }
         seat.hand_over();
+        Point::ProposalMade.pass();
         self.add_line(id, host, RelayEnd::new(link), poke).map(|()| true)
     }
 }

@@ -10,6 +10,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::num::NonZeroU32;
 use std::sync::Arc;
 
+use ringleader_shm::crash::Point;
 use ringleader_shm::heap::{Heap, Home, Token};
 use ringleader_shm::roster::Key;
 
@@ -52,6 +53,7 @@ impl Tokens {
 
     pub fn export(&mut self, token: &Token, to: HostId) {
         *self.entry(token).uncounted.entry(to).or_default() += 1;
+        Point::TokenExported.pass();
     }
 
     /// Returns a hold of its own, for the frame.
@@ -70,6 +72,7 @@ impl Tokens {
         })?;
         // The sender holds it until the hub has heard of this arrival.
         self.entry(&token).is_wanted = true;
+        Point::TokenImported.pass();
         token.duplicate()
     }
 
@@ -127,6 +130,7 @@ impl Entry {
             tell(TokenNews::Died(Key::far(here, Some(dead)).0.get()));
         }
         if !is_needed {
+            Point::TokenReturned.pass();
             tell(TokenNews::Released);
         }
         is_needed

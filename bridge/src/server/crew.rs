@@ -10,6 +10,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use ringleader_shm::crash::Point;
 use ringleader_shm::link::{HalfLink, Introduction, RelayEnd};
 use ringleader_shm::roster::{Key, Seat};
 use ringleader_shm::sys::{Flag, Process, Program, Socket, Spawned};
@@ -144,6 +145,7 @@ impl<'a> Crew<'a> {
             hand.finish();
             return Err(cause.into());
         }
+        Point::WorkerGreeted.pass();
         (0..2).for_each(|stream| hand.read_output(relay, id, stream, 0));
         self.hands.insert(id, hand);
         Ok(())
@@ -224,6 +226,7 @@ impl Hand {
                 let link =
                     half.join(socket, Introduction { process: self.seat.key(), inbox, bells })?;
                 relay.add_line(id.into(), HUB, RelayEnd::new(link), poke)?;
+                Point::AnswerTaken.pass();
             }
             Ok::<_, Error>(WorkerNews::Greeted(
                 answer.bytes,

@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use ringleader_shm::crash::Point;
 use ringleader_shm::heap::Heap;
 use ringleader_shm::lock;
 
@@ -28,6 +29,7 @@ pub(super) fn run(house: &House, mut wire: Wire, order: Order, program: PathBuf)
     relay.jobs_served = house.jobs_served.clone();
     lock(&house.sessions).insert(id, (secret, relay.connections.postbox()));
     let end = wire.say(&Opening::Welcome(id), handshake::TIMEOUT).err();
+    Point::SessionBegun.pass();
     let mut session = Session { crew: Crew::new(house, program, recipe), end };
     relay.join(&mut session, Joining { host: HUB, wire: Some(wire), is_bulk: false }, None);
     if session.end.is_none() {
