@@ -10,7 +10,7 @@ use crate::tasks::*;
 
 type Load = fn(&Cluster, &mut Rng) -> Option<()>;
 
-pub const ALL: [(&str, Load); 7] = [
+pub const ALL: [(&str, Load); 8] = [
     ("calls", calls),
     ("async calls", async_calls),
     ("maps", maps),
@@ -18,6 +18,7 @@ pub const ALL: [(&str, Load); 7] = [
     ("references", references),
     ("channels", channels),
     ("pipelines", pipelines),
+    ("stopped jobs", crate::stopping::round),
 ];
 
 fn any_worker(cluster: &Cluster, random: &mut Rng) -> Option<Worker> {
@@ -25,7 +26,7 @@ fn any_worker(cluster: &Cluster, random: &mut Rng) -> Option<Worker> {
 }
 
 /// In words: inside a frame, in one block, or in chunks across hosts.
-fn any_len(random: &mut Rng) -> usize {
+pub fn any_len(random: &mut Rng) -> usize {
     let bits = random.u32(1..14);
     random.usize(1..1 << bits)
 }

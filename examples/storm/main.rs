@@ -10,6 +10,7 @@ mod chaos;
 mod levels;
 mod loads;
 mod processes;
+mod stopping;
 mod tally;
 mod tasks;
 mod watchdog;
@@ -30,7 +31,8 @@ const USAGE: &str = "usage: storm [--seconds N] [--seed S]";
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 fn start(bridges: &Bridges) -> Result<Cluster> {
-    Ok(Cluster::builder().workers(3).connect_all(bridges.hosts()).start()?)
+    let builder = Cluster::builder().workers(3).cancel_grace(stopping::GRACE);
+    Ok(builder.connect_all(bridges.hosts()).start()?)
 }
 
 fn storm(length: Duration, mut random: Rng) -> Result {
@@ -60,7 +62,9 @@ fn storm(length: Duration, mut random: Rng) -> Result {
     drop((cluster, changes));
     before.wait_for_return()?;
     TALLY.check_blame();
-    tasks::check_runs()
+    tasks::check_ends();
+    tasks::check_runs();
+    Ok(())
 }
 
 fn options(arguments: &[String]) -> Option<(u64, u64)> {

@@ -22,6 +22,8 @@ pub struct Tally {
     kills: AtomicU64,
     bridge_kills: AtomicU64,
     stops: AtomicU64,
+    stopped_jobs: AtomicU64,
+    library_kills: AtomicU64,
     violations: AtomicU64,
     fates: Mutex<Fates>,
 }
@@ -34,6 +36,22 @@ struct Fates {
     dead: HashSet<WorkerId>,
     /// The workers that an error has said are dead, and no news has yet.
     blamed: HashMap<WorkerId, String>,
+    /// Those on which a job has failed because it was stopped.
+    with_stopped_jobs: HashSet<WorkerId>,
+    /// Those that had a job with a timeout from a worker that died. One that this had condemned
+    /// kills itself.
+    out_of_sight: HashSet<WorkerId>,
+    /// Those that were killed for a job whose error is awaited.
+    executed: HashMap<WorkerId, Error>,
+    /// Those that died of a SIGKILL which neither the storm nor the library has owned up to.
+    unexplained: HashMap<WorkerId, Error>,
+}
+
+/// The task for whose sake the library says that it has killed a worker.
+pub fn killed_for(death: &Error) -> Option<String> {
+    let text = death.to_string();
+    let path = text.split_once("was killed because `")?.1.split('`').next()?;
+    path.rsplit("::").next().map(Into::into)
 }
 
 impl Tally {
@@ -57,7 +75,7 @@ impl Tally {
         self.stops.fetch_add(1, Relaxed);
     }
 
-    /// A worker may die only of the storm's SIGKILL, or with a bridge.
+    /// A worker may die only of the storm's SIGKILL, with a bridge, or for a job that was stopped.
     pub fn note(&self, change: &Membership) {
         let mut fates = self.fates();
         match change {
@@ -68,8 +86,17 @@ impl Tally {
                 fates.blamed.remove(id);
                 let known = fates.living.remove(id);
                 let was_killed = known.is_none_or(|it| fates.killed.remove(&it.0));
+                let task = killed_for(why);
+                self.library_kills.fetch_add(task.is_some().into(), Relaxed);
+                match task.as_deref() {
+                    Some("dawdle") => drop(fates.executed.insert(*id, why.clone())),
+                    Some("dawdle_unwatched") => {}
+                    Some(_) => self.violation(format_args!("no such job was stopped: {why:?}")),
+                    None if was_killed || why.exit_status().is_none() => {}
+                    None => drop(fates.unexplained.insert(*id, why.clone())),
+                }
                 let is_explained = match why.exit_status() {
-                    Some(status) => was_killed && status.signal() == Some(Signal::KILL.as_raw()),
+                    Some(status) => status.signal() == Some(Signal::KILL.as_raw()),
                     None => known.is_none_or(|it| !it.1) && self.bridge_kills.load(Relaxed) > 0,
                 };
                 if !is_explained {
@@ -89,15 +116,35 @@ impl Tally {
         self.errors.fetch_add(1, Relaxed);
         let origin = error.origin();
         match (origin.kind(), origin.worker()) {
-            (ErrorKind::WorkerDied, Some(id)) => {
-                let mut fates = self.fates();
-                if !fates.dead.contains(&id) {
-                    fates.blamed.insert(id, format!("{work}: {error}"));
-                }
-            }
+            (ErrorKind::WorkerDied, Some(id)) => self.blame(id, work, error),
             (ErrorKind::WorkerDied | ErrorKind::Launch, _) => {}
             _ => self.violation(format_args!("{work}: no death explains {error:?}")),
         }
+    }
+
+    fn blame(&self, id: WorkerId, work: &str, error: &Error) {
+        let mut fates = self.fates();
+        if !fates.dead.contains(&id) {
+            fates.blamed.insert(id, format!("{work}: {error}"));
+        }
+    }
+
+    /// A job has failed of the timeout, the deadline or the cancellation that it was given.
+    pub fn stopped_job(&self, error: &Error) {
+        self.stopped_jobs.fetch_add(1, Relaxed);
+        let text = error.to_string();
+        if text.contains("goes on running") {
+            self.violation(format_args!("the leader runs no job, but there was {error:?}"));
+        }
+        let Some(id) = error.worker() else { return };
+        self.fates().with_stopped_jobs.insert(id);
+        if text.contains("was killed") {
+            self.blame(id, "a stopped job", error);
+        }
+    }
+
+    pub fn lose_sight_of(&self, id: WorkerId) {
+        self.fates().out_of_sight.insert(id);
     }
 
     pub fn expect<T: PartialEq + Debug>(&self, work: &str, result: Result<T>, right: T) {
@@ -111,7 +158,13 @@ impl Tally {
 
     /// Call when all news has been noted.
     pub fn check_blame(&self) {
-        for (id, error) in &self.fates().blamed {
+        let Fates { blamed, with_stopped_jobs, out_of_sight, executed, unexplained, .. } =
+            &*self.fates();
+        let innocent = executed.iter().filter(|it| !with_stopped_jobs.contains(it.0));
+        for (id, why) in innocent.chain(unexplained).filter(|it| !out_of_sight.contains(it.0)) {
+            self.violation(format_args!("nothing accounts for the end of worker {id}: {why:?}"));
+        }
+        for (id, error) in blamed {
             self.violation(format_args!("worker {id} has not died, but there was {error}"));
         }
         if self.values.load(Relaxed) == 0 {
@@ -126,9 +179,11 @@ impl Tally {
         }
         let _ = std::fs::remove_dir_all(processes::folder());
         let Self { values, errors, kills, bridge_kills, stops, violations, .. } = self;
+        let Self { stopped_jobs, library_kills, .. } = self;
         println!(
             "storm: {values:?} values, {errors:?} errors, {kills:?} kills ({bridge_kills:?} of \
-             bridges), {stops:?} stops, {violations:?} violations"
+             bridges), {stops:?} stops, {stopped_jobs:?} stopped jobs ({library_kills:?} with \
+             their workers), {violations:?} violations"
         );
         std::process::exit((violations.load(Relaxed) > 0).into())
     }
