@@ -136,9 +136,12 @@ impl Tally {
         if text.contains("goes on running") {
             self.violation(format_args!("the leader runs no job, but there was {error:?}"));
         }
+        if text.contains("was killed") && error.exit_status().is_none() {
+            self.violation(format_args!("no kill has been seen, but there was {error:?}"));
+        }
         let Some(id) = error.worker() else { return };
         self.fates().with_stopped_jobs.insert(id);
-        if text.contains("was killed") {
+        if error.exit_status().is_some() || error.is_outcome_unknown() {
             self.blame(id, "a stopped job", error);
         }
     }

@@ -45,7 +45,10 @@ impl Stop {
     }
 
     pub fn error_after_kill(self, death: &Error) -> Error {
-        self.error_and("and the worker was killed").with_exit_of(death)
+        let is_lost = death.is_outcome_unknown() && death.exit_status().is_none();
+        let sequel =
+            if is_lost { "and the worker went out of reach" } else { "and the worker was killed" };
+        self.error_and(sequel).with_exit_of(death)
     }
 }
 

@@ -57,6 +57,18 @@ fn a_lost_host_fails_its_calls_and_the_pool_goes_on_and_reconnects() {
 }
 
 #[test]
+fn a_cancelled_job_on_a_lost_host_is_not_said_to_be_killed() {
+    let (mut stand, gate) = (Stand::new(&[]), Gate::new());
+    let (_cluster, worker) = on(stand.host());
+    let running = worker.spawn(gate.job());
+    let _held = gate.arrival();
+    running.cancel();
+    stand.kill();
+    let error = fails(running.wait(), ErrorKind::Cancelled, &["out of reach"]);
+    assert!(error.is_outcome_unknown() && !error.to_string().contains("killed"), "{error}");
+}
+
+#[test]
 fn a_crash_on_another_host_is_no_unknown_outcome() {
     let stand = Stand::new(&[]);
     let (_cluster, worker) = on(stand.host());
