@@ -14,7 +14,8 @@ use rustix::net::{
 };
 
 const MAX_DESCRIPTORS: usize = 8;
-const MAX_BYTES: usize = 16 << 10;
+/// Room for a greeting with the most artifacts, and the most pairs of the longest ids.
+const MAX_BYTES: usize = 32 << 10;
 /// Tells a program where its socket is, as `descriptor:inode`.
 pub(super) const VARIABLE: &str = "RINGLEADER_SOCKET";
 
@@ -36,7 +37,7 @@ pub struct Socket(OwnedFd);
 /// One packet. No bytes means that the other end is closed.
 #[derive(Debug)]
 pub struct Message {
-    /// Its first 16 KiB.
+    /// Its first 32 KiB.
     pub bytes: Vec<u8>,
     /// The descriptors that came with it.
     pub descriptors: Vec<OwnedFd>,
