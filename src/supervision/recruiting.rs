@@ -40,6 +40,16 @@ fn link_to_elders(context: &Context) -> Result<()> {
     context.node()?.elders().iter().try_for_each(Peer::link_eagerly)
 }
 
+impl State {
+    fn check_room(&self, count: usize) -> Result<()> {
+        if count.saturating_add(self.children.len() + self.starting) > MAX_WORKERS {
+            let why = format!("{count} more workers would pass the limit of {MAX_WORKERS}");
+            return Err(Error::new(ErrorKind::TooLarge, why));
+        }
+        Ok(())
+    }
+}
+
 impl Supervisor {
     /// Starts `count` workers in new posts, on the host of this name or in turn: all, or none.
     pub fn add_workers(&self, host: Option<&str>, count: usize) -> Result<Vec<Worker>> {
@@ -54,11 +64,7 @@ impl Supervisor {
 
     pub fn check_room(&self, count: usize) -> Result<()> {
         self.node.check_open()?;
-        if count.saturating_add(self.state().children.len()) > MAX_WORKERS {
-            let why = format!("{count} more workers would pass the limit of {MAX_WORKERS}");
-            return Err(Error::new(ErrorKind::TooLarge, why));
-        }
-        Ok(())
+        self.state().check_room(count)
     }
 
     /// Carries out an order of the keeper, on a thread of its own.
@@ -105,7 +111,12 @@ impl Supervisor {
         };
         let hires =
             (state.next_id..).map(WorkerId).zip(openings).map(hire).collect::<Result<Vec<_>>>()?;
+        // Another launch may have taken the room since it was checked. A replacement always has it.
+        if hires.iter().any(|hire| hire.post == Post(hire.id)) {
+            state.check_room(hires.len())?;
+        }
         state.next_id += hires.len() as u64;
+        state.starting += hires.len();
         state.launches += 1;
         drop(state);
 
@@ -114,6 +125,7 @@ impl Supervisor {
         if let Err(error) = &joined {
             children.iter().for_each(|child| child.peer.kill(error.clone()));
         }
+        self.state().starting -= hires.len() - children.len();
         self.state().launches -= 1;
         self.changed.notify_all();
         joined.map(|()| children.iter().map(|child| Worker(child.peer.clone())).collect())
@@ -195,6 +207,7 @@ impl Supervisor {
             };
             let child = Child::new(&self.node, launched, (hire.site.clone(), serial), on_happening);
             state.children.insert(id, child.clone());
+            state.starting -= 1;
             children.push(child);
         }
         self.node.introduce(&children.iter().map(|child| child.peer.clone()).collect::<Vec<_>>());

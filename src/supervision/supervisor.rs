@@ -88,6 +88,8 @@ pub(super) struct State {
     pub children: BTreeMap<WorkerId, Arc<Child>>,
     pub next_id: u64,
     pub launches: usize,
+    /// The workers of those launches that are not among the children yet.
+    pub starting: usize,
     pub is_closing: bool,
     /// Whether the executor of a cluster that was started with no workers is running.
     pub has_local_executor: bool,
@@ -153,6 +155,7 @@ impl Supervisor {
             children: BTreeMap::new(),
             next_id: WorkerId::LEADER.get() + 1,
             launches: 0,
+            starting: 0,
             is_closing: false,
             has_local_executor: false,
             roles: BTreeMap::new(),
