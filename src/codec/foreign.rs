@@ -151,9 +151,16 @@ impl<T: serde::Serialize + serde::de::DeserializeOwned> Codec<T> for MessagePack
     }
 
     fn decode(bytes: &[u8]) -> Result<T, Self::Error> {
-        let mut deserializer = rmp_serde::Deserializer::from_read_ref(bytes);
         // Serde's frames are larger than rkyv's.
-        deserializer.set_max_depth(super::MAX_DEPTH / 4);
-        Ok(T::deserialize(&mut deserializer)?)
+        const MAX_DEPTH: usize = super::MAX_DEPTH / 4;
+        let mut deserializer = rmp_serde::Deserializer::from_read_ref(bytes);
+        // It refuses the depth that it is given.
+        deserializer.set_max_depth(MAX_DEPTH + 1);
+        T::deserialize(&mut deserializer).map_err(|error| match error {
+            rmp_serde::decode::Error::DepthLimitExceeded => {
+                format!("it is nested more than {MAX_DEPTH} deep").into()
+            }
+            other => other.into(),
+        })
     }
 }

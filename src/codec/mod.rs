@@ -28,6 +28,8 @@ use crate::{Error, ErrorKind, Result};
 
 /// How many pointers deep a value may be nested. Checking and decoding recurse once for each.
 pub(crate) const MAX_DEPTH: usize = 512;
+/// A body is aligned to this. A type that needs more could be read only at a lucky address.
+const MAX_ALIGN: usize = 16;
 
 pub type Serializer<'a> =
     Strategy<rkyv::ser::Serializer<Sink<'a>, Scratch, Lazy<Share>>, BoxedError>;
@@ -88,6 +90,17 @@ pub(crate) fn refuse<E: Source>(why: impl Into<String>) -> E {
     E::new(std::io::Error::other(why.into()))
 }
 
+/// It costs nothing, because `align` is a constant.
+#[inline(always)]
+fn check_alignment(align: usize) -> Result<(), BoxedError> {
+    if align > MAX_ALIGN {
+        return Err(refuse(format!(
+            "a type is aligned to {align}, and only the elements of a buffer can pass {MAX_ALIGN}"
+        )));
+    }
+    Ok(())
+}
+
 #[cold]
 fn explain(error: BoxedError) -> Error {
     // Rkyv names this cause only in the innermost of the notes that it wraps an error in.
@@ -140,6 +153,7 @@ fn write_root<P: Parameter>(
     source: P::Source<'_>,
     to: &mut Serializer<'_>,
 ) -> Result<usize, BoxedError> {
+    check_alignment(align_of::<P::Archived>())?;
     let resolver = P::serialize(source, to)?;
     if !to.pos().is_multiple_of(align_of::<P::Archived>()) {
         to.align_for::<P::Archived>()?;
