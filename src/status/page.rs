@@ -49,8 +49,12 @@ impl Writer {
         if let Err(cause) = write() {
             *self = Self { page: None, is_off: true };
             let name = status.name.as_deref().unwrap_or_default();
+            let why = match cause.kind() {
+                std::io::ErrorKind::InvalidInput => "its status does not fit",
+                _ => "/dev/shm cannot be used",
+            };
             log::warn(format_args!(
-                "the cluster {name:?} has no status page, because /dev/shm cannot be used: {cause}"
+                "the cluster {name:?} has no status page, because {why}: {cause}"
             ));
         }
     }

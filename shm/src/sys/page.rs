@@ -69,7 +69,8 @@ impl Page {
     /// Replaces the start of its contents.
     pub fn write(&mut self, bytes: &[u8]) -> io::Result<()> {
         if bytes.len() > LEN {
-            return Err(io::ErrorKind::FileTooLarge.into());
+            let why = format!("{} bytes are more than {} MiB", bytes.len(), LEN >> 20);
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, why));
         }
         // In a full file system, touching a page that has no memory would be SIGBUS.
         fallocate(&self.file, FallocateFlags::empty(), 0, bytes.len() as u64)?;
