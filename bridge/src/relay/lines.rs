@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use ringleader_shm::crash::Point;
 use ringleader_shm::frame::{Frame, Header, Payload};
 use ringleader_shm::link::{Lane, RelayEnd, kind, pop_file};
-use ringleader_shm::sys::{Flag, allow_descriptors};
+use ringleader_shm::sys::Flag;
 use rustix::event::epoll::EventFlags;
 
 use super::line::{Arrival, Chore, Line};
@@ -32,7 +32,7 @@ impl Relay {
 
     /// Makes room for the descriptors of one more line.
     pub fn allow_for_line(&self, others: usize) {
-        allow_descriptors((self.lines.len() + others + 1) as u64 * DESCRIPTORS_PER_LINE);
+        self.allowance.raise_to((self.lines.len() + others + 1) as u64 * DESCRIPTORS_PER_LINE);
     }
 
     pub fn add_line(&mut self, id: LineId, host: HostId, end: RelayEnd, poke: Flag) -> Result<()> {

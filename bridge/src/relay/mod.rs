@@ -3,6 +3,7 @@
 //! It never stops reading a connection. What bounds its memory is that a process can have only a
 //! ring's worth of frames, and a window's worth of blocks, unread on each line.
 
+mod allowance;
 mod exports;
 mod frames;
 mod imports;
@@ -82,6 +83,7 @@ pub struct Relay {
     pub network: Network,
     pub connections: Mailbox<Joining>,
     pub jobs_served: Arc<AtomicU64>,
+    allowance: allowance::Allowance,
     jobs: u64,
     lines: BTreeMap<LineId, Line>,
     line_serial: u32,
@@ -108,6 +110,7 @@ impl Relay {
             poller,
             connections,
             jobs_served: Arc::default(),
+            allowance: Default::default(),
             jobs: 0,
             lines: BTreeMap::new(),
             line_serial: 0,

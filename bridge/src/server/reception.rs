@@ -6,8 +6,6 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use ringleader_shm::lock;
-
 use super::launched::Event;
 use super::{House, session};
 use crate::facts::Runtime;
@@ -18,7 +16,6 @@ use crate::{Error, Kind, Result, log};
 
 /// How long a client may be silent. It may be hashing a large file.
 const PATIENCE: Duration = Duration::from_secs(600);
-const MAX_CLIENTS: usize = 1024;
 /// Variables that make the C library load other code, by the start of their names.
 const LOADER_VARIABLES: [&str; 4] = ["LD_", "GCONV_PATH", "GLIBC_TUNABLES", "LOCPATH"];
 
@@ -131,8 +128,6 @@ impl Reception<'_> {
             "it has no program; give it `--program`, or `--accept-programs` and `--store`".into()
         } else if let Some(name) = changed.find(loads_code) {
             format!("it runs a program of its own, and {name:?} could make that load other code")
-        } else if lock(&self.house.sessions).len() >= MAX_CLIENTS {
-            format!("it has {MAX_CLIENTS} clients already")
         } else {
             return Ok(());
         };

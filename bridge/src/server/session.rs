@@ -14,11 +14,22 @@ use crate::relay::{Joining, Relay, Role, Source};
 use crate::wire::Wire;
 use crate::{Error, Result, handshake};
 
+const MAX_CLIENTS: usize = 1024;
+
 /// Returns why it has ended. Its workers have by then.
 pub(super) fn run(house: &House, mut wire: Wire, order: Order, program: PathBuf) -> Error {
     let Order { host, secret, heartbeat_timeout, may_spin, recipe } = order;
-    let prepare =
-        || Ok::<_, Error>((random()?, Relay::new(host, Heap::found()?, heartbeat_timeout)?));
+    let prepare = || {
+        let (id, relay) = (random()?, Relay::new(host, Heap::found()?, heartbeat_timeout)?);
+        // Its connections take about as many descriptors as a line.
+        relay.allow_for_line(1);
+        let mut sessions = lock(&house.sessions);
+        if sessions.len() >= MAX_CLIENTS {
+            return Err(Error::refused(format!("it has {MAX_CLIENTS} clients already")));
+        }
+        sessions.insert(id, (secret, relay.connections.postbox()));
+        Ok((id, relay))
+    };
     let (id, mut relay) = match prepare() {
         Ok(prepared) => prepared,
         Err(why) => {
@@ -27,7 +38,6 @@ pub(super) fn run(house: &House, mut wire: Wire, order: Order, program: PathBuf)
         }
     };
     relay.jobs_served = house.jobs_served.clone();
-    lock(&house.sessions).insert(id, (secret, relay.connections.postbox()));
     let end = wire.say(&Opening::Welcome(id), handshake::TIMEOUT).err();
     Point::SessionBegun.pass();
     let mut session = Session { crew: Crew::new(house, program, recipe), end };
