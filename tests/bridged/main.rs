@@ -14,6 +14,7 @@ mod crashes;
 mod golden;
 mod hosts;
 mod launchers;
+mod limits;
 mod losses;
 mod machine_files;
 mod namespaces;

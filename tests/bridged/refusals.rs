@@ -10,7 +10,7 @@ use ringleader::{Bridge, Host, Key};
 use crate::common::*;
 use crate::stand::{Stand, on};
 
-const BANNER: usize = 31;
+pub const BANNER: usize = 31;
 
 #[track_caller]
 fn is_refused(host: Host, parts: &[&str]) {

@@ -11,6 +11,7 @@ pub use ringleader::{
     Buffer, BufferMut, Cluster, ClusterBuilder, Context, Error, ErrorKind, Job, Worker, data, task,
 };
 pub use rustix::process::Signal;
+use rustix::process::{Resource, Rlimit, setrlimit};
 
 pub use crate::support::*;
 
@@ -47,6 +48,31 @@ pub fn with_worker(builder: ClusterBuilder) -> (Cluster, Worker) {
 
 pub fn one_worker() -> (Cluster, Worker) {
     with_worker(builder(1))
+}
+
+/// Like [`alone`], and no process of the test may take more than 128 MiB.
+pub fn capped<F: FnOnce()>(test: F) {
+    capped_at(128, test);
+}
+
+pub fn capped_at<F: FnOnce()>(mebibytes: u64, test: F) {
+    if std::env::var_os("ALONE").is_none() {
+        return alone(test);
+    }
+    // This stops a runaway. It is wider than the cap, because it counts untouched stacks too.
+    let most = Some((8 * mebibytes) << 20);
+    setrlimit(Resource::Data, Rlimit { current: most, maximum: most }).unwrap();
+    alone(test);
+    // SAFETY: zeros are a valid `rusage`, and the call only writes to it.
+    let descendants = unsafe {
+        let mut usage = std::mem::zeroed();
+        assert_eq!(libc::getrusage(libc::RUSAGE_CHILDREN, &mut usage), 0);
+        usage.ru_maxrss as u64
+    };
+    // Its own `ru_maxrss` would include the peak of the harness that started it.
+    let own: u64 = status_of(std::process::id(), "VmHWM").parse().unwrap();
+    let peak = own.max(descendants) >> 10;
+    assert!(peak <= mebibytes, "a process has taken {peak} MiB, of {mebibytes} allowed");
 }
 
 #[track_caller]
@@ -117,6 +143,21 @@ impl Log {
     pub fn lines(&self) -> Vec<u64> {
         let text = std::fs::read_to_string(self.path()).unwrap();
         text.lines().map(|line| line.parse().unwrap()).collect()
+    }
+}
+
+/// What this process's subscriber has been told. Only a test that runs [`alone`] can have one.
+pub struct Transcript(tempfile::NamedTempFile);
+
+impl Transcript {
+    pub fn of_tracing() -> Self {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        tracing_subscriber::fmt().without_time().with_writer(file.reopen().unwrap()).init();
+        Self(file)
+    }
+
+    pub fn text(&self) -> String {
+        std::fs::read_to_string(&self.0).unwrap()
     }
 }
 

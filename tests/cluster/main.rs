@@ -16,6 +16,7 @@ mod events;
 mod handles;
 mod launching;
 mod leaks;
+mod limits;
 mod maps;
 mod membership;
 mod output;

@@ -145,7 +145,8 @@ fn run_behind<F: FnOnce()>(prefix: &[&str], test: F) -> bool {
     let path = std::any::type_name::<F>().trim_end_matches("::{{closure}}");
     let mut command = Command::new("env");
     command.args(prefix).arg(std::env::current_exe().unwrap());
-    command.args(["--exact", "--nocapture", path.split_once("::").unwrap().1]).env("ALONE", "1");
+    command.args(["--exact", "--include-ignored", "--nocapture", path.split_once("::").unwrap().1]);
+    command.env("ALONE", "1");
     let output = command.output().unwrap();
     let text =
         [output.stdout, output.stderr].map(|it| String::from_utf8_lossy(&it).into_owned()).concat();
