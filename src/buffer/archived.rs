@@ -89,7 +89,8 @@ impl<T: Pod> Deref for ArchivedBuffer<T> {
 
     fn deref(&self) -> &[T] {
         let elements = std::ptr::from_ref::<[T]>(&self.to_buffer());
-        // SAFETY: the payload that `self` is borrowed from holds these immutable bytes.
+        // SAFETY: the bytes are immutable, and are held until the last exposure of this body ends.
+        // The view or task that `self` is borrowed from has one.
         unsafe { &*elements }
     }
 }
@@ -154,5 +155,32 @@ impl<T: Pod, D: Fallible<Error: Source> + ?Sized> Deserialize<BufferMut<T>, D>
         with_incoming(self.index.into(), take_exclusive::<T>)
             .map(BufferMut::new)
             .ok_or_else(missing)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::codec::{Opened, to_payload};
+
+    /// As when a bridge has the body already, and is sent the small buffer again.
+    #[test]
+    fn a_slice_does_not_depend_on_another_view_of_the_same_body() {
+        type Value = (Buffer<u8>, Vec<u8>);
+        let value: Value = (Buffer::from_slice(b"kept").unwrap(), vec![0; 4096]);
+        let payload = to_payload(value).unwrap();
+        let twin = || {
+            let mut twin = payload.share();
+            twin.attach(vec![Attachment::Shared(Buffer::from_slice(b"kept").unwrap().bytes)]);
+            Opened::<rkyv::Archived<Value>>::new(twin).unwrap()
+        };
+        for keeps_first in [true, false] {
+            let (first, second) = (twin(), twin());
+            let (kept, dropped) = if keeps_first { (first, second) } else { (second, first) };
+            let slice: &[u8] = &kept.get().0;
+            drop(dropped);
+            assert_eq!(kept.get().0.as_ptr(), slice.as_ptr());
+            assert_eq!(slice, b"kept");
+        }
     }
 }

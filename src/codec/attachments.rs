@@ -4,9 +4,8 @@
 //! of any rkyv type, whatever bounds that type puts on its serializer.
 
 use std::cell::{Cell, RefCell};
-use std::collections::BTreeMap;
+use std::collections::btree_map::{BTreeMap, Entry};
 use std::mem::ManuallyDrop;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError, RwLock};
 
 use ringleader_shm::frame::{Attachment, Payload};
@@ -123,41 +122,54 @@ pub(crate) fn with_incoming<R>(
     INCOMING.try_with(|list| list.borrow_mut().get_mut(index as usize).and_then(access)).ok()?
 }
 
-/// A body that is being read in place: where it ends, and its shared attachments.
-type Exposed = (usize, Vec<Option<Attachment>>);
+/// The shared attachments of a body that is being read in place.
+///
+/// Several payloads can have the same body, each with its own copies of the attachments. An archived
+/// buffer cannot tell which it is borrowed from, so all use those of the first, until the last ends.
+struct Exposed {
+    exposures: usize,
+    shared: Vec<Option<Attachment>>,
+}
 
-/// By the body's address, and a serial number in case it is exposed twice.
-static EXPOSED: RwLock<BTreeMap<(usize, u64), Exposed>> = RwLock::new(BTreeMap::new());
+/// Where a body starts and ends.
+type Addresses = (usize, usize);
+
+static EXPOSED: RwLock<BTreeMap<Addresses, Exposed>> = RwLock::new(BTreeMap::new());
 
 /// Lets the archived buffers in a body find their bytes. Drop it before the body moves.
-pub(crate) struct Exposure(Option<(usize, u64)>);
+pub(crate) struct Exposure(Option<Addresses>);
 
 #[inline]
 pub(crate) fn expose(payload: &Payload) -> Exposure {
-    static SERIAL: AtomicU64 = AtomicU64::new(0);
     if payload.attachments().is_empty() {
         return Exposure(None);
     }
-    let shared = payload.attachments().iter().map(Attachment::try_clone);
     let body = payload.body().as_ptr_range();
-    let key = (body.start.addr(), SERIAL.fetch_add(1, Relaxed));
-    let entry = (body.end.addr(), shared.collect());
-    EXPOSED.write().unwrap_or_else(PoisonError::into_inner).insert(key, entry);
+    let key = (body.start.addr(), body.end.addr());
+    let mut exposed = EXPOSED.write().unwrap_or_else(PoisonError::into_inner);
+    let shared = || payload.attachments().iter().map(Attachment::try_clone).collect();
+    exposed.entry(key).or_insert_with(|| Exposed { exposures: 0, shared: shared() }).exposures += 1;
     Exposure(Some(key))
 }
 
 impl Drop for Exposure {
     #[inline]
     fn drop(&mut self) {
-        if let Some(key) = self.0 {
-            let _entry = EXPOSED.write().unwrap_or_else(PoisonError::into_inner).remove(&key);
-        }
+        self.0.map(withdraw);
     }
+}
+
+/// Returns the last one's attachments, to be dropped outside the lock.
+fn withdraw(key: Addresses) -> Option<Exposed> {
+    let mut exposed = EXPOSED.write().unwrap_or_else(PoisonError::into_inner);
+    let Entry::Occupied(mut entry) = exposed.entry(key) else { return None };
+    entry.get_mut().exposures -= 1;
+    (entry.get().exposures == 0).then(|| entry.remove())
 }
 
 /// Attachment `index` of the exposed body that contains `address`.
 pub(crate) fn find_exposed(address: usize, index: u32) -> Option<Attachment> {
     let exposed = EXPOSED.read().unwrap_or_else(PoisonError::into_inner);
-    let (_, (end, shared)) = exposed.range(..=(address, u64::MAX)).next_back()?;
+    let ((_, end), Exposed { shared, .. }) = exposed.range(..=(address, usize::MAX)).next_back()?;
     shared.get(index as usize).filter(|_| address < *end)?.as_ref()?.try_clone()
 }
