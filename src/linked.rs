@@ -34,6 +34,8 @@ macro_rules! __link {
             extern "C" fn __add() {
                 $crate::__private::$list.add($item);
             }
+            // SAFETY: the section is an array of pointers to C functions, and this one uses only a
+            // mutex and the allocator, which work before `main`.
             #[used]
             #[unsafe(link_section = ".init_array")]
             static __ADD: extern "C" fn() = __add;

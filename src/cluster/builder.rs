@@ -86,7 +86,8 @@ impl ClusterBuilder {
 
     /// Names a file, such as a model or a table, that tasks read in place through
     /// [`Context::artifact`](crate::Context::artifact). Each other host is sent it once, unless its
-    /// store has it. The file must not change while the cluster lasts.
+    /// store has it. The file is mapped, so it must not change while the cluster or an
+    /// [`Artifact`](crate::Artifact) of it lasts; to replace it, rename another file over it.
     pub fn artifact(mut self, name: impl Into<String>, path: impl Into<PathBuf>) -> Self {
         self.artifacts.push((name.into(), path.into()));
         self

@@ -227,6 +227,7 @@ fn access<A: Checked>(body: &[u8]) -> Result<&A, BoxedError> {
     // From the whole body, because the root's pointers lead into the rest.
     let root = body.as_ptr().with_addr(root.as_ptr().addr()).cast::<A>();
     // SAFETY: `root` is aligned and has the bytes of an `A`, which are valid once they are checked.
+    // Nobody writes to a body that has been sent, so they stay valid.
     unsafe { A::check_bytes(root, Strategy::wrap(&mut validator)).map(|()| &*root) }
 }
 

@@ -44,7 +44,8 @@ impl Span {
     #[inline]
     pub fn as_slice(&self) -> &[u8] {
         // SAFETY: the range is mapped, and the hold keeps its maker from reusing it. Only the one
-        // `BytesMut` of a range writes to it, and that needs `&mut` to this very span.
+        // `BytesMut` of a range writes to it, and that needs `&mut` to this very span. Peers could
+        // map it for writing, and are trusted not to.
         unsafe { std::slice::from_raw_parts(self.address, self.len) }
     }
 }

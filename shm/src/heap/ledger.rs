@@ -211,7 +211,7 @@ impl Ledger {
     /// Like [`Self::has_one_hold`], for a holder that has just released its own. Of several that
     /// leave one hold behind at the same time, at least one sees it.
     pub fn leaves_one_hold(&self, card: Card) -> bool {
-        // SeqCst: [farewell]
+        // SeqCst: [farewell] pairs with the same fence in the other holders.
         fence(SeqCst);
         self.has_one_hold(card)
     }

@@ -207,7 +207,8 @@ impl Courier {
         match place & 0xff & !INTRODUCED {
             SHARED => Ok(Attachment::Shared(Bytes(span(false)?))),
             EXCLUSIVE => {
-                // SAFETY: it is mapped for writing, and by the protocol its sender has given it up.
+                // SAFETY: it is mapped for writing. Its sender is trusted to have named bytes of its
+                // own block, and to have given them up as `Link::send` demands.
                 Ok(Attachment::Exclusive(unsafe { BytesMut::assume_exclusive(span(true)?) }))
             }
             TOKEN => {

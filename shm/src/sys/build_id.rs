@@ -15,7 +15,7 @@ pub fn gnu_build_id() -> Option<Vec<u8>> {
             let headers = slice::from_raw_parts(info.dlpi_phdr, info.dlpi_phnum.into());
             let mut notes = headers.iter().filter(|header| header.p_type == libc::PT_NOTE);
             *out.cast::<Option<Vec<u8>>>() = notes.find_map(|header| {
-                let start = (info.dlpi_addr + header.p_vaddr) as *const u8;
+                let start = info.dlpi_addr.wrapping_add(header.p_vaddr) as *const u8;
                 find_build_id(slice::from_raw_parts(start, header.p_memsz as usize))
             });
         }

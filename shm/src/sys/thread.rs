@@ -11,7 +11,8 @@ use std::thread::{Builder, JoinHandle};
 /// with `sigwait` or a signalfd still gets them all.
 pub fn spawn_thread(name: &str, run: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
     let (mut blocked, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
-    // SAFETY: `sigfillset` initialises `blocked`, and `pthread_sigmask` initialises `before`.
+    // SAFETY: `sigfillset` fills `blocked` and `pthread_sigmask` fills `before`, as far as the C
+    // library reads them. That may be only their first word, so Rust never reads them.
     unsafe {
         libc::sigfillset(blocked.as_mut_ptr());
         for fault in [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE] {
@@ -20,7 +21,7 @@ pub fn spawn_thread(name: &str, run: impl FnOnce() + Send + 'static) -> io::Resu
         libc::pthread_sigmask(libc::SIG_BLOCK, blocked.as_ptr(), before.as_mut_ptr());
     }
     let thread = Builder::new().name(name.to_owned()).spawn(run);
-    // SAFETY: `before` was initialised above.
+    // SAFETY: `before` was filled above.
     unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut()) };
     thread
 }
@@ -28,8 +29,8 @@ pub fn spawn_thread(name: &str, run: impl FnOnce() + Send + 'static) -> io::Resu
 /// Keeps a program from inheriting the blocked signals of a thread that [`spawn_thread`] started.
 pub fn unblock_signals_of(command: &mut Command) {
     let mut signals = MaybeUninit::uninit();
-    // SAFETY: `pthread_sigmask` initialises `signals`. The closure runs between fork and exec, and
-    // calls only functions that are async-signal-safe.
+    // SAFETY: `pthread_sigmask` fills what the C library reads of `signals`. The closure runs between
+    // fork and exec, and calls only functions that are async-signal-safe.
     unsafe {
         libc::pthread_sigmask(libc::SIG_BLOCK, ptr::null(), signals.as_mut_ptr());
         // The closure costs a full fork.

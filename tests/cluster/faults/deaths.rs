@@ -215,6 +215,7 @@ fn a_worker_that_garbles_its_rings_is_killed_and_harms_nobody() {
         let end = usize::from_str_radix(link.split(['-', ' ']).nth(1).unwrap(), 16).unwrap();
         let ring = std::ptr::with_exposed_provenance_mut::<u64>(end - (128 << 10));
         for (at, &word) in words.iter().enumerate().rev() {
+            // Release: [record]
             // SAFETY: the ring is mapped, and is only ever used through atomics.
             unsafe { std::sync::atomic::AtomicU64::from_ptr(ring.add(at)) }
                 .store(word, std::sync::atomic::Ordering::Release);
