@@ -393,6 +393,8 @@ impl Probe {
     /// Whether a record seems to be waiting. Another thread may take it first.
     #[inline]
     pub fn is_ready(&self) -> bool {
-        self.ring.published_at(self.head.load(Relaxed)).is_some()
+        let head = self.head.load(Relaxed);
+        // If another thread has moved on meanwhile, that line may have been written again.
+        self.ring.published_at(head).is_some() || self.head.load(Relaxed) != head
     }
 }
