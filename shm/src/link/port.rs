@@ -136,7 +136,8 @@ impl Port {
     #[must_use]
     pub fn clear_note(&self, slot: usize) -> bool {
         let clear = |call| (call & CONDEMNED == 0).then_some(0);
-        self.board[NOTES + 2 * slot].fetch_update(Relaxed, Relaxed, clear).is_ok()
+        // Release: [note] a reader who sees it gone also sees the reply in the ring.
+        self.board[NOTES + 2 * slot].fetch_update(Release, Relaxed, clear).is_ok()
     }
 
     /// The slots and calls that this process has noted.
@@ -151,7 +152,8 @@ impl Port {
         used_notes(&self.peer_board).chunks(2).filter_map(|note| {
             // Acquire: [note]
             let (call, started) = (note[0].load(Acquire), note[1].load(Acquire));
-            let is_current = call != 0 && note[0].load(Relaxed) == call;
+            // Acquire: [note]
+            let is_current = call != 0 && note[0].load(Acquire) == call;
             is_current.then_some(Note { call: call & !CONDEMNED, started })
         })
     }
@@ -160,7 +162,8 @@ impl Port {
     /// returns true. Killing the peer then cannot hit that thread's next job.
     pub fn condemn(&self, call: u64) -> bool {
         let mut notes = used_notes(&self.peer_board).iter().step_by(2);
-        notes.any(|note| note.compare_exchange(call, call | CONDEMNED, Relaxed, Relaxed).is_ok())
+        // Acquire: [note]
+        notes.any(|note| note.compare_exchange(call, call | CONDEMNED, Acquire, Acquire).is_ok())
     }
 }
 
