@@ -2,8 +2,8 @@
 //!
 //! This crate is released in step with `ringleader` and has no stable API of its own.
 //! Each module uses only those before it:
-//! `error`, [`crash`] → [`sys`] → `sync`, `quick_lock` → [`ring`] → [`doorbell`] → [`wait`] → [`roster`] → [`heap`] →
-//! [`frame`] → [`link`].
+//! `error`, [`crash`] → [`sys`] → `modelled` → `sync` → `quick_lock`, `changes` → [`ring`] → [`doorbell`] →
+//! `alarm`, `watchers`, [`wait`] → [`roster`] → [`heap`] → [`frame`] → [`link`].
 //!
 //! Every acquire or release ordering carries a label in square brackets, which its partner shares.
 
@@ -15,11 +15,17 @@
 compile_error!("ringleader runs only on Linux, on x86-64 or aarch64");
 
 #[cfg(target_os = "linux")]
+mod alarm;
+#[cfg(target_os = "linux")]
+mod changes;
+#[cfg(target_os = "linux")]
 mod error;
 #[cfg(target_os = "linux")]
 mod quick_lock;
 #[cfg(target_os = "linux")]
 mod sync;
+#[cfg(target_os = "linux")]
+mod watchers;
 
 #[cfg(target_os = "linux")]
 pub mod crash;
@@ -31,6 +37,8 @@ pub mod frame;
 pub mod heap;
 #[cfg(target_os = "linux")]
 pub mod link;
+#[cfg(loom)]
+pub mod modelled;
 #[cfg(target_os = "linux")]
 pub mod ring;
 #[cfg(target_os = "linux")]
@@ -42,7 +50,10 @@ pub mod wait;
 
 #[cfg(target_os = "linux")]
 pub use {
+    alarm::Alarm,
+    changes::Changes,
     error::{Error, Result, explain},
     quick_lock::{QuickGuard, QuickLock},
     sync::{Atomics, lock},
+    watchers::Watchers,
 };

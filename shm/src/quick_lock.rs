@@ -8,13 +8,14 @@ use std::cell::UnsafeCell;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicU32, compiler_fence};
+use std::sync::atomic::compiler_fence;
+use std::time::Duration;
 
-use rustix::thread::futex::{self, Flags, Timespec};
+use crate::sync::{AtomicU32, futex};
 
 /// A holder may be polling a ring for as long as this takes.
-const SPINS: u32 = 128;
-const LONGEST_SLEEP: Timespec = Timespec { tv_sec: 0, tv_nsec: 10_000_000 };
+const SPINS: u32 = if cfg!(loom) { 4 } else { 128 };
+const LONGEST_SLEEP: Duration = Duration::from_millis(10);
 
 /// A mutex with no poisoning.
 pub struct QuickLock<T> {
@@ -30,7 +31,7 @@ unsafe impl<T: Send> Sync for QuickLock<T> {}
 impl<T> QuickLock<T> {
     /// One that is not held.
     pub fn new(value: T) -> Self {
-        Self { is_held: AtomicU32::new(0), has_sleeper: AtomicU32::new(0), value: value.into() }
+        Self { is_held: <_>::default(), has_sleeper: <_>::default(), value: value.into() }
     }
 
     /// Waits for it.
@@ -61,18 +62,19 @@ impl<T> QuickLock<T> {
         }
         loop {
             // Also by a thread that has been woken, on behalf of those that still sleep.
+            // SeqCst: [napping]
             self.has_sleeper.store(1, SeqCst);
             if spin(SPINS / 4) {
                 return;
             }
-            let _ = futex::wait(&self.has_sleeper, Flags::PRIVATE, 1, Some(&LONGEST_SLEEP));
+            futex::nap(&self.has_sleeper, 1, LONGEST_SLEEP);
         }
     }
 
     #[cold]
     fn wake_one(&self) {
-        self.has_sleeper.store(0, SeqCst);
-        let _ = futex::wake(&self.has_sleeper, Flags::PRIVATE, 1);
+        self.has_sleeper.store(0, Relaxed);
+        futex::end_nap(&self.has_sleeper);
     }
 }
 
@@ -102,6 +104,7 @@ impl<T> Drop for QuickGuard<'_, T> {
     fn drop(&mut self) {
         // Release: [unlocked]
         self.0.is_held.store(0, Release);
+        // SeqCst: [napping] binds only the compiler; the top of the file says why that will do.
         compiler_fence(SeqCst);
         if self.0.has_sleeper.load(Relaxed) != 0 {
             self.0.wake_one();

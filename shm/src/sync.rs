@@ -6,10 +6,12 @@ use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 #[cfg(loom)]
-pub use loom::sync::atomic::{AtomicU32, AtomicU64, fence};
+pub use loom::sync::atomic::fence;
 #[cfg(not(loom))]
 pub use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 
+#[cfg(loom)]
+pub(crate) use crate::modelled::{AtomicU32, AtomicU64, futex};
 use crate::sys::Mapping;
 
 /// Locks a mutex. Poisoning is ignored, because none of ours is held while user code runs.
@@ -19,6 +21,7 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 /// An atomic integer: every bit pattern is valid, and anyone may write it at any time.
+/// [`Atomics`] relies on that, so the trait is not exported.
 pub trait Word: Default + Send + Sync + 'static {}
 impl Word for AtomicU32 {}
 impl Word for AtomicU64 {}
@@ -83,26 +86,14 @@ pub mod futex {
     pub fn wake(word: &super::AtomicU32) {
         let _ = futex::wake(word, Flags::empty(), 1);
     }
-}
 
-#[cfg(loom)]
-pub mod futex {
-    use loom::sync::{Condvar, Mutex};
-
-    loom::lazy_static! {
-        static ref KERNEL: (Mutex<()>, Condvar) = (Mutex::new(()), Condvar::new());
+    /// Like [`wait`], for a word that no other process maps.
+    pub fn nap(word: &super::AtomicU32, expected: u32, timeout: std::time::Duration) {
+        let _ = futex::wait(word, Flags::PRIVATE, expected, timeout.try_into().ok().as_ref());
     }
 
-    pub fn wait(word: &super::AtomicU32, expected: u32, _: Option<std::time::Duration>) {
-        let mut queue = KERNEL.0.lock().unwrap();
-        while word.load(std::sync::atomic::Ordering::Relaxed) == expected {
-            queue = KERNEL.1.wait(queue).unwrap();
-        }
-    }
-
-    pub fn wake(_: &super::AtomicU32) {
-        let _queue = KERNEL.0.lock().unwrap();
-        KERNEL.1.notify_all();
+    pub fn end_nap(word: &super::AtomicU32) {
+        let _ = futex::wake(word, Flags::PRIVATE, 1);
     }
 }
 

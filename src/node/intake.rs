@@ -1,6 +1,6 @@
 //! Finds the next job among all peers, which take turns.
 
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::task::Waker;
@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use ringleader_shm::frame::Frame;
 use ringleader_shm::link::{Lane, NOTE_SLOTS};
-use ringleader_shm::lock;
+use ringleader_shm::{Changes, lock};
 
 use super::nesting::Admission;
 use super::{Condition, Node, Peer, Peers, Place, Waiters};
@@ -29,7 +29,7 @@ pub(crate) enum Work {
 
 pub(super) struct Intake {
     /// Counts what a thread that waits for jobs cannot see in the rings.
-    changes: AtomicU64,
+    changes: Changes,
     sleepers: Mutex<Waiters>,
     is_stopped: AtomicBool,
     pub is_retiring: AtomicBool,
@@ -45,7 +45,7 @@ pub(super) struct Intake {
 impl Intake {
     pub fn new() -> Self {
         Self {
-            changes: AtomicU64::new(1),
+            changes: Changes::default(),
             sleepers: Mutex::default(),
             is_stopped: false.into(),
             is_retiring: false.into(),
@@ -65,8 +65,7 @@ impl Intake {
 
     /// Makes the threads that wait for jobs look again, once the caller wakes what it returns.
     pub fn stir(&self) -> impl Iterator<Item = Waker> + use<> {
-        // Release: [intake]
-        self.changes.fetch_add(1, Release);
+        self.changes.add();
         self.shared_executor.get().into_iter().for_each(Thread::unpark);
         lock(&self.sleepers).drain()
     }
@@ -194,7 +193,7 @@ impl Callers {
     #[inline]
     pub fn has_rival(&self, node: &Node) -> bool {
         let is_rival = |(at, peer): (usize, &Arc<Peer>)| at != self.latest && peer.may_have_job(0);
-        self.seen != node.intake.changes.load(Relaxed)
+        node.intake.changes.is_past(self.seen)
             || self.peers.len() > 1 && self.peers.iter().enumerate().any(is_rival)
     }
 }
@@ -241,8 +240,7 @@ impl Condition for NextJob<'_> {
         if waker.is_some() {
             lock(&intake.sleepers).register(&mut self.place, waker);
         }
-        // Acquire: [intake]
-        let changes = intake.changes.load(Acquire);
+        let changes = intake.changes.count();
         if changes != callers.seen {
             callers.refresh(self.node, changes);
         }
@@ -272,7 +270,7 @@ impl Condition for NextJob<'_> {
         let has_frame =
             |peer: &Arc<Peer>| peer.is_ready(Lane::Jobs) || self.only.is_none() && peer.has_mail();
         self.callers.peers.iter().any(has_frame)
-            || self.callers.seen != self.node.intake.changes.load(Relaxed)
+            || self.node.intake.changes.is_past(self.callers.seen)
     }
 
     #[inline]

@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
-use ringleader_shm::QuickLock;
-use ringleader_shm::doorbell::Bell;
+use ringleader_shm::doorbell::{Bell, Sleepers};
 use ringleader_shm::frame::Payload;
 use ringleader_shm::link::{Lane, Link, Note, Port};
+use ringleader_shm::{QuickLock, Watchers};
 
 use super::calls::{CallId, Calls, Ending};
 use super::distance::Distance;
@@ -79,8 +79,7 @@ pub(super) struct State {
     pub time_check: Reminder,
     /// Who waits for room in the queue or in a ring.
     pub room_waiters: Waiters,
-    /// How many want the service thread to read every frame.
-    pub watchers: usize,
+    pub watchers: Watchers,
 }
 
 /// What a dead peer had been doing.
@@ -109,7 +108,7 @@ impl Peer {
             scratch: Some(Box::default()),
             time_check: Reminder::default(),
             room_waiters: Waiters::default(),
-            watchers: 0,
+            watchers: Watchers::default(),
         };
         Arc::new_cyclic(|me| Self {
             id: card.id,
@@ -173,6 +172,10 @@ impl Peer {
     #[inline]
     pub(super) fn is_ready(&self, lane: Lane) -> bool {
         self.port.get().is_some_and(|port| port.is_ready(lane))
+    }
+
+    pub(super) fn express_sleepers(&self) -> Option<&Sleepers> {
+        Some(self.port.get()?.sleepers(Lane::Express))
     }
 
     pub fn is_alive(&self) -> bool {

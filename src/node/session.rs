@@ -5,7 +5,7 @@ use std::mem::ManuallyDrop;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
 
-use ringleader_shm::doorbell::{Bell, Due, Urgency};
+use ringleader_shm::doorbell::{Due, Urgency};
 use ringleader_shm::frame::{Header, Payload};
 use ringleader_shm::link::{Lane, Link};
 use ringleader_shm::{QuickGuard, lock};
@@ -201,24 +201,15 @@ impl Session<'_> {
 
     /// The caller must pump afterwards.
     pub fn add_watcher(&mut self) {
-        self.state.watchers += 1;
-        if self.state.watchers == 1 {
-            self.mark_if_watched();
-        }
+        self.state.watchers.add(self.peer.express_sleepers());
     }
 
     pub fn mark_if_watched(&self) {
-        if let Some(port) = self.peer.port.get().filter(|_| self.state.watchers > 0) {
-            port.sleepers(Lane::Express).mark(Bell::SERVICE, 0);
-        }
+        self.state.watchers.renew(self.peer.express_sleepers());
     }
 
     pub fn remove_watcher(&mut self) {
-        self.state.watchers -= 1;
-        // Whenever the service bell is rung the service thread pumps, so no ring is absorbed here.
-        if let Some(port) = self.peer.port.get().filter(|_| self.state.watchers == 0) {
-            port.sleepers(Lane::Express).unmark(Bell::SERVICE);
-        }
+        self.state.watchers.remove(self.peer.express_sleepers());
     }
 }
 

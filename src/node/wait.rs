@@ -1,6 +1,5 @@
 //! The one function through which threads wait for frames.
 
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::task::{Wake, Waker};
 use std::thread::Thread;
@@ -8,8 +7,8 @@ use std::time::{Duration, Instant};
 
 use ringleader_shm::doorbell::{Bell, Bells, Sleepers};
 use ringleader_shm::link::Lane;
-use ringleader_shm::lock;
 use ringleader_shm::wait::{Vigil, WaitPolicy};
+use ringleader_shm::{Alarm, lock};
 
 use smallvec::SmallVec;
 
@@ -195,24 +194,19 @@ impl Node {
         let Some(alarm) = lock(alarms).pop() else { return park(condition, timeout) };
         let keep = |peers: &[Arc<Peer>]| peers.iter().cloned().collect::<SmallVec<[_; 4]>>();
         let (peers, callers) = (keep(condition.peers()), keep(condition.callers()));
+        let replies = sleepers(&peers, Lane::Express).map(|it| (it, patience));
         // A peer that gets its link after this rings every bell.
-        let ticket = alarm.bells.ticket(alarm.bell);
-        alarm.is_set.store(true, SeqCst);
-        sleepers(&peers, Lane::Express).for_each(|it| it.mark(alarm.bell, patience));
-        sleepers(&callers, Lane::Jobs).for_each(|it| it.mark(alarm.bell, 0));
+        let ticket = alarm.set(replies.chain(sleepers(&callers, Lane::Jobs).map(|it| (it, 0))));
 
         let early = condition.poll(Some(&Waker::from(alarm.clone())));
         if early.is_none()
             && same_peers(&peers, condition.peers())
             && same_peers(&callers, condition.callers())
         {
-            vigil.woke_after(alarm.bells.sleep(alarm.bell, ticket, timeout));
+            vigil.woke_after(alarm.sleep(ticket, timeout));
         }
 
-        alarm.is_set.store(false, SeqCst);
-        sleepers(&peers, Lane::Express)
-            .chain(sleepers(&callers, Lane::Jobs))
-            .for_each(|it| it.unmark(alarm.bell));
+        alarm.clear(sleepers(&peers, Lane::Express).chain(sleepers(&callers, Lane::Jobs)));
         // We may have absorbed the ring for a frame that another sleeper waits for.
         peers.iter().for_each(|peer| peer.pump_if_ready());
         if self.rules.threads > 1 {
@@ -275,25 +269,9 @@ pub(super) struct Alarms([Mutex<Vec<Arc<Alarm>>>; 2]);
 
 impl Alarms {
     pub(super) fn new(bells: &Bells) -> Self {
-        let alarm = |bell| Arc::new(Alarm { bells: bells.clone(), bell, is_set: false.into() });
+        let alarm = |bell| Arc::new(Alarm::new(bells.clone(), bell));
         let mut express: Vec<_> = Bell::lendable().rev().map(alarm).collect();
         let jobs = express.drain(..1).collect();
         Self([express, jobs].map(Mutex::new))
-    }
-}
-
-/// Lets other threads of this process wake one that sleeps on a bell.
-struct Alarm {
-    bells: Bells,
-    bell: Bell,
-    /// Saves a system call when a thread reads its own reply.
-    is_set: AtomicBool,
-}
-
-impl Wake for Alarm {
-    fn wake(self: Arc<Self>) {
-        if self.is_set.swap(false, SeqCst) {
-            self.bells.ring(self.bell);
-        }
     }
 }

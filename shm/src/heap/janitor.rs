@@ -40,6 +40,10 @@ impl Janitor {
 
     /// Asks for a round now.
     pub fn summon(heap: &Arc<Heap>) {
+        // A real thread cannot take part in a model.
+        if cfg!(loom) {
+            return;
+        }
         let mut state = lock(&heap.janitor.state);
         state.is_summoned = true;
         if !state.is_running {

@@ -16,7 +16,7 @@ use crate::sys::{MemoryFile, Socket};
 use crate::{Error, Result};
 
 const BELL_BYTES: usize = Bells::WORDS * 4;
-const RING_WORDS: usize = (128 << 10) / 8;
+const RING_WORDS: usize = if cfg!(loom) { 4 * LINE } else { (128 << 10) / 8 };
 /// A ring's control words, then its sleepers.
 const LANE_WORDS: usize = 8 * LINE;
 const BOARDS_AT: usize = 4 * LANE_WORDS;

@@ -1,35 +1,14 @@
-//! Every interleaving of the real ring, doorbell and ledger. Run with `RUSTFLAGS="--cfg loom"`.
-//! A lost wake-up shows as a deadlock.
-
-#![cfg(loom)]
+//! A ring and its doorbell.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
-use loom::cell::UnsafeCell;
 use loom::sync::Mutex;
 use loom::thread;
 use ringleader_shm::Atomics;
 use ringleader_shm::doorbell::{Bell, Bells, Ringer, Sleepers, Urgency};
-use ringleader_shm::heap::ledger::{Card, Ledger};
-use ringleader_shm::ring::{CONTROL_WORDS, Consumer, LINE, Producer, Ring};
-use ringleader_shm::roster::{Roster, Seat};
+use ringleader_shm::ring::LINE;
 
-fn model(preemptions: usize, run: fn()) {
-    let mut builder = loom::model::Builder::new();
-    builder.preemption_bound = Some(preemptions);
-    builder.max_branches = 10_000;
-    builder.check(run);
-}
-
-fn ring() -> (Producer, Consumer) {
-    let ring = Ring::new(Atomics::private(CONTROL_WORDS), Atomics::private(4 * LINE));
-    (Producer::new(ring.clone()), Consumer::new(ring))
-}
-
-fn pop(consumer: &mut Consumer) -> Option<Vec<u64>> {
-    consumer.pop(|record| record.iter().map(|word| word.load(Relaxed)).collect()).unwrap()
-}
+use crate::{bell, model, pop, ring};
 
 #[derive(Clone)]
 struct Door {
@@ -61,10 +40,6 @@ impl Door {
     fn ring(&self, bell: Option<Bell>) {
         bell.into_iter().for_each(|bell| self.bells.ring(bell));
     }
-}
-
-fn bell(nth: usize) -> Bell {
-    Bell::lendable().nth(nth).unwrap()
 }
 
 #[test]
@@ -169,76 +144,5 @@ fn a_sender_that_dies_before_it_rings_costs_no_other_its_wake_up() {
             has_come
         });
         [doomed, sender].into_iter().for_each(|thread| thread.join().unwrap());
-    });
-}
-
-#[test]
-fn a_block_that_is_being_forwarded_is_never_taken_for_free() {
-    model(4, || {
-        let roster = Roster::new(Atomics::private(5));
-        let [first, second] = [(); 2].map(|()| roster.admit(None).unwrap());
-        let ledger = Arc::new(Ledger::new(Atomics::private(Ledger::words_for(1)), 1, roster));
-        // The receiver gets the earlier cell, which a scan reads first.
-        let spare = ledger.grant(Card(0), second.key()).unwrap();
-        let held = ledger.grant(Card(0), first.key()).unwrap();
-        ledger.release(spare);
-        let contents = std::rc::Rc::new(UnsafeCell::new(1));
-
-        let (makers_ledger, makers_contents) = (ledger.clone(), contents.clone());
-        let maker = thread::spawn(move || {
-            if !makers_ledger.is_held(Card(0)) {
-                // SAFETY: loom fails the model if this races with the holder's read.
-                makers_contents.with_mut(|it| unsafe { *it = 2 });
-            }
-        });
-        ledger.grant(Card(0), second.key()).unwrap();
-        ledger.release(held);
-        // SAFETY: as above.
-        assert_eq!(contents.with(|it| unsafe { *it }), 1);
-        // It dies holding the block.
-        drop(second);
-        maker.join().unwrap();
-        assert!(!ledger.is_held(Card(0)));
-    });
-}
-
-fn ledger_with_holders<const N: usize>() -> (Arc<Ledger>, [Seat; N]) {
-    let roster = Roster::new(Atomics::private(5));
-    let seats = [(); N].map(|()| roster.admit(None).unwrap());
-    (Arc::new(Ledger::new(Atomics::private(Ledger::words_for(1)), 1, roster)), seats)
-}
-
-#[test]
-fn of_two_handles_that_go_at_once_one_tells_the_owner() {
-    model(3, || {
-        let (ledger, seats) = ledger_with_holders::<3>();
-        let [_owner, first, second] =
-            seats.each_ref().map(|seat| ledger.grant_traced(Card(0), seat.key()).unwrap());
-        let far_ledger = ledger.clone();
-        let other = thread::spawn(move || {
-            far_ledger.release(first);
-            far_ledger.leaves_one_hold(Card(0))
-        });
-        ledger.release(second);
-        let has_told = ledger.leaves_one_hold(Card(0));
-        assert!(other.join().unwrap() || has_told);
-    });
-}
-
-#[test]
-fn an_owner_is_not_alone_while_a_handle_is_being_forwarded() {
-    model(3, || {
-        let (ledger, [owner, sender, receiver]) = ledger_with_holders();
-        // The receiver gets the earliest cell, which a scan reads first.
-        let [spare, _anchor, held] =
-            [&receiver, &owner, &sender].map(|it| ledger.grant_traced(Card(0), it.key()).unwrap());
-        ledger.release(spare);
-        let owners_ledger = ledger.clone();
-        let review = thread::spawn(move || assert!(!owners_ledger.has_one_hold(Card(0))));
-        ledger.grant(Card(0), receiver.key()).unwrap();
-        ledger.release(held);
-        review.join().unwrap();
-        receiver.close();
-        assert!(ledger.has_one_hold(Card(0)));
     });
 }

@@ -1,0 +1,191 @@
+//! Whole links: the notes, the backlog, and a bridge's end.
+
+use loom::thread;
+use ringleader_shm::doorbell::{Bell, Bells, Urgency};
+use ringleader_shm::frame::{Header, Payload};
+use ringleader_shm::heap::Heap;
+use ringleader_shm::link::{Lane, Link, Note, Port, RelayEnd, Relayed};
+
+use crate::{connect, endpoint, model};
+
+struct End {
+    link: Link,
+    port: Port,
+    bells: Bells,
+}
+
+fn ends() -> [End; 2] {
+    let heap = Heap::found().unwrap();
+    let endpoints = [(); 2].map(|()| endpoint(&heap));
+    let mut bells = endpoints.iter().map(|it| it.bells().clone());
+    connect(endpoints.each_ref()).map(|(link, port)| End {
+        link,
+        port,
+        bells: bells.next().unwrap(),
+    })
+}
+
+/// The bridge sleeps on its service bell, as it would on its eventfd.
+fn bridged() -> (End, RelayEnd, Bells) {
+    let [mut process, End { link, port, bells }] = ends();
+    process.link.lead_to(1, &process.port);
+    (process, RelayEnd::new((link, port)), bells)
+}
+
+fn header(call: u64) -> Header {
+    Header { call, ..Header::default() }
+}
+
+impl End {
+    fn send(&mut self, lane: Lane, call: u64, urgency: Urgency) {
+        self.link.send(lane, &header(call), &Payload::default(), urgency).unwrap();
+        self.port.ring(self.link.take_due());
+    }
+
+    fn receive(&mut self, lane: Lane) -> Option<u64> {
+        let header = self.link.receive(lane, &mut Payload::default()).unwrap();
+        self.port.ring(self.link.take_due());
+        header.map(|header| header.call)
+    }
+
+    /// Sends a frame, and if that has to wait, plays the service thread, which is asleep.
+    fn send_through(&mut self, lane: Lane, call: u64) {
+        let mut ticket = self.bells.ticket(Bell::SERVICE);
+        self.send(lane, call, Urgency::Silent);
+        while self.link.has_backlog(lane) {
+            self.bells.sleep(Bell::SERVICE, ticket, None);
+            ticket = self.bells.ticket(Bell::SERVICE);
+            self.link.flush();
+            self.port.ring(self.link.take_due());
+        }
+    }
+}
+
+fn serve(bells: &Bells, mut is_done: impl FnMut() -> bool) {
+    loop {
+        let ticket = bells.ticket(Bell::SERVICE);
+        if is_done() {
+            return;
+        }
+        bells.sleep(Bell::SERVICE, ticket, None);
+    }
+}
+
+fn note(call: u64) -> Note {
+    Note { call, started: 10 * call }
+}
+
+#[test]
+fn a_note_never_shows_the_time_of_another_call() {
+    model(3, || {
+        let [caller, worker] = ends();
+        let reader = thread::spawn(move || {
+            caller.port.peer_notes().for_each(|seen| assert_eq!(seen, note(seen.call)));
+        });
+        worker.port.post_note(0, note(1));
+        assert!(worker.port.clear_note(0));
+        worker.port.post_note(0, note(2));
+        reader.join().unwrap();
+    });
+}
+
+#[test]
+fn a_thread_whose_call_is_condemned_starts_no_other() {
+    model(3, || {
+        let [caller, worker] = ends();
+        worker.port.post_note(0, note(1));
+        let judge = thread::spawn(move || caller.port.condemn(1));
+        let goes_on = worker.port.clear_note(0);
+        assert_ne!(judge.join().unwrap(), goes_on);
+    });
+}
+
+/// The worker answers its call while the caller asks whether that `is_running`.
+fn is_running_or_answered(is_running: fn(&Port) -> bool) {
+    let [mut caller, mut worker] = ends();
+    worker.port.post_note(0, note(1));
+    let inspector = thread::spawn(move || {
+        assert!(is_running(&caller.port) || caller.receive(Lane::Express) == Some(1));
+    });
+    worker.send(Lane::Express, 1, Urgency::Batchable);
+    let _ = worker.port.clear_note(0);
+    inspector.join().unwrap();
+}
+
+#[test]
+fn a_job_that_has_left_its_note_has_its_reply_in_the_ring() {
+    model(3, || is_running_or_answered(|port| port.peer_notes().count() == 1));
+}
+
+#[test]
+fn a_job_that_cannot_be_condemned_has_its_reply_in_the_ring() {
+    model(3, || is_running_or_answered(|port| port.condemn(1)));
+}
+
+#[test]
+fn the_two_service_threads_clear_a_backlog_that_nobody_waits_for() {
+    model(1, || {
+        let [mut sender, mut receiver] = ends();
+        (1..=3).for_each(|call| sender.send(Lane::Express, call, Urgency::Silent));
+        let far = thread::spawn(move || {
+            let (bells, mut calls) = (receiver.bells.clone(), Vec::new());
+            serve(&bells, || {
+                calls.extend(std::iter::from_fn(|| receiver.receive(Lane::Express)));
+                calls.len() >= 3
+            });
+            assert_eq!(calls[..3], [1, 2, 3]);
+        });
+        sender.send_through(Lane::Express, 4);
+        far.join().unwrap();
+    });
+}
+
+fn relay(bridge: &mut RelayEnd) -> Option<u64> {
+    bridge.receive(&mut Payload::default(), |_| false).unwrap().map(|it| it.header.call)
+}
+
+#[test]
+fn a_dozing_bridge_reads_both_lanes_in_the_order_of_writing() {
+    model(2, || {
+        let (mut process, mut bridge, bells) = bridged();
+        let far = thread::spawn(move || {
+            let mut calls = Vec::new();
+            serve(&bells, || {
+                bridge.doze(true);
+                calls.extend(std::iter::from_fn(|| relay(&mut bridge)));
+                calls.len() == 2
+            });
+            assert_eq!(calls, [1, 2]);
+        });
+        process.send(Lane::Jobs, 1, Urgency::Silent);
+        process.send(Lane::Express, 2, Urgency::Silent);
+        far.join().unwrap();
+    });
+}
+
+#[test]
+fn credit_from_another_host_wakes_a_sender_that_is_held_up() {
+    model(2, || {
+        let (mut process, mut bridge, _) = bridged();
+        (1..=3).for_each(|call| process.send(Lane::Jobs, call, Urgency::Prompt));
+        assert_eq!(relay(&mut bridge), Some(1));
+        let far = thread::spawn(move || {
+            bridge.credit(Lane::Jobs, 1);
+            bridge.ring();
+        });
+        process.send_through(Lane::Jobs, 4);
+        far.join().unwrap();
+    });
+}
+
+#[test]
+fn a_bridge_is_woken_to_give_credit_for_what_has_been_read() {
+    model(3, || {
+        let (mut process, mut bridge, bells) = bridged();
+        let frame = Relayed { lane: Lane::Jobs, header: header(1), urgency: Urgency::Prompt };
+        bridge.deliver(frame, &Payload::default());
+        let far = thread::spawn(move || serve(&bells, || bridge.collect_credit() == [1, 0]));
+        assert_eq!(process.receive(Lane::Jobs), Some(1));
+        far.join().unwrap();
+    });
+}
