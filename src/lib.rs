@@ -106,6 +106,10 @@ mod tracer;
 
 mod cluster;
 
+#[cfg(feature = "_fuzzing")]
+#[doc(hidden)]
+pub mod fuzzing;
+
 pub use artifact::Artifact;
 pub use buffer::{ArchivedBuffer, ArchivedBufferMut, Buffer, BufferMut};
 pub use channel::{Items, Receiver, SendError, Sender};

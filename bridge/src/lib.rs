@@ -35,6 +35,10 @@ mod relay;
 pub mod hub;
 pub mod server;
 
+#[cfg(feature = "_fuzzing")]
+#[doc(hidden)]
+pub mod fuzzing;
+
 pub use error::{Error, Kind, Result};
 pub use facts::{Facts, usable_cpus};
 pub use key::Key;

@@ -135,7 +135,11 @@ impl MachineFile {
                 format!("{name}: a machine file has at most 4 MiB"),
             ));
         }
-        Self::parse(&decode(&bytes), &name)
+        Self::from_bytes(&bytes, &name)
+    }
+
+    pub(crate) fn from_bytes(bytes: &[u8], name: &str) -> Result<Self> {
+        Self::parse(&decode(bytes), name)
     }
 
     fn parse(text: &str, name: &str) -> Result<Self> {

@@ -82,6 +82,11 @@ impl News {
         })
     }
 
+    pub fn decode_all(payload: &mut Payload) -> Result<Vec<Self>> {
+        let news = codec::decode_owned::<Vec<WireNews>, Identity>(payload)?;
+        news.into_iter().map(Self::from_wire).collect()
+    }
+
     fn has_error(&self) -> bool {
         matches!(self, Self::Ended(..) | Self::Post(_, Some((Standing::Hopeless(_), _))))
     }
@@ -257,13 +262,10 @@ impl Node {
         let other = WorkerId(header.task);
         let is_passing = self.id == WorkerId::LEADER && other != self.id;
         match header.flags {
-            topic::NEWS if from.id == WorkerId::LEADER => {
-                let news = codec::decode_owned::<Vec<WireNews>, Identity>(&mut payload);
-                match news.and_then(|news| news.into_iter().map(News::from_wire).collect()) {
-                    Ok(news) => self.apply(news, followers),
-                    Err(error) => from.kill(error.during("cannot read the leader's news")),
-                }
-            }
+            topic::NEWS if from.id == WorkerId::LEADER => match News::decode_all(&mut payload) {
+                Ok(news) => self.apply(news, followers),
+                Err(error) => from.kill(error.during("cannot read the leader's news")),
+            },
             topic::KILL if is_passing => {
                 self.member(other)
                     .into_iter()

@@ -13,7 +13,7 @@
 #[cfg(feature = "metrics")]
 mod gauges;
 #[cfg(feature = "status")]
-mod page;
+pub(crate) mod page;
 mod publisher;
 mod sampler;
 

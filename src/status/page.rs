@@ -22,7 +22,7 @@ fn encode(status: &ClusterStatus) -> Vec<u8> {
     [&MARK[..], &words, &hash::extend(hash::of(&words), &body).to_le_bytes(), &body].concat()
 }
 
-fn decode(page: &[u8]) -> Option<ClusterStatus> {
+pub(crate) fn decode(page: &[u8]) -> Option<ClusterStatus> {
     let (head, rest) = page.split_first_chunk::<HEAD>().filter(|it| it.0.starts_with(&MARK))?;
     let word = |at: usize| u64::from_le_bytes(head.as_chunks().0[at]);
     let body = rest

@@ -4,6 +4,8 @@
 mod calling;
 mod census;
 mod client;
+#[cfg(feature = "_fuzzing")]
+pub(crate) mod fuzzing;
 mod proxy;
 mod requests;
 
@@ -36,19 +38,7 @@ pub fn serve(requests: Socket, mut opening: Message) -> Result<()> {
     let key = field_of(&opening.bytes, "key").map(Key);
     let (key, roster) = key.zip(opening.descriptors.pop()).ok_or_else(Error::malformed)?;
     let mut relay = Relay::new(HUB, Heap::join(roster, key)?, handshake::TIMEOUT)?;
-    let mut hub = Switchboard {
-        requests,
-        is_wanted: true,
-        wares: Arc::default(),
-        attachments: Mailbox::new()?,
-        hosts: BTreeMap::new(),
-        ungreeted: BTreeMap::new(),
-        proxies: BTreeMap::new(),
-        ending: BTreeSet::new(),
-        census: Census::default(),
-        flushes: BTreeMap::new(),
-        rounds: 0,
-    };
+    let mut hub = Switchboard::new(requests)?;
     relay.poller.watch(&hub.requests, Source::Requests, 0_u64)?;
     relay.poller.watch(&hub.attachments, Source::Attachments, 0_u64)?;
     relay.run(&mut hub, field_of(&opening.bytes, "may_spin") == Some(true));
@@ -87,6 +77,22 @@ struct Switchboard {
 }
 
 impl Switchboard {
+    fn new(requests: Socket) -> Result<Self> {
+        Ok(Self {
+            requests,
+            is_wanted: true,
+            wares: Arc::default(),
+            attachments: Mailbox::new()?,
+            hosts: BTreeMap::new(),
+            ungreeted: BTreeMap::new(),
+            proxies: BTreeMap::new(),
+            ending: BTreeSet::new(),
+            census: Census::default(),
+            flushes: BTreeMap::new(),
+            rounds: 0,
+        })
+    }
+
     fn obey(&mut self, relay: &mut Relay) -> Result<()> {
         relay.allow_for_line(self.ungreeted.len() + self.proxies.len() + self.hosts.len());
         let Some(packet) = self.requests.receive()? else { return Ok(()) };

@@ -146,7 +146,7 @@ impl Relay {
     }
 
     /// Returns whether it has done anything.
-    fn turn(&mut self, role: &mut impl Role, may_sleep: bool) -> bool {
+    pub fn turn(&mut self, role: &mut impl Role, may_sleep: bool) -> bool {
         let mut has_worked = may_sleep && self.poll_lines(true);
         let timeout = match may_sleep && !has_worked {
             true => self.next_time().map(|time| time.saturating_duration_since(Instant::now())),

@@ -2,6 +2,8 @@
 
 mod crew;
 mod door;
+#[cfg(feature = "_fuzzing")]
+pub(crate) mod fuzzing;
 mod launched;
 mod reception;
 mod session;

@@ -27,8 +27,7 @@ pub(super) fn receive(house: &House, wire: Wire, client: &dyn Display) {
 }
 
 fn serve(house: &House, wire: Wire, client: &dyn Display) {
-    let mut reception =
-        Reception { house, client, wire, program: house.program.clone(), pins: Vec::new() };
+    let mut reception = Reception::new(house, wire, client);
     let Ok(order) = reception.talk() else { return };
     let Reception { wire, program, pins, .. } = reception;
     log::note(format_args!("{client} has connected"));
@@ -37,7 +36,7 @@ fn serve(house: &House, wire: Wire, client: &dyn Display) {
     log::note(format_args!("{client} has gone: {end}"));
 }
 
-struct Reception<'a> {
+pub(super) struct Reception<'a> {
     house: &'a House,
     client: &'a dyn Display,
     wire: Wire,
@@ -45,8 +44,12 @@ struct Reception<'a> {
     pins: Vec<Pinned>,
 }
 
-impl Reception<'_> {
-    fn talk(&mut self) -> Result<Order> {
+impl<'a> Reception<'a> {
+    pub fn new(house: &'a House, wire: Wire, client: &'a dyn Display) -> Self {
+        Self { house, client, wire, program: house.program.clone(), pins: Vec::new() }
+    }
+
+    pub fn talk(&mut self) -> Result<Order> {
         loop {
             let answer = match self.wire.hear(PATIENCE)? {
                 Opening::Describe => Ok(Opening::Description(self.house.facts())),

@@ -51,9 +51,9 @@ pub(super) fn run(house: &House, mut wire: Wire, order: Order, program: PathBuf)
     end.unwrap_or_else(Error::malformed)
 }
 
-struct Session<'a> {
-    crew: Crew<'a>,
-    end: Option<Error>,
+pub(super) struct Session<'a> {
+    pub crew: Crew<'a>,
+    pub end: Option<Error>,
 }
 
 impl Role for Session<'_> {

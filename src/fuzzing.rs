@@ -1,0 +1,44 @@
+//! The private parsers that the targets in `fuzz/` reach.
+
+use ringleader_shm::frame::Payload;
+use rkyv::with::Identity;
+
+use crate::codec::parameters::Parameter;
+use crate::codec::{self, Checked, Opened};
+use crate::launcher::MachineFile;
+use crate::protocol::{Label, Moment, failure};
+use crate::status::{ClusterStatus, page};
+use crate::{Error, Result, executor, forwarding, node, stage};
+
+pub fn machine_file(bytes: &[u8]) -> Result<MachineFile> {
+    MachineFile::from_bytes(bytes, "machines")
+}
+
+pub fn status_page(bytes: &[u8]) -> Option<ClusterStatus> {
+    page::decode(bytes)
+}
+
+/// Reads it as a task's arguments.
+pub fn decode<P: Parameter>(payload: &mut Payload) -> Result<P::Value<'_>> {
+    codec::decode::<P>(payload)
+}
+
+/// Reads it in place, as a `View` does.
+pub fn view<A: Checked>(payload: Payload, look: impl FnOnce(&A)) -> Result<()> {
+    Opened::new(payload).map(|opened| look(opened.get()))
+}
+
+pub fn encode_failure(error: &Error) -> Payload {
+    failure::encode(error)
+}
+
+/// Reads it as each of the bodies that ringleader itself sends.
+pub fn own_bodies(payload: &mut Payload) {
+    let error = failure::decode(payload);
+    let _ = (format!("{error} {error:#} {error:?}"), failure::encode_short(&error));
+    let _ = node::News::decode_all(payload);
+    let _ = codec::decode_owned::<executor::Reading, Identity>(payload);
+    let _ = codec::decode_owned::<forwarding::Entry, Identity>(payload);
+    let _ = codec::decode_owned::<stage::Assignment, Identity>(payload);
+    let _ = (Moment::parse(payload.body()), Label::all_in(payload).count());
+}
