@@ -170,3 +170,6 @@ pub fn answer(
     exchange.write(&prove(&mut noise)?)?;
     Ok((exchange.finish(noise, is_plain)?, purpose))
 }
+
+#[cfg(test)]
+mod tests;

@@ -1,7 +1,7 @@
 //! The types that a frame is decoded as, by its `task`. Between them they use every way in which
 //! ringleader reads a body.
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::hint::black_box;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -19,11 +19,12 @@ enum Tree {
     Many(Vec<Tree>),
 }
 
+/// It has no hash table, because rkyv's own check of one can overflow; see the README.
 #[data]
 struct Record {
     buffer: Buffer<u32>,
     tree: Tree,
-    names: HashMap<String, Option<u16>>,
+    names: BTreeMap<String, Option<u16>>,
     ordered: BTreeMap<u32, String>,
     shared: Vec<Arc<str>>,
     paths: VecDeque<PathBuf>,
