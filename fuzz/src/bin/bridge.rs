@@ -37,7 +37,7 @@ static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
     folder
 });
 
-libfuzzer_sys::fuzz_target!(init: sow("bridge", seeds()), |bytes: &[u8]| {
+ringleader_fuzz::fuzz_target!(init: sow("bridge", seeds()), |bytes: &[u8]| {
     run(Input(bytes));
 });
 

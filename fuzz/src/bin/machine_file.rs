@@ -6,7 +6,7 @@
 use ringleader::launcher::MachineFile;
 use ringleader_fuzz::sow;
 
-libfuzzer_sys::fuzz_target!(init: sow("machine_file", seeds()), |bytes: &[u8]| {
+ringleader_fuzz::fuzz_target!(init: sow("machine_file", seeds()), |bytes: &[u8]| {
     match ringleader::fuzzing::machine_file(bytes) {
         Ok(file) => check(&file),
         Err(error) => assert!(!error.to_string().contains(char::is_control), "{error:?}"),

@@ -12,7 +12,7 @@ use ringleader_fuzz::{Input, sow};
 use ringleader_shm::Atomics;
 use ringleader_shm::ring::{CONTROL_WORDS, Consumer, LINE, Producer, Ring};
 
-libfuzzer_sys::fuzz_target!(init: sow("ring", [[2, 5, 9, 6, 3, 7, 12, 8, 8, 8]]), |bytes: &[u8]| {
+ringleader_fuzz::fuzz_target!(init: sow("ring", [[2, 5, 9, 6, 3, 7, 12, 8, 8, 8]]), |bytes: &[u8]| {
     run(Input(bytes));
 });
 

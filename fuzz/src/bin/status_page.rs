@@ -15,7 +15,7 @@ mod hash;
 use ringleader::fuzzing::status_page;
 use ringleader_fuzz::{Input, sow};
 
-libfuzzer_sys::fuzz_target!(init: sow("status_page", [seed()]), |bytes: &[u8]| {
+ringleader_fuzz::fuzz_target!(init: sow("status_page", [seed()]), |bytes: &[u8]| {
     status_page(bytes);
     let mut input = Input(bytes);
     let width = input.byte().checked_sub(1).map(usize::from);

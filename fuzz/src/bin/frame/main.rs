@@ -28,7 +28,7 @@ const FORGE: u8 = 3;
 const PACKET: u8 = 4;
 const WIND: u8 = 5;
 
-libfuzzer_sys::fuzz_target!(init: sow("frame", seeds()), |bytes: &[u8]| {
+ringleader_fuzz::fuzz_target!(init: sow("frame", seeds()), |bytes: &[u8]| {
     let mut input = Input(bytes);
     let heap = Heap::found().unwrap();
     // Too little to wake the janitor, whose threads would pile up.
