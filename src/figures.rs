@@ -111,19 +111,26 @@ impl WorkerStatus {
     }
 }
 
-/// One pipeline's figures, since it started.
+/// One pipeline's figures since it started. [`Pipeline::status`](crate::Pipeline::status) gives it.
 #[derive(Debug, Clone, PartialEq)]
 #[cfg_attr(feature = "status", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct PipelineStatus {
     /// In the order in which they were added.
     pub stages: Vec<StageStatus>,
-    /// The place among those of the [slowest](crate::PipelineStats::slowest_stage).
+    /// The place of the stage whose task takes longest for each of its workers, once any has
+    /// finished an item.
     pub slowest: Option<usize>,
+    /// The items that have been sent, dropped ones too.
+    pub sent: u64,
+    /// The items that [`drop_oldest`](crate::PipelineBuilder::drop_oldest) has dropped.
+    pub dropped: u64,
     /// The items whose results are all ready.
     pub finished: u64,
-    /// Those a second.
+    /// Those a second, from the first item until now or the pipeline's end.
     pub rate: f64,
+    /// From an item's sending until its last result is ready.
+    pub latency: Latency,
 }
 
 /// One stage of a [`PipelineStatus`].
@@ -133,10 +140,16 @@ pub struct PipelineStatus {
 pub struct StageStatus {
     /// The path of its task.
     pub task: String,
-    /// Its living workers.
+    /// Its living workers. They take other jobs while they have no item.
     pub workers: Vec<WorkerId>,
-    /// The items that wait or run in it.
+    /// How many of its workers have died.
+    pub deaths: u64,
+    /// The items that wait or run in it now.
     pub queued: usize,
+    /// The items on which its task has returned.
+    pub finished: u64,
+    /// Those a second, over the same time as [`PipelineStatus::rate`].
+    pub rate: f64,
     /// How long its task takes for an item.
     pub latency: Latency,
 }

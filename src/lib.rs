@@ -49,12 +49,13 @@
 extern crate self as ringleader;
 
 // Each module uses only those in the groups before it.
-mod error;
 mod hash;
 mod id;
 mod latency;
 mod linked;
 mod log;
+
+mod error;
 mod topology;
 
 mod artifact;
@@ -131,8 +132,7 @@ pub use hosts::{Bridge, BridgeBuilder, Host, HostInfo, Key};
 pub use id::WorkerId;
 pub use latency::Latency;
 pub use launch::OutputStream;
-
-pub use pipeline::{Outputs, Pipeline, PipelineBuilder, PipelineStats, StageStats};
+pub use pipeline::{Outputs, Pipeline, PipelineBuilder};
 pub use pool::{IntoJob, Map, MapStream, MapUnordered, MapUnorderedStream, Pool};
 pub use remote::Remote;
 pub use ringleader_macros::{data, main, task};

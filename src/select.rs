@@ -79,8 +79,8 @@ impl<'a> Select<'a> {
     }
 
     /// Like [`wait`](Self::wait), for at most `timeout`. `None` means that none is ready.
-    pub fn wait_timeout(&self, timeout: Duration) -> Result<Option<usize>> {
-        self.wait_until(Instant::now().checked_add(timeout))
+    pub fn wait_timeout(&self, timeout: Duration) -> Option<Result<usize>> {
+        self.wait_until(Instant::now().checked_add(timeout)).transpose()
     }
 
     /// [`wait`](Self::wait) for async code.

@@ -30,7 +30,7 @@ pub struct Facts {
 }
 
 /// The CPUs that this process may use, by its affinity and its cgroup.
-pub fn usable_cpus() -> usize {
+fn usable_cpus() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from)
 }
 
@@ -101,7 +101,12 @@ impl Runtime {
     }
 
     /// The same for a host with this architecture and this version of glibc.
-    pub fn check_for(&self, here: &str, has_loader: bool, libc: Option<String>) -> Result<()> {
+    pub(crate) fn check_for(
+        &self,
+        here: &str,
+        has_loader: bool,
+        libc: Option<String>,
+    ) -> Result<()> {
         if let Some(built_for) = self.machine.map(architecture).filter(|it| it != here) {
             return Err(Error::refused(format!(
                 "the program is for {built_for}, and this host is {here}"

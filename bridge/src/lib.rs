@@ -40,7 +40,7 @@ pub mod server;
 pub mod fuzzing;
 
 pub use error::{Error, Kind, Result};
-pub use facts::{Facts, usable_cpus};
+pub use facts::Facts;
 pub use key::Key;
 pub use message::Recipe;
 pub use store::Store;

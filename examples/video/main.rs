@@ -74,12 +74,12 @@ fn run(stages: Vec<Stage<Frame, Frame>>) -> Result<(), Failure> {
         frame?.write_to(&mut output).map_err(cannot_write)?;
     }
 
-    let stats = pipeline.stats();
+    let status = pipeline.status();
     eprintln!(
         "{} frames, {:.0} frames a second, latency p50 {:.2?} and p99 {:.2?}",
-        stats.finished, stats.rate, stats.latency.p50, stats.latency.p99
+        status.finished, status.rate, status.latency.p50, status.latency.p99
     );
-    for stage in stats.stages {
+    for stage in status.stages {
         eprintln!("  {}: p50 {:.2?}, p99 {:.2?}", stage.task, stage.latency.p50, stage.latency.p99);
     }
     feeder.join().map_err(|_| "the reader panicked")?

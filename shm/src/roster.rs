@@ -12,7 +12,7 @@ use crate::sync::{AtomicU64, Atomics};
 use crate::{Error, Result};
 
 /// The seats in the roster of a tree of processes. A process takes one, and a link two.
-pub const SEATS: usize = 1 << 17;
+pub(crate) const SEATS: usize = 1 << 17;
 /// In a seat: nothing more will be delivered under its key.
 const CLOSED: u64 = 1 << 63;
 /// Chains of parents are shorter than this, unless the table is corrupt.

@@ -201,8 +201,8 @@ impl ClusterBuilder {
 
     /// A hard cap on each worker's private memory (`RLIMIT_DATA`, which counts what is mapped and
     /// not what is touched). An allocation past it fails, which normally aborts the worker.
-    pub fn memory_cap(mut self, bytes: u64) -> Self {
-        self.settings.memory_cap = Some(bytes);
+    pub fn memory_limit(mut self, bytes: usize) -> Self {
+        self.settings.memory_limit = Some(bytes as u64);
         self
     }
 
@@ -215,8 +215,8 @@ impl ClusterBuilder {
 
     /// Like [`recycle_after`](Self::recycle_after), when a job leaves the worker with more private
     /// resident memory than this. The check costs a system call for each job.
-    pub fn recycle_above(mut self, bytes: u64) -> Self {
-        self.settings.recycle_above = Some(bytes);
+    pub fn recycle_above(mut self, bytes: usize) -> Self {
+        self.settings.recycle_above = Some(bytes as u64);
         self
     }
 

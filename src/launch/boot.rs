@@ -148,7 +148,7 @@ fn confine(settings: &WorkerSettings) -> Result<()> {
         crate::pin_current_thread(cpu)?;
         let _ = sched_getaffinity(None).and_then(|set| sched_setaffinity(Some(getpid()), &set));
     }
-    if let Some(cap) = settings.memory_cap {
+    if let Some(cap) = settings.memory_limit {
         let cap = Some(cap.min(getrlimit(Resource::Data).maximum.unwrap_or(u64::MAX)));
         setrlimit(Resource::Data, Rlimit { current: cap, maximum: cap })
             .map_err(|cause| cannot("cap its memory", cause))?;

@@ -22,7 +22,7 @@ pub(crate) struct WorkerSettings {
     /// How many of the first jobs go to each executor thread.
     pub init_jobs: usize,
     pub heap_limit: Option<usize>,
-    pub memory_cap: Option<u64>,
+    pub memory_limit: Option<u64>,
     pub recycle_after: Option<u64>,
     pub recycle_above: Option<u64>,
     /// Whether it measures its jobs from the start, and whether it tells the timeline of each.
@@ -43,7 +43,7 @@ impl Default for WorkerSettings {
             cpu: None,
             init_jobs: 0,
             heap_limit: None,
-            memory_cap: None,
+            memory_limit: None,
             recycle_after: None,
             recycle_above: None,
             is_measured: false,
@@ -83,7 +83,7 @@ impl WorkerSettings {
             .with("log_level", self.log_level)
             .with_some("cpu", self.cpu)
             .with_some("heap_limit", self.heap_limit)
-            .with_some("memory_cap", self.memory_cap)
+            .with_some("memory_limit", self.memory_limit)
             .with_some("recycle_after", self.recycle_after)
             .with_some("recycle_above", self.recycle_above)
     }
@@ -109,7 +109,7 @@ impl WorkerSettings {
             cpu: greeting.get("cpu"),
             init_jobs: greeting.require("init_jobs")?,
             heap_limit: greeting.get("heap_limit"),
-            memory_cap: greeting.get("memory_cap"),
+            memory_limit: greeting.get("memory_limit"),
             recycle_after: greeting.get("recycle_after"),
             recycle_above: greeting.get("recycle_above"),
             is_measured: greeting.require("measured")?,

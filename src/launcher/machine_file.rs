@@ -36,7 +36,7 @@ pub struct Machine {
 
 impl Machine {
     /// Its number of workers, or `None` for one a CPU.
-    pub fn count(&self) -> Option<usize> {
+    pub fn workers(&self) -> Option<usize> {
         self.count
     }
 

@@ -94,7 +94,7 @@ impl Ssh {
                 hosts.len() - 1
             });
             let Count { fixed, per_cpu } = &mut hosts[at].workers;
-            match machine.count() {
+            match machine.workers() {
                 Some(count) => *fixed += count,
                 None => *per_cpu += 1,
             }

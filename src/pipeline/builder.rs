@@ -100,7 +100,7 @@ impl<I: 'static, O: 'static> PipelineBuilder<I, O> {
 
     /// For a live source: sending never waits. Up to `waiting` items (and at least one) are kept
     /// while the pipeline is full, and the oldest of them is dropped to make room for a new one.
-    /// [`PipelineStats::dropped`](crate::PipelineStats::dropped) counts those.
+    /// [`PipelineStatus::dropped`](crate::status::PipelineStatus::dropped) counts those.
     pub fn drop_oldest(mut self, waiting: usize) -> Self {
         self.live_queue = Some(waiting.max(1));
         self

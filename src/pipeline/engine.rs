@@ -11,13 +11,12 @@ use ringleader_shm::lock;
 
 use super::flow::Flow;
 use super::layout::Layout;
-use super::stats::{PipelineStats, StageStats};
-use crate::figures::{PipelineStatus, StageStatus};
+use crate::figures::PipelineStatus;
 use crate::node::{Condition, Follower, Message, Node, Outcome, Reminder};
 use crate::protocol::{ObjectId, verb};
 use crate::stage::Mailbox;
 use crate::supervision::{Lodger, Supervisor};
-use crate::{Error, ErrorKind, Result, Worker};
+use crate::{Error, ErrorKind, Result};
 
 /// How often an accepted item that has not entered the first stage is tried, in case no thread is
 /// waiting on the pipeline.
@@ -254,8 +253,8 @@ impl Engine {
         self.conclude(&mut lock(&self.state), Err(closed()));
     }
 
-    pub fn stats(&self) -> PipelineStats {
-        self.settle().flow.stats()
+    pub fn status(&self) -> PipelineStatus {
+        self.settle().flow.status()
     }
 }
 
@@ -273,22 +272,7 @@ impl Follower for Engine {
 
 impl Lodger for Engine {
     fn status(&self) -> Option<PipelineStatus> {
-        let stats = Some(self.settle()).filter(|it| it.flow.ended.is_none())?.flow.stats();
-        let stage = |it: &StageStats| StageStatus {
-            task: it.task.into(),
-            workers: it.workers.iter().map(Worker::id).collect(),
-            queued: it.queued,
-            latency: it.latency,
-        };
-        let slowest = stats
-            .slowest_stage()
-            .and_then(|it| stats.stages.iter().position(|other| std::ptr::eq(it, other)));
-        Some(PipelineStatus {
-            stages: stats.stages.iter().map(stage).collect(),
-            slowest,
-            finished: stats.finished,
-            rate: stats.rate,
-        })
+        Some(self.settle()).filter(|it| it.flow.ended.is_none()).map(|it| it.flow.status())
     }
 
     fn wind_down(&self) -> bool {

@@ -11,11 +11,11 @@ use ringleader_shm::frame::Payload;
 use super::crew::Crew;
 use super::journal::Journal;
 use super::layout::Layout;
-use super::stats::{PipelineStats, StageStats};
+use crate::figures::{PipelineStatus, StageStatus};
 use crate::node::{Message, Node, Outcome, Peer, Peers};
 use crate::protocol::{ObjectId, verb};
 use crate::stage::{Letter, Mailbox, Outflow, Parcel};
-use crate::{Error, Result, Worker, WorkerId};
+use crate::{Error, Result, WorkerId};
 
 pub(super) struct Flow {
     node: Arc<Node>,
@@ -238,7 +238,7 @@ impl Flow {
         self.unsent.clear();
     }
 
-    pub fn stats(&self) -> PipelineStats {
+    pub fn status(&self) -> PipelineStatus {
         let time = self.began.map(|began| self.ended.unwrap_or_else(Instant::now) - began);
         let rate = |count: u64| {
             time.filter(|it| !it.is_zero()).map_or(0.0, |it| count as f64 / it.as_secs_f64())
@@ -251,19 +251,26 @@ impl Flow {
         let stages = self.journal.progress.iter().enumerate().map(|(stage, progress)| {
             let hands =
                 self.crew.0.values().filter(|hand| hand.stage == stage && hand.peer.is_alive());
-            StageStats {
-                task: self.layout.stages[stage].task.name(),
-                workers: hands.map(|hand| Worker(hand.peer.clone())).collect(),
+            StageStatus {
+                task: self.layout.stages[stage].task.name().into(),
+                workers: hands.map(|hand| hand.peer.id).collect(),
                 deaths: progress.deaths,
-                items: progress.timings.count(),
+                finished: progress.timings.count(),
                 rate: rate(progress.timings.count()),
                 queued: queued[stage],
                 latency: progress.timings.latency(),
             }
         });
         let timings = &self.journal.sink.timings;
-        PipelineStats {
-            stages: stages.collect(),
+        let stages: Vec<_> = stages.collect();
+        // A fan-out gives the later stages more items.
+        let busy = |it: &StageStatus| {
+            it.latency.p50.as_nanos() * u128::from(it.finished) / it.workers.len().max(1) as u128
+        };
+        let started = (0..stages.len()).filter(|&at| stages[at].finished > 0);
+        PipelineStatus {
+            slowest: started.max_by_key(|&at| busy(&stages[at])),
+            stages,
             sent: self.sent,
             dropped: self.dropped,
             finished: timings.count(),

@@ -8,16 +8,15 @@ mod journal;
 mod layout;
 mod outputs;
 mod sink;
-mod stats;
 
 use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use crate::figures::PipelineStatus;
 pub use builder::PipelineBuilder;
 pub use outputs::Outputs;
 use ringleader_shm::frame::Payload;
-pub use stats::{PipelineStats, StageStats};
 
 use self::engine::{Attempt, Engine};
 use crate::channel::write_item;
@@ -130,8 +129,8 @@ impl<I, O> Pipeline<I, O> {
     }
 
     /// What it and its stages have done so far.
-    pub fn stats(&self) -> PipelineStats {
-        self.engine.stats()
+    pub fn status(&self) -> PipelineStatus {
+        Engine::status(&self.engine)
     }
 
     fn send_if(

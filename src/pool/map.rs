@@ -3,6 +3,8 @@
 use std::fmt;
 use std::iter::{Fuse, FusedIterator};
 
+use futures_core::Stream;
+
 use super::feed::{Feed, IntoJob};
 use super::stream::{FromIter, MapStream, MapUnorderedStream};
 use crate::{Pool, Result};
@@ -111,7 +113,7 @@ macro_rules! define_map {
             }
 
             /// The same results for async code. It does not advance a progress bar.
-            pub fn into_stream(self) -> $stream<FromIter<Fuse<I>>, T> {
+            pub fn into_stream(self) -> impl Stream<Item = $item> + Unpin + use<'a, I, T> {
                 $stream::new(FromIter(self.0.jobs), self.0.feed)
             }
         }

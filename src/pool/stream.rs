@@ -29,8 +29,7 @@ impl Pool {
 }
 
 /// An iterator as a stream that is always ready.
-#[derive(Debug)]
-pub struct FromIter<I>(pub(super) I);
+pub(super) struct FromIter<I>(pub(super) I);
 
 impl<I> Unpin for FromIter<I> {}
 

@@ -86,7 +86,7 @@ impl<I, O> Stage<I, O> {
     }
 
     /// Pins each of its workers to one of `cpus`, in turn.
-    pub fn pin(mut self, cpus: impl IntoIterator<Item = usize>) -> Self {
+    pub fn pin_workers(mut self, cpus: impl IntoIterator<Item = usize>) -> Self {
         self.settings.cpus = cpus.into_iter().collect();
         self
     }

@@ -32,7 +32,7 @@ fn every_form_of_an_entry_is_understood() {
     );
     let it = &file.machines()[1];
     assert_eq!(
-        (it.count(), it.user(), it.host(), it.port()),
+        (it.workers(), it.user(), it.host(), it.port()),
         (Some(4), Some("me"), "node2", Some(2222))
     );
     assert_eq!(it.bind_address(), Some(("10.0.0.2", Some(9000))));
@@ -125,7 +125,7 @@ proptest! {
         prop_assert_eq!(&file, &file.to_string().parse().unwrap());
         prop_assert_eq!(typed[0].parse::<MachineFile>().unwrap().to_string(), printed[0].clone() + "\n");
 
-        let total = |file: &MachineFile| file.machines().iter().map(|it| it.count().unwrap_or(1000)).sum::<usize>();
+        let total = |file: &MachineFile| file.machines().iter().map(|it| it.workers().unwrap_or(1000)).sum::<usize>();
         prop_assert_eq!(total(&format!("{text}\n{text}").parse().unwrap()), 2 * total(&file));
     }
 

@@ -282,7 +282,7 @@ fn a_select_waits_for_several_and_passes_over_none() {
         let (words_in, words) = cluster.leader().channel::<String>(1).unwrap();
         let (numbers_in, numbers) = owner.channel::<u64>(1).unwrap();
         let both = Select::new().with(&words).with(&numbers);
-        assert_eq!(both.wait_timeout(BRIEF).unwrap(), None);
+        assert!(both.wait_timeout(BRIEF).is_none());
         let producing = cluster.workers()[0].spawn(produce::job(0..200, numbers_in));
         for n in 0..100 {
             assert_eq!((both.wait().unwrap(), numbers.try_recv().unwrap()), (1, Some(2 * n)));

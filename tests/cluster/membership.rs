@@ -95,8 +95,8 @@ fn a_worker_that_has_grown_is_recycled() {
 }
 
 #[test]
-fn a_memory_cap_stops_private_memory_and_not_shared() {
-    let cluster = builder(1).memory_cap(64 << 20).start().unwrap();
+fn a_memory_limit_stops_private_memory_and_not_shared() {
+    let cluster = builder(1).memory_limit(64 << 20).start().unwrap();
     let pool = cluster.pool();
     assert_eq!(pool.call(new_buffer::job(100 * MIB, 0)).unwrap().len(), 100 * MIB);
     fails(pool.call(leak::job(100 * MIB)), ErrorKind::WorkerDied, &["memory allocation"]);

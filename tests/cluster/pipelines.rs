@@ -98,13 +98,14 @@ fn items_are_changed_in_place_and_come_out_in_order() {
     let is_local = cluster.workers()[0].is_local();
     assert!(results.iter().map(|it| (it.0, it.1)).eq((0..2000).map(|n| (n, 3))));
     assert!(!is_local || results.iter().map(|it| it.2).eq(addresses));
-    let stats = pipeline.stats();
-    assert_eq!((stats.sent, stats.finished, stats.dropped), (2000, 2000, 0));
-    assert!(stats.stages.iter().all(|it| it.items == 2000 && it.queued == 0 && it.rate > 0.0));
+    let status = pipeline.status();
+    assert_eq!((status.sent, status.finished, status.dropped), (2000, 2000, 0));
+    assert!(status.stages.iter().all(|it| it.finished == 2000 && it.queued == 0 && it.rate > 0.0));
     assert!(
-        stats.latency.p99 >= stats.latency.p50 && stats.latency.p50 > stats.stages[1].latency.p50
+        status.latency.p99 >= status.latency.p50
+            && status.latency.p50 > status.stages[1].latency.p50
     );
-    until(|| pipeline.stats().stages.iter().all(|stage| stage.workers.is_empty()));
+    until(|| pipeline.status().stages.iter().all(|stage| stage.workers.is_empty()));
     assert_eq!(cluster.workers().len(), 1);
 }
 
@@ -205,14 +206,14 @@ fn a_kill_of_each_stage_in_turn_costs_at_most_one_item() {
             Err(error) => lost += u64::from(signal_of(&error).unwrap() == libc::SIGKILL),
         }
         if n % 100 == 50 {
-            until(|| !pipeline.stats().stages[kills % 3].workers.is_empty());
-            kill(&pipeline.stats().stages[kills % 3].workers[0]);
+            until(|| !pipeline.status().stages[kills % 3].workers.is_empty());
+            kill(&cluster.worker(pipeline.status().stages[kills % 3].workers[0]).unwrap());
             kills += 1;
         }
     }
-    let stats = pipeline.stats();
-    assert_eq!((stats.finished, kills), (3000, 30));
-    assert!(lost <= 30 && stats.stages.iter().all(|stage| stage.deaths == 10));
+    let status = pipeline.status();
+    assert_eq!((status.finished, kills), (3000, 30));
+    assert!(lost <= 30 && status.stages.iter().all(|stage| stage.deaths == 10));
 }
 
 #[task]
@@ -246,8 +247,8 @@ fn a_death_halfway_through_a_fan_out_gives_one_error_for_the_rest() {
         pipeline.send(gate.path()).unwrap();
         pipeline.close();
         let held = gate.arrival();
-        until(|| pipeline.stats().stages[1].queued == 3);
-        end(&pipeline.stats().stages[0].workers[0]);
+        until(|| pipeline.status().stages[1].queued == 3);
+        end(&cluster.worker(pipeline.status().stages[0].workers[0]).unwrap());
         drop(held);
         assert_eq!(
             pipeline.iter().map(|it| it.is_ok()).collect::<Vec<_>>(),
@@ -298,7 +299,7 @@ fn a_slow_stage_holds_back_the_source_and_a_live_source_drops_the_oldest() {
     assert_eq!((full.kind(), full.into_item()), (ErrorKind::Full, Some(Some("back".into()))));
     assert_eq!(pipeline.send_timeout(None, BRIEF).unwrap_err().kind(), ErrorKind::TimedOut);
     assert_eq!(
-        (pipeline.stats().stages[0].queued, pipeline.recv_timeout(BRIEF).unwrap()),
+        (pipeline.status().stages[0].queued, pipeline.recv_timeout(BRIEF).unwrap()),
         (3, None)
     );
     drop(held);
@@ -313,7 +314,7 @@ fn a_slow_stage_holds_back_the_source_and_a_live_source_drops_the_oldest() {
     (0..100).for_each(|n| live.try_send(n).unwrap());
     live.close();
     assert_eq!(all(live.iter()), [0, 2, 194, 196, 198]);
-    assert_eq!((live.stats().sent, live.stats().dropped), (100, 95));
+    assert_eq!((live.status().sent, live.status().dropped), (100, 95));
 }
 
 #[test]
@@ -350,7 +351,7 @@ fn count_in_order(n: u64, #[state] seen: &mut Seen) -> (usize, u32) {
 fn a_single_worker_has_its_state_its_cpu_and_its_items_in_order() {
     let (cluster, log) = (builder(0).threads_per_worker(3).start().unwrap(), Log::new());
     let cpu = rustix::thread::sched_getcpu();
-    let counting = count_in_order::stage().init(remember::job(log.path())).pin([cpu]);
+    let counting = count_in_order::stage().init(remember::job(log.path())).pin_workers([cpu]);
     let pipeline =
         cluster.pipeline().then(double::stage().workers(3)).then(counting).start().unwrap();
     std::thread::scope(|scope| {
@@ -359,7 +360,7 @@ fn a_single_worker_has_its_state_its_cpu_and_its_items_in_order() {
             pipeline.iter().take(1000).map(Result::unwrap).eq((1..=1000).map(|count| (count, 1)))
         );
     });
-    let worker = || pipeline.stats().stages[1].workers[0].clone();
+    let worker = || cluster.worker(pipeline.status().stages[1].workers[0]).unwrap();
     assert_eq!(worker().call(add::job(1, 2)).unwrap(), 3);
     kill(&worker());
     pipeline.send(1000).unwrap();
@@ -387,7 +388,7 @@ fn without_replacement_a_death_ends_the_pipeline() {
 fn a_shutdown_finishes_the_items_and_a_drop_ends_the_workers() {
     let cluster = builder(0).shutdown_grace(NEVER).start().unwrap();
     let stuck = cluster.pipeline().then(dawdle::stage()).start().unwrap();
-    let worker = stuck.stats().stages[0].workers[0].clone();
+    let worker = cluster.worker(stuck.status().stages[0].workers[0]).unwrap();
     drop(stuck);
     until(|| !worker.is_alive());
     let pipeline = cluster.pipeline().then(double::stage()).then(double::stage()).start().unwrap();

@@ -17,7 +17,7 @@ use crate::roster::{Key, Roster};
 use crate::sync::{AtomicU64, Atomics, fence};
 
 /// The most cards that a ledger can have.
-pub const MAX_CARDS: usize = 1 << 20;
+pub(crate) const MAX_CARDS: usize = 1 << 20;
 /// Spill cells for each card of the ledger.
 const SPILL_PER_CARD: usize = 8;
 
@@ -96,7 +96,7 @@ impl Ledger {
     }
 
     /// The maker notes a new block on a card that nobody holds.
-    pub fn issue(&self, card: Card, start: u32, len: u32) {
+    pub(crate) fn issue(&self, card: Card, start: u32, len: u32) {
         let at = Self::start_of(card);
         self.take_traces(card, drop);
         self.words[at + VERSION].store(0, Relaxed);
@@ -108,19 +108,19 @@ impl Ledger {
     }
 
     /// The maker notes that it has let go of the block.
-    pub fn disown(&self, card: Card) {
+    pub(crate) fn disown(&self, card: Card) {
         self.words[Self::start_of(card) + ISSUE].store(self.issue_of(card).0 << 1, Relaxed);
     }
 
     /// Which of the blocks on `card` the present one is, and whether its maker still holds it.
-    pub fn issue_of(&self, card: Card) -> (u64, bool) {
+    pub(crate) fn issue_of(&self, card: Card) -> (u64, bool) {
         let word = self.words[Self::start_of(card) + ISSUE].load(Relaxed);
         (word >> 1, word & 1 != 0)
     }
 
     /// Whether its holders are named by the keys of `roster`.
     #[inline]
-    pub fn follows(&self, roster: &Roster) -> bool {
+    pub(crate) fn follows(&self, roster: &Roster) -> bool {
         self.roster.is(roster)
     }
 
@@ -131,7 +131,7 @@ impl Ledger {
     }
 
     /// The cards that have living holders.
-    pub fn held_cards(&self) -> impl Iterator<Item = Card> {
+    pub(crate) fn held_cards(&self) -> impl Iterator<Item = Card> {
         let issued = self.words[CARDS_ISSUED].load(Relaxed).min(self.cards as u64);
         (0..issued as u32).map(Card).filter(|&card| self.is_held(card))
     }
