@@ -40,13 +40,21 @@ fn measurer(node: &Node<ipc::Service>, name: &str) -> PortFactory<ipc::Service, 
 
 /// Adds two numbers, with `window` requests in flight.
 pub fn add(window: usize) -> Sample {
+    with_adder(window, |_, call| measure::latency(call))
+}
+
+pub fn arrivals(rate: u32) -> Sample {
+    with_adder(1, |server, call| measure::arrivals(rate, server, call))
+}
+
+fn with_adder(window: usize, sample: impl FnOnce(u32, &mut dyn FnMut()) -> Sample) -> Sample {
     let (node, name) = (new_node(), new_name());
     // The server may not have dropped a request yet when its response has been read.
     let capacity = window + 1;
     let client = adder(&node, &name, capacity).client_builder().create().unwrap();
     let mut server = Helper::start(&["iceoryx", &name, &capacity.to_string()]);
     let mut pending: VecDeque<_> = (1..window).map(|_| client.send_copy([1, 2]).unwrap()).collect();
-    let sample = measure::latency(|| {
+    let sample = sample(server.pid(), &mut || {
         pending.push_back(client.send_copy([1, 2]).unwrap());
         let oldest = pending.pop_front().unwrap();
         let response = std::iter::repeat_with(|| oldest.receive().unwrap()).flatten().next();

@@ -15,6 +15,7 @@ mod ours;
 mod processes;
 mod rows;
 mod rpc;
+mod scripted;
 mod streams;
 mod table;
 

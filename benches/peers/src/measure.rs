@@ -1,11 +1,14 @@
 //! Takes one sample of one contender.
 
+use std::num::NonZeroU64;
 use std::time::{Duration, Instant};
 
 use hdrhistogram::Histogram;
+use rustix::thread::set_current_timer_slack;
 
 const WARM_UP: Duration = Duration::from_millis(40);
-pub const SAMPLE: Duration = Duration::from_millis(200);
+const SHORTEST_SLEEP: Duration = Duration::from_micros(500);
+const SAMPLE: Duration = Duration::from_millis(200);
 
 /// Times are in nanoseconds. What a kind of sample does not measure is `NAN`.
 #[derive(Clone, Copy)]
@@ -18,7 +21,7 @@ pub struct Sample {
     pub cpu: f64,
 }
 
-const NOTHING: Sample = Sample { p50: f64::NAN, p99: f64::NAN, rate: f64::NAN, cpu: f64::NAN };
+pub const NOTHING: Sample = Sample { p50: f64::NAN, p99: f64::NAN, rate: f64::NAN, cpu: f64::NAN };
 
 struct Times(Histogram<u64>);
 
@@ -69,29 +72,53 @@ pub fn throughput(count: u64, batch: impl FnMut()) -> Sample {
     Sample { rate: latency(batch).rate * count as f64, ..NOTHING }
 }
 
-/// One operation every 5 ms, with the CPU that this process and `other` use for it.
-pub fn paced(other: u32, mut operation: impl FnMut()) -> Sample {
+/// Operations that are due `rate` times a second, each timed from when it was due, with the CPU that
+/// this process and `other` use. It sleeps until then if the gap allows, and otherwise spins.
+pub fn arrivals(rate: u32, other: u32, mut operation: impl FnMut()) -> Sample {
+    let gap = Duration::from_secs(1) / rate;
     let used = || cpu_time(std::process::id()) + cpu_time(other);
-    let mut run = |count| {
-        let mut times = Times::new();
-        let (start, used_before) = (Instant::now(), used());
-        for _ in 0..count {
-            std::thread::sleep(Duration::from_millis(5));
-            let began = Instant::now();
+    set_current_timer_slack(NonZeroU64::new(1)).unwrap();
+    let mut run = |length: Duration| {
+        let (mut times, used_before, start) = (Times::new(), used(), Instant::now());
+        let (mut due, mut now) = (start, start);
+        while now - start < length {
+            due += gap;
+            if gap >= SHORTEST_SLEEP {
+                std::thread::sleep(due.saturating_duration_since(now));
+            }
+            while now < due {
+                now = Instant::now();
+            }
             operation();
-            times.record(began.elapsed());
+            now = Instant::now();
+            times.record(now - due);
         }
-        Sample { cpu: (used() - used_before) / start.elapsed().as_nanos() as f64, ..times.sample() }
+        let seconds = (now - start).as_secs_f64();
+        let (rate, cpu) = (times.0.len() as f64 / seconds, (used() - used_before) / 1e9 / seconds);
+        Sample { rate, cpu, ..times.sample() }
     };
-    run(10);
-    run(100)
+    run(WARM_UP);
+    let sample = run(SAMPLE.max(gap * 100));
+    set_current_timer_slack(None).unwrap();
+    sample
 }
 
 /// Nanoseconds that the living threads of a process have run.
 fn cpu_time(pid: u32) -> f64 {
+    scheduled(pid, 0)
+}
+
+/// How often they have been given a CPU, apart from this program's main thread.
+pub fn turns(pid: u32) -> f64 {
+    scheduled(pid, 2)
+}
+
+fn scheduled(pid: u32, field: usize) -> f64 {
     let threads = std::fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten();
+    let threads =
+        threads.filter(|it| field == 0 || it.file_name() != *std::process::id().to_string());
     let stats = threads.filter_map(|it| std::fs::read_to_string(it.path().join("schedstat")).ok());
-    stats.map(|text| text.split(' ').next().unwrap().parse::<f64>().unwrap()).sum()
+    stats.map(|text| text.split_whitespace().nth(field).unwrap().parse::<f64>().unwrap()).sum()
 }
 
 /// Reads one byte of each cache line.

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::hint::black_box;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use ringleader::{Buffer, BufferMut, Cluster, ErrorKind, Worker, task};
 use rustix::process::{Pid, Signal, kill_process};
@@ -89,9 +89,9 @@ pub fn two_together() -> Sample {
     })
 }
 
-pub fn paced() -> Sample {
+pub fn arrivals(rate: u32) -> Sample {
     let (_cluster, worker) = start(1);
-    measure::paced(worker.pid(), || call_add(&worker))
+    measure::arrivals(rate, worker.pid(), || call_add(&worker))
 }
 
 pub fn first_result() -> Sample {
@@ -135,6 +135,17 @@ pub fn idle_memory() -> u64 {
     let (_cluster, worker) = start(1);
     call_add(&worker);
     status_bytes(worker.pid(), "RssAnon:")
+}
+
+/// How often the threads of a cluster wake in `time`, once it has come to rest after a call.
+pub fn idle_wakeups(time: Duration) -> f64 {
+    let (_cluster, worker) = start(1);
+    call_add(&worker);
+    let [before, after] = [time / 4, time].map(|pause| {
+        std::thread::sleep(pause);
+        measure::turns(std::process::id()) + measure::turns(worker.pid())
+    });
+    after - before
 }
 
 /// This process's peak memory after a million jobs of one `map`, and after all of them.

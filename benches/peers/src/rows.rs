@@ -5,6 +5,7 @@ use crate::bridged::{self, Traffic};
 use crate::measure::{self, Sample};
 use crate::processes::{self, beside_busy_loops, on_one_core};
 use crate::rpc::Load;
+use crate::scripted::{JULIA, PYTHON};
 use crate::table::Figure::{self, Cpu, P50, P99, Rate};
 use crate::table::Row;
 use crate::{iceoryx, ipc, ours, rpc, streams};
@@ -30,9 +31,16 @@ fn bare_together() -> Sample {
     })
 }
 
-fn bare_paced() -> Sample {
-    let mut client = Client::new(Wait::Futex, 0);
-    measure::paced(client.server.pid(), || client.call())
+fn bare_arrivals(wait: Wait, rate: u32) -> Sample {
+    let mut client = Client::new(wait, 0);
+    measure::arrivals(rate, client.server.pid(), || client.call())
+}
+
+fn arrivals(name: &str, rate: u32) -> Row {
+    Row::new(format!("{name} calls a second"), move || ours::arrivals(rate))
+        .against("floor: spinning on one line", move || bare_arrivals(Wait::Spin, rate), &[])
+        .against("plain futex", move || bare_arrivals(Wait::Futex, rate), &[])
+        .against("iceoryx2", move || iceoryx::arrivals(rate), &[])
 }
 
 fn call(name: &str, idle_workers: usize) -> Row {
@@ -61,6 +69,7 @@ fn map(micros: u64, least: f64) -> Row {
     Row::new(format!("map of {micros} µs jobs"), move || ours::map(micros))
         .against("rayon", move || processes::rayon_map(micros), &[(Rate, least)])
         .against("procspawn pool", move || processes::procspawn_map(micros), &[])
+        .beside(&[JULIA, PYTHON], &format!("map {micros}"))
 }
 
 fn asynchronous(name: &str, load: Load, goal: (Figure, f64)) -> Row {
@@ -74,7 +83,9 @@ fn bridged_buffers(name: &str, traffic: Traffic, least: f64) -> Row {
 
 pub fn all() -> Vec<Row> {
     vec![
-        call("one call", 0).against("ipc-channel", || ipc::bytes(16), &[]),
+        call("one call", 0)
+            .against("ipc-channel", || ipc::bytes(16), &[])
+            .beside(&[JULIA, PYTHON], "call"),
         call("call with 64 idle workers", 64),
         Row::new("call through a pool", ours::pool_call).against(
             "floor: spinning on one line",
@@ -108,28 +119,25 @@ pub fn all() -> Vec<Row> {
                 &[(Rate, 1.0 / 3.0)],
             )
             .against("plain futex", || beside_busy_loops(|| bare(Wait::Futex)), &[]),
-        Row::new("a call every 5 ms", ours::paced).against(
+        Row::new("a call every 5 ms", || ours::arrivals(200)).against(
             "plain futex",
-            bare_paced,
+            || bare_arrivals(Wait::Futex, 200),
             &[(Cpu, 1.5)],
         ),
-        Row::new("start to first result", ours::first_result).against(
-            "procspawn",
-            processes::procspawn_start,
-            &[(P50, 1.5)],
-        ),
-        Row::new("SIGKILL to error", ours::kill).against(
-            "waitpid",
-            processes::waitpid,
-            &[(P50, 2.0)],
-        ),
+        arrivals("1,000", 1_000),
+        arrivals("100,000", 100_000),
+        arrivals("1,000,000", 1_000_000),
+        Row::new("start to first result", ours::first_result)
+            .against("procspawn", processes::procspawn_start, &[(P50, 1.5)])
+            .beside(&[JULIA, PYTHON], "start"),
+        Row::new("SIGKILL to error", ours::kill)
+            .against("waitpid", processes::waitpid, &[(P50, 2.0)])
+            .beside(&[JULIA, PYTHON], "kill"),
         map(10, 0.9),
         map(1, 0.7),
-        Row::new("channel that its consumer owns", || streams::channel(true)).against(
-            "crossbeam, between threads",
-            streams::crossbeam,
-            &[(Rate, 1.0)],
-        ),
+        Row::new("channel that its consumer owns", || streams::channel(true))
+            .against("crossbeam, between threads", streams::crossbeam, &[(Rate, 1.0)])
+            .beside(&[JULIA], "channel"),
         Row::new("channel that its producer owns", || streams::channel(false)),
         Row::new("pipeline of 3 stages, 1 MiB in flight", streams::pipeline)
             .against("bare chain: spin, then yield", || chain(Wait::SpinThenYield), &[(P50, 1.5)])

@@ -3,10 +3,14 @@
 //! A virtual machine can change speed every few seconds, so a ratio is taken within each round, and
 //! the median over the rounds is printed.
 
+use std::time::Duration;
+
 use crate::measure::Sample;
 use crate::ours;
+use crate::scripted::Executor;
 
 const ROUNDS: usize = 11;
+const IDLE: Duration = Duration::from_secs(2);
 const LONG_MAP: u64 = 100_000_000;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -36,9 +40,10 @@ impl Figure {
         };
         match self {
             _ if value.is_nan() => String::new(),
+            Self::P50 | Self::P99 if value >= 1e9 => format!("{:.2} s", value / 1e9),
             Self::P50 | Self::P99 => scaled(["ns", "µs", "ms"]),
             Self::Rate => scaled(["/s", "k/s", "M/s"]),
-            Self::Cpu => format!("{:.2} %", value * 100.0),
+            Self::Cpu => format!("{:.1} %", value * 100.0),
         }
     }
 }
@@ -78,7 +83,13 @@ impl Row {
         self
     }
 
-    fn print(&self) -> Vec<Latency> {
+    /// Adds those of `executors` that are installed.
+    pub fn beside(self, executors: &[Executor], request: &str) -> Self {
+        let installed = executors.iter().filter(|it| it.is_installed());
+        installed.fold(self, |row, it| row.against(it.name, it.sampler(request.into()), &[]))
+    }
+
+    fn print(self) -> Vec<Latency> {
         let round = |_| self.contenders.iter().map(|it| (it.sample)()).collect();
         let rounds: Vec<Vec<Sample>> = (0..ROUNDS).map(round).collect();
         let typical =
@@ -93,10 +104,7 @@ impl Row {
                     ('≤', ratio <= bound)
                 };
                 let name = format!("{figure:?}").to_lowercase();
-                format!(
-                    "{name} × {ratio:.2} ({sign} {bound:.2}: {})",
-                    if is_met { "met" } else { "missed" }
-                )
+                format!("{name} × {ratio:.2} ({sign} {bound:.2}: {})", verdict(is_met))
             });
             let work = if at == 0 { self.name.as_str() } else { "" };
             let verdicts = verdicts.collect::<Vec<_>>().join(", ");
@@ -113,6 +121,10 @@ impl Row {
     }
 }
 
+fn verdict(is_met: bool) -> &'static str {
+    if is_met { "met" } else { "missed" }
+}
+
 fn median(values: impl Iterator<Item = f64>) -> f64 {
     let mut values: Vec<_> = values.collect();
     values.sort_by(f64::total_cmp);
@@ -125,13 +137,20 @@ pub fn print(rows: Vec<Row>, filters: &[&str]) -> Option<Vec<Latency>> {
     println!("| Work | Contender | p50 | p99 | Rate | CPU | Ringleader over it (goal) |");
     println!("|---|---|--:|--:|--:|--:|---|");
     let latencies: Vec<_> =
-        rows.iter().filter(|row| is_wanted(&row.name)).map(Row::print).collect();
-    if is_wanted("memory") {
-        let megabytes = |bytes: u64| bytes as f64 / 1e6;
+        rows.into_iter().filter(|row| is_wanted(&row.name)).map(Row::print).collect();
+    let megabytes = |bytes: u64| bytes as f64 / 1e6;
+    if is_wanted("idle cluster") {
+        let (memory, wakeups) = (megabytes(ours::idle_memory()), ours::idle_wakeups(IDLE));
         println!(
-            "\nAn idle worker has {:.2} MB of private memory.",
-            megabytes(ours::idle_memory())
+            "\nAn idle worker has {memory:.2} MB of private memory (≤ 5: {}).",
+            verdict(memory <= 5.0)
         );
+        println!(
+            "An idle cluster wakes {wakeups} times in {IDLE:?} (0: {}).",
+            verdict(wakeups == 0.0)
+        );
+    }
+    if is_wanted("memory of a long map") {
         let [early, late] = ours::map_memory(LONG_MAP).map(megabytes);
         println!(
             "In a map of {LONG_MAP} jobs the leader peaks at {early:.1} MB by the millionth, and at {late:.1} MB by the last."
