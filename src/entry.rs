@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread::JoinHandle;
 
-use ringleader_shm::sys::Socket;
+use ringleader_shm::sys::{Socket, leave_terminal};
 
 use crate::Result;
 use crate::executor::STACK_BYTES;
@@ -30,7 +30,7 @@ pub fn serve_if_test_worker() {
 
 /// Returns only if this process has none.
 fn play_part() {
-    match Socket::inherited().map(serve) {
+    match Socket::inherited().inspect(|_| leave_terminal()).map(serve) {
         Some(Ok(())) => std::process::exit(0),
         Some(Err(error)) => boot::give_up(&error),
         #[cfg(feature = "bridge")]

@@ -2,8 +2,8 @@
 //!
 //! This crate is released in step with `ringleader` and has no stable API of its own.
 //! Each module uses only those before it:
-//! `error`, [`crash`] → [`sys`] → `modelled` → `sync` → `quick_lock`, `changes` → [`ring`] → [`doorbell`] →
-//! `alarm`, `watchers`, [`wait`] → [`roster`] → [`heap`] → [`frame`] → [`link`].
+//! `error`, [`crash`] → [`sys`] → `modelled` → `sync` → `quick_lock`, `changes`, `seldom` → [`ring`] → [`doorbell`] →
+//! `alarm`, `watchers`, `cadence`, `contention` → [`wait`] → [`roster`] → [`heap`] → [`frame`] → [`link`].
 //!
 //! Every acquire or release ordering carries a label in square brackets, which its partner shares.
 
@@ -17,11 +17,17 @@ compile_error!("ringleader runs only on Linux, on x86-64 or aarch64");
 #[cfg(target_os = "linux")]
 mod alarm;
 #[cfg(target_os = "linux")]
+mod cadence;
+#[cfg(target_os = "linux")]
 mod changes;
+#[cfg(target_os = "linux")]
+mod contention;
 #[cfg(target_os = "linux")]
 mod error;
 #[cfg(target_os = "linux")]
 mod quick_lock;
+#[cfg(target_os = "linux")]
+mod seldom;
 #[cfg(target_os = "linux")]
 mod sync;
 #[cfg(target_os = "linux")]
@@ -54,6 +60,7 @@ pub use {
     changes::Changes,
     error::{Error, Result, explain},
     quick_lock::{QuickGuard, QuickLock},
+    seldom::Seldom,
     sync::{Atomics, lock},
     watchers::Watchers,
 };

@@ -11,25 +11,25 @@
 //!   while when yields give away whole time slices to unrelated work.
 //! - While yields find other threads that want this CPU, poll between them only when the wait
 //!   is likely to end soon.
-//! - On a busy machine the kernel keeps two peers that wake each other on one CPU, where each call
-//!   costs two context switches. A worker that finds itself there for long moves to another.
+//! - The kernel may keep two peers on one CPU, where each call costs two context switches. A worker
+//!   or a hub that finds itself there for long moves to another.
 
 use std::cell::Cell;
 use std::time::{Duration, Instant};
 
 use rustix::thread::{sched_getaffinity, sched_getcpu, sched_setaffinity};
 
+use crate::contention;
+
 /// How long a thread stays awake for one wait.
 const AWAKE: Duration = Duration::from_micros(50);
+/// The same for an answer that passes through bridges.
+const AWAKE_FOR_DISTANT: Duration = Duration::from_micros(150);
 /// How long it stays awake for one in every `TRIAL_EVERY` long waits.
 const TRIAL: Duration = Duration::from_micros(300);
 const TRIAL_EVERY: u32 = 64;
 /// A yield that takes this long went to something other than a peer's short job.
 const COSTLY_YIELD: Duration = Duration::from_micros(500);
-/// A yield that takes this long let another thread run.
-const USEFUL_YIELD: Duration = Duration::from_nanos(1200);
-/// After so many yields in a row that did not, the thread has its CPU to itself again.
-const IDLE_YIELDS: u8 = 4;
 const SHORTEST_BAN: Duration = Duration::from_millis(2);
 const LONGEST_BAN: Duration = Duration::from_secs(1);
 /// A move costs about as much as ten calls on a shared CPU.
@@ -56,12 +56,10 @@ thread_local! {
     /// When the latest ban on yielding ends, and how long it was.
     static YIELD_BAN: Cell<Option<(Instant, Duration)>> = const { Cell::new(None) };
     /// A running mean of the short waits that were long enough to be timed, in nanoseconds.
- static USUAL_WAIT: Cell<u64> = const { Cell::new(0) };
- /// How many more idle yields it takes to resume polling.
- static CONTENTION: Cell<u8> = const { Cell::new(0) };
- /// Sleeps or yields in a row that made way for a peer on this CPU. `None` if the thread may not move.
+    static USUAL_WAIT: Cell<u64> = const { Cell::new(0) };
+    /// Sleeps or yields in a row that made way for a peer on this CPU. `None` if the thread may not move.
     static CROWDED_WAITS: Cell<Option<u32>> = const { Cell::new(None) };
- static IS_IN_CHAIN: Cell<bool> = const { Cell::new(false) };
+    static IS_IN_CHAIN: Cell<bool> = const { Cell::new(false) };
 }
 
 /// Lets waits move the calling thread among the CPUs that it may use. Not for users' own threads.
@@ -69,8 +67,7 @@ pub fn allow_moves() {
     CROWDED_WAITS.set(Some(0));
 }
 
-/// Like [`allow_moves`], for a stage of a pipeline. It also moves away from the stage before it on
-/// a machine that is not busy: one can then be switched in while the other works.
+/// Like [`allow_moves`], for a stage of a pipeline, whose first waits also count as a trial.
 pub fn allow_moves_in_chain() {
     allow_moves();
     IS_IN_CHAIN.set(true);
@@ -113,26 +110,54 @@ pub struct Vigil {
     policy: WaitPolicy,
     /// Unset while the wait is short enough to need no clock.
     since: Option<Instant>,
-    /// How long the latest wake-up took.
-    waking: Duration,
+    /// How long the latest wake-up took, in microseconds.
+    waking: u32,
     /// It has lasted most of the time that waits have lately taken.
     is_due: bool,
+    is_distant: bool,
 }
 
 impl Vigil {
     /// Begins a wait.
     #[inline]
     pub fn new(policy: WaitPolicy) -> Self {
-        Self { policy, since: None, waking: Duration::ZERO, is_due: false }
+        Self { policy, since: None, waking: 0, is_due: false, is_distant: false }
+    }
+
+    /// Begins one that ends in sleep even under [`WaitPolicy::Spin`], on a thread with other duties.
+    #[inline]
+    pub fn bounded(policy: WaitPolicy) -> Self {
+        Self::new(if policy == WaitPolicy::Spin { WaitPolicy::Adaptive } else { policy })
+    }
+
+    /// Says whether the wait is for another host.
+    #[inline]
+    pub fn distant(self, is_distant: bool) -> Self {
+        Self { is_distant, ..self }
+    }
+
+    /// Says that it is likely to end soon, so that polling pays even if others want this CPU.
+    pub fn expectant(self) -> Self {
+        Self { is_due: true, ..self }
+    }
+
+    #[inline]
+    fn awake(&self) -> Duration {
+        if self.is_distant { AWAKE_FOR_DISTANT } else { AWAKE }
+    }
+
+    /// Whether [`Self::watch`] would look more than once.
+    #[inline(always)]
+    pub fn may_poll(&self, crowded: bool) -> bool {
+        self.policy == WaitPolicy::Spin
+            || !(crowded || contention::is_present() && !self.is_due || self.allowance().is_zero())
     }
 
     /// Polls for a microsecond or two, or until `stirred` is true, which it returns.
     /// `crowded` says that the peer shares this CPU.
     #[inline(always)]
     pub fn watch(&self, crowded: bool, stirred: impl Fn() -> bool) -> bool {
-        if self.policy == WaitPolicy::Spin
-            || !(crowded || CONTENTION.get() > 0 && !self.is_due || self.allowance().is_zero())
-        {
+        if self.may_poll(crowded) {
             for _ in 0..POLLS {
                 if stirred() {
                     return true;
@@ -147,7 +172,7 @@ impl Vigil {
     fn allowance(&self) -> Duration {
         match LONG_WAITS.get() {
             _ if self.policy == WaitPolicy::Sleep => Duration::ZERO,
-            0 | 1 => AWAKE,
+            0 | 1 => self.awake(),
             count if count % TRIAL_EVERY == 0 || is_in_long_trial(count) => TRIAL,
             _ => Duration::ZERO,
         }
@@ -173,11 +198,8 @@ impl Vigil {
             return false;
         }
         let ban = YIELD_BAN.get();
-        let is_banned = ban.is_some_and(|(until, _)| now < until);
-        if is_banned || IS_IN_CHAIN.get() {
-            count_crowded_wait(crowded);
-        }
-        if is_banned {
+        count_crowded_wait(crowded);
+        if ban.is_some_and(|(until, _)| now < until) {
             return !crowded;
         }
         std::thread::yield_now();
@@ -185,8 +207,7 @@ impl Vigil {
         self.is_due = self
             .since
             .is_some_and(|since| after - since > Duration::from_nanos(USUAL_WAIT.get() / 2));
-        let is_useful = (USEFUL_YIELD..=COSTLY_YIELD).contains(&(after - now));
-        CONTENTION.set(if is_useful { IDLE_YIELDS } else { CONTENTION.get().saturating_sub(1) });
+        contention::note_yield(after - now);
         if after - now > COSTLY_YIELD {
             // One may be a hiccup of the machine. Another soon after means competition.
             let repeated =
@@ -194,7 +215,7 @@ impl Vigil {
             let length = repeated.map_or(Duration::ZERO, |(_, length)| {
                 (length * 8).clamp(SHORTEST_BAN, LONGEST_BAN)
             });
-            CONTENTION.set(0);
+            contention::forget();
             YIELD_BAN.set(Some((after + length, length)));
         }
         true
@@ -202,7 +223,7 @@ impl Vigil {
 
     /// Notes how long ago the bell that has just woken the thread was rung.
     pub fn woke_after(&mut self, waking: Duration) {
-        self.waking = waking;
+        self.waking = waking.as_micros() as u32;
     }
 
     /// Ends the wait and learns from its length.
@@ -213,8 +234,8 @@ impl Vigil {
 
     fn count_after(&self, waited: Duration) -> u32 {
         let count = LONG_WAITS.get();
-        match waited.saturating_sub(self.waking) {
-            short if short <= AWAKE => {
+        match waited.saturating_sub(Duration::from_micros(self.waking.into())) {
+            short if short <= self.awake() => {
                 USUAL_WAIT.set((USUAL_WAIT.get() * 7 + short.as_nanos() as u64) / 8);
                 0
             }

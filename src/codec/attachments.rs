@@ -153,18 +153,22 @@ pub(crate) fn expose(payload: &Payload) -> Exposure {
 }
 
 impl Drop for Exposure {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
-        self.0.map(withdraw);
+        if let Some(key) = self.0 {
+            withdraw(key);
+        }
     }
 }
 
-/// Returns the last one's attachments, to be dropped outside the lock.
-fn withdraw(key: Addresses) -> Option<Exposed> {
+#[inline(never)]
+fn withdraw(key: Addresses) {
     let mut exposed = EXPOSED.write().unwrap_or_else(PoisonError::into_inner);
-    let Entry::Occupied(mut entry) = exposed.entry(key) else { return None };
+    let Entry::Occupied(mut entry) = exposed.entry(key) else { return };
     entry.get_mut().exposures -= 1;
-    (entry.get().exposures == 0).then(|| entry.remove())
+    // The attachments are dropped outside the lock.
+    let _last = (entry.get().exposures == 0).then(|| entry.remove());
+    drop(exposed);
 }
 
 /// Attachment `index` of the exposed body that contains `address`.

@@ -10,6 +10,7 @@ mod scratch;
 
 use std::marker::PhantomData;
 use std::num::NonZeroUsize;
+use std::panic::AssertUnwindSafe;
 
 use ringleader_shm::frame::{BodyWriter, Payload};
 use rkyv::bytecheck::CheckBytes;
@@ -226,9 +227,17 @@ fn access<A: Checked>(body: &[u8]) -> Result<&A, BoxedError> {
     let mut validator = rkyv::validation::Validator::new(bounds, Lazy::new());
     // From the whole body, because the root's pointers lead into the rest.
     let root = body.as_ptr().with_addr(root.as_ptr().addr()).cast::<A>();
-    // SAFETY: `root` is aligned and has the bytes of an `A`, which are valid once they are checked.
-    // Nobody writes to a body that has been sent, so they stay valid.
-    unsafe { A::check_bytes(root, Strategy::wrap(&mut validator)).map(|()| &*root) }
+    let mut check = || {
+        // SAFETY: `root` is aligned and has the bytes of an `A`, which are valid once they are checked.
+        // Nobody writes to a body that has been sent, so they stay valid.
+        unsafe { A::check_bytes(root, Strategy::wrap(&mut validator)).map(|()| &*root) }
+    };
+    if !cfg!(debug_assertions) {
+        return check();
+    }
+    // With overflow checks, rkyv 0.8.18 panics over a hash table whose capacity is near 2⁶⁴.
+    std::panic::catch_unwind(AssertUnwindSafe(check))
+        .unwrap_or_else(|_| Err(refuse("checking it panicked")))
 }
 
 /// Validates a payload and reads its value, which may borrow from it.
@@ -286,5 +295,23 @@ impl<A: Portable> Opened<A> {
     pub(crate) fn into_payload(self) -> Payload {
         drop(self._exposure);
         *self.payload
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashMap;
+
+    use super::*;
+
+    #[test]
+    fn a_table_with_an_absurd_capacity_is_invalid() {
+        let mut payload = to_payload(HashMap::from([(1_u8, 2_u8)])).unwrap();
+        let mut body = payload.body().to_vec();
+        *body.last_chunk_mut().unwrap() = (u64::MAX - 1).to_le_bytes();
+        payload.set_body(&body);
+        let error =
+            decode_owned::<HashMap<u8, u8>, rkyv::with::Identity>(&mut payload).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Invalid);
     }
 }

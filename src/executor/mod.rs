@@ -167,10 +167,6 @@ impl Executor {
         job: &mut Frame,
         is_stopped: &mut bool,
     ) -> bool {
-        if job.header.flags & flag::STREAMED != 0 {
-            // Polling right behind the caller would take each line from it while it writes there.
-            ringleader_shm::wait::lag_behind();
-        }
         let turn = (self.node.rules.threads > 1).then(|| lock(&self.turn));
         *is_stopped = *is_stopped || self.node.next_work(callers, thread, job) == Work::Stop;
         drop(turn);

@@ -16,8 +16,8 @@ struct Report {
 
 thread_local! {
     static LATEST: Cell<Option<Box<Report>>> = const { Cell::new(None) };
- /// Whether there is one. It is quicker to read, having no destructor.
- static HAS_REPORT: Cell<bool> = const { Cell::new(false) };
+    /// Whether there is one. It is quicker to read, having no destructor.
+    static HAS_REPORT: Cell<bool> = const { Cell::new(false) };
 }
 
 /// Panics in jobs are recorded for their callers. All others go to the hook that was there.

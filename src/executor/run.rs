@@ -27,15 +27,17 @@ pub(super) fn run<'a>(
     reply: &'a mut Payload,
     last_task: &mut Option<&'static Task>,
 ) -> Result<&'a mut Payload> {
-    let outcome = panics::catch(|| {
-        let task = match *last_task {
-            Some(task) if task.id() == job.header.task => task,
-            _ => last_task.insert(find_task(job.header.task)?),
-        };
+    let task = match *last_task {
+        Some(task) if task.id() == job.header.task => Ok(task),
+        _ => find_task(job.header.task).inspect(|&task| *last_task = Some(task)),
+    };
+    let outcome = task.and_then(|task| {
         let _level = Level::enter(&peer.node, slot, &job.header);
         match job.header.flags & (flag::REPORTED | flag::KEPT) {
-            0 if !peer.node.telemetry.is_measuring() => (task.run)(&mut job.payload, reply),
-            _ => run_unusual(peer, slot, task, job, reply),
+            0 if !peer.node.telemetry.is_measuring() => {
+                panics::catch(|| (task.run)(&mut job.payload, reply))
+            }
+            _ => panics::catch(|| run_unusual(peer, slot, task, job, reply)),
         }
     });
     // Before the reply, so that the caller can reuse the arguments' memory while it is warm.

@@ -102,22 +102,41 @@ impl<T> Pending<T> {
         T: Archive<Archived: Checked>,
     {
         let mut payload = Payload::default();
-        let ended = self.fetch(None, &mut payload).expect("only a deadline ends a wait unmet");
+        let ended = self.claim.fetch(self.task, None, &mut payload);
+        let ended = ended.expect("only a deadline ends a wait unmet");
         self.claim = Claim::Spent;
         let worker = ended?;
         View::new(payload).map_err(|error| undecodable(error, self.task, worker))
     }
 
-    #[inline]
+    #[inline(always)]
+    pub(super) fn is_spent(&self) -> bool {
+        matches!(self.claim, Claim::Spent)
+    }
+
+    #[inline(always)]
     fn wait_until(&mut self, deadline: Option<Instant>) -> Option<Result<T>> {
         let mut payload = Payload::default();
-        let ended = self.fetch(deadline, &mut payload)?;
+        let ended = match &self.claim {
+            Claim::Direct(peer, call) if peer.take_next_reply(*call, true, &mut payload) => {
+                Ok(Some(peer.id))
+            }
+            claim => claim.fetch(self.task, deadline, &mut payload)?,
+        };
         Some(self.spend(ended, &mut payload))
     }
 
-    #[inline]
-    fn fetch(&self, deadline: Option<Instant>, into: &mut Payload) -> Option<Ended> {
-        match &self.claim {
+    #[inline(always)]
+    fn spend(&mut self, ended: Ended, payload: &mut Payload) -> Result<T> {
+        self.claim = Claim::Spent;
+        let worker = ended?;
+        (self.decode)(payload).map_err(|error| undecodable(error, self.task, worker))
+    }
+}
+
+impl Claim {
+    fn fetch(&self, task: &Task, deadline: Option<Instant>, into: &mut Payload) -> Option<Ended> {
+        match self {
             Claim::Direct(peer, call) => {
                 peer.node.wait(Reply::new(peer, *call, into), deadline).map(|it| from(peer, it))
             }
@@ -125,23 +144,45 @@ impl<T> Pending<T> {
                 .node
                 .wait(Tracked::new(pool, *key, *mailbox), deadline)
                 .map(|it| unpack(it, into)),
-            Claim::Refused(_) | Claim::Spent => Some(self.refusal()),
+            Claim::Refused(_) | Claim::Spent => Some(self.refusal(task)),
+        }
+    }
+
+    fn poll(
+        &self,
+        task: &Task,
+        polling: &mut AsyncWait,
+        context: &Context<'_>,
+        into: &mut Payload,
+    ) -> Poll<Ended> {
+        match self {
+            Self::Direct(peer, call) => {
+                let reply = &mut Reply::new(peer, *call, into);
+                polling.poll_now(&peer.node, reply, context).map(|it| from(peer, it))
+            }
+            Self::Pooled(pool, key, mailbox) => {
+                let tracked = &mut Tracked::new(pool, *key, *mailbox);
+                polling.poll_now(&pool.node, tracked, context).map(|it| unpack(it, into))
+            }
+            Self::Refused(_) | Self::Spent => Poll::Ready(self.refusal(task)),
         }
     }
 
     #[cold]
-    fn refusal(&self) -> Ended {
-        Err(match &self.claim {
-            Claim::Refused(error) => error.clone(),
-            _ => Error::invalid("its result has already been taken").in_task(self.task.name()),
+    fn refusal(&self, task: &Task) -> Ended {
+        Err(match self {
+            Self::Refused(error) => error.clone(),
+            _ => Error::invalid("its result has already been taken").in_task(task.name()),
         })
     }
 
-    #[inline]
-    fn spend(&mut self, ended: Ended, payload: &mut Payload) -> Result<T> {
-        self.claim = Claim::Spent;
-        let worker = ended?;
-        (self.decode)(payload).map_err(|error| undecodable(error, self.task, worker))
+    /// Says that the outcome will never be taken.
+    fn give_up(&self) {
+        match self {
+            Self::Direct(peer, call) => peer.abandon(*call),
+            Self::Pooled(pool, _, mailbox) => pool.close_mailbox(*mailbox, std::iter::empty()),
+            Self::Refused(_) | Self::Spent => {}
+        }
     }
 }
 
@@ -163,28 +204,29 @@ impl<T> Future for Pending<T> {
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T>> {
         let (this, mut payload) = (self.get_mut(), Payload::default());
+        if !matches!(this.claim, Claim::Refused(_) | Claim::Spent)
+            && this.polling.steps_aside(context)
+        {
+            return Poll::Pending;
+        }
         let ended = match &this.claim {
-            Claim::Direct(peer, call) => {
-                let reply = &mut Reply::new(peer, *call, &mut payload);
-                this.polling.poll(&peer.node, reply, context).map(|it| from(peer, it))
+            Claim::Direct(peer, call)
+                if peer.take_next_reply(*call, this.polling.is_new(), &mut payload) =>
+            {
+                this.polling.finish();
+                Poll::Ready(Ok(Some(peer.id)))
             }
-            Claim::Pooled(pool, key, mailbox) => {
-                let tracked = &mut Tracked::new(pool, *key, *mailbox);
-                this.polling.poll(&pool.node, tracked, context).map(|it| unpack(it, &mut payload))
-            }
-            Claim::Refused(_) | Claim::Spent => Poll::Ready(this.refusal()),
+            claim => claim.poll(this.task, &mut this.polling, context, &mut payload),
         };
         ended.map(|ended| this.spend(ended, &mut payload))
     }
 }
 
 impl<T> Drop for Pending<T> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
-        match &self.claim {
-            Claim::Direct(peer, call) => peer.abandon(*call),
-            Claim::Pooled(pool, _, mailbox) => pool.close_mailbox(*mailbox, std::iter::empty()),
-            Claim::Refused(_) | Claim::Spent => {}
+        if !self.is_spent() {
+            self.claim.give_up();
         }
     }
 }

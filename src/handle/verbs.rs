@@ -1,7 +1,6 @@
 //! The verbs that [`Worker`](crate::Worker) and [`Pool`](crate::Pool) share.
 
 use std::fmt;
-
 use std::sync::Arc;
 
 use super::{Claim, Pending};
@@ -23,6 +22,12 @@ pub(crate) trait Target {
     /// Submits a job whether or not there is room. Without `is_awaited`, a failure is logged.
     fn submit(&self, request: &mut Request, is_awaited: bool) -> Result<Claim>;
 
+    /// Like [`Self::submit`], with a refusal in the claim.
+    #[inline(always)]
+    fn submit_awaited(&self, request: &mut Request) -> Claim {
+        self.submit(request, true).unwrap_or_else(Claim::Refused)
+    }
+
     /// Submits a job and waits for it. It may reuse the request's payload for the result.
     fn run<T>(&self, request: &mut Request, decode: Decode<T>) -> Result<T> {
         Pending::new(request.task, decode, self.submit(request, true)?).wait()
@@ -39,71 +44,65 @@ pub(crate) fn submit_to_pool(pool: &Arc<Dispatcher>, request: Request, is_awaite
 }
 
 #[inline(always)]
-pub(crate) fn write<T>(target: &impl Target, job: Job<'_, T>, request: &mut Request) -> Result<()> {
+pub(crate) fn write<T>(
+    target: &impl Target,
+    job: &mut Job<'_, T>,
+    request: &mut Request,
+) -> Result<()> {
     target.node().check_open().map_err(|error| error.in_task(job.task().name()))?;
     job.write(request)
 }
 
-#[inline]
-fn accept<T>(target: &impl Target, job: Job<'_, T>, is_awaited: bool) -> Result<Claim> {
-    let mut request = job.blank_request();
-    write(target, job, &mut request)?;
-    target.submit(&mut request, is_awaited)
-}
-
 #[inline(always)]
-pub(crate) fn call<T>(target: &impl Target, job: Job<'_, T>) -> Result<T> {
+pub(crate) fn call<T>(target: &impl Target, job: &mut Job<'_, T>) -> Result<T> {
     wait_for_room(target);
     let (mut request, decode) = (job.blank_request(), job.decoder());
     write(target, job, &mut request)?;
     target.run(&mut request, decode)
 }
 
-#[inline]
-fn start<T>(target: &impl Target, job: Job<'_, T>) -> Pending<T> {
-    let (task, decode) = (job.task(), job.decoder());
-    Pending::new(task, decode, accept(target, job, true).unwrap_or_else(Claim::Refused))
+#[inline(always)]
+pub(super) fn start<T>(target: &impl Target, job: &mut Job<'_, T>) -> Pending<T> {
+    let (mut request, decode) = (job.blank_request(), job.decoder());
+    let claim = match write(target, job, &mut request) {
+        Ok(()) => target.submit_awaited(&mut request),
+        Err(error) => Claim::Refused(error),
+    };
+    Pending::new(request.task, decode, claim)
 }
 
-#[inline]
+#[inline(always)]
 pub(crate) fn wait_for_room(target: &impl Target) {
-    if !target.seems_to_have_room() {
+    #[cold]
+    fn wait(target: &impl Target) {
         target.node().wait_for(target.room());
+    }
+    if !target.seems_to_have_room() {
+        wait(target);
     }
 }
 
-#[inline]
-pub(crate) fn spawn<T>(target: &impl Target, job: Job<'_, T>) -> Pending<T> {
+#[inline(always)]
+pub(crate) fn spawn<T>(target: &impl Target, job: &mut Job<'_, T>) -> Pending<T> {
     wait_for_room(target);
     start(target, job)
 }
 
 pub(crate) fn try_spawn<'a, T>(
     target: &impl Target,
-    job: Job<'a, T>,
+    mut job: Job<'a, T>,
 ) -> Result<Pending<T>, Full<'a, T>> {
     match target.seems_to_have_room() || target.room().poll(None).is_some() {
-        true => Ok(start(target, job)),
+        true => Ok(start(target, &mut job)),
         false => Err(Full(job)),
     }
 }
 
-pub(crate) fn cast<T>(target: &impl Target, job: Job<'_, T>) -> Result<()> {
+pub(crate) fn cast<T>(target: &impl Target, job: &mut Job<'_, T>) -> Result<()> {
     wait_for_room(target);
-    accept(target, job, false).map(drop)
-}
-
-pub(crate) async fn call_async<T>(target: impl Target + Sync, job: Job<'_, T>) -> Result<T> {
-    struct CancelOnDrop<T>(Pending<T>);
-    impl<T> Drop for CancelOnDrop<T> {
-        fn drop(&mut self) {
-            self.0.cancel();
-        }
-    }
-    if !target.seems_to_have_room() {
-        target.node().wait_async(target.room()).await;
-    }
-    (&mut CancelOnDrop(start(&target, job)).0).await
+    let mut request = job.blank_request();
+    write(target, job, &mut request)?;
+    target.submit(&mut request, false).map(drop)
 }
 
 /// Defines the verbs on a type whose `target` gives a `Cow` of a [`Target`].
@@ -111,8 +110,8 @@ macro_rules! define_verbs {
     () => {
         /// Runs a job and waits for its result.
         #[inline]
-        pub fn call<T>(&self, job: $crate::Job<'_, T>) -> $crate::Result<T> {
-            $crate::handle::verbs::call(&*self.target(), job)
+        pub fn call<T>(&self, mut job: $crate::Job<'_, T>) -> $crate::Result<T> {
+            $crate::handle::verbs::call(&*self.target(), &mut job)
         }
 
         /// Runs a job from async code, on any runtime, without blocking the thread. The job is
@@ -122,7 +121,7 @@ macro_rules! define_verbs {
             &self,
             job: $crate::Job<'a, T>,
         ) -> impl Future<Output = $crate::Result<T>> + Send + use<'a, T> {
-            $crate::handle::verbs::call_async(self.target().into_owned(), job)
+            $crate::handle::Call::new(self.target().into_owned(), job)
         }
 
         /// Runs a job and gives its result in place, without copying it out of shared memory.
@@ -137,8 +136,8 @@ macro_rules! define_verbs {
         /// [limit](crate::ClusterBuilder::queue_limit), and otherwise when there is room.
         /// If the job is not accepted, the `Pending` holds the error.
         #[inline]
-        pub fn spawn<T>(&self, job: $crate::Job<'_, T>) -> $crate::Pending<T> {
-            $crate::handle::verbs::spawn(&*self.target(), job)
+        pub fn spawn<T>(&self, mut job: $crate::Job<'_, T>) -> $crate::Pending<T> {
+            $crate::handle::verbs::spawn(&*self.target(), &mut job)
         }
 
         /// Like [`spawn`](Self::spawn), but gives the job back instead of waiting for room.
@@ -151,8 +150,8 @@ macro_rules! define_verbs {
 
         /// Submits a job whose result nobody wants, and returns once it is queued. If it fails,
         /// that is logged: through `tracing` if there is a subscriber, else on stderr.
-        pub fn cast<T>(&self, job: $crate::Job<'_, T>) -> $crate::Result<()> {
-            $crate::handle::verbs::cast(&*self.target(), job)
+        pub fn cast<T>(&self, mut job: $crate::Job<'_, T>) -> $crate::Result<()> {
+            $crate::handle::verbs::cast(&*self.target(), &mut job)
         }
     };
 }

@@ -82,7 +82,6 @@ impl Target for Worker {
         self.0.load() < self.0.node.rules.queue_limit
     }
 
-    #[inline]
     fn submit(&self, request: &mut Request, is_awaited: bool) -> Result<Claim> {
         // Retrying is the scheduler's work. A dead worker refuses the job below, with the cause.
         if request.has_retries() && self.0.is_alive() {
@@ -96,6 +95,14 @@ impl Target for Worker {
         } else {
             self.0.submit(request, flag::UNWANTED, self.0.node.depth(), Receiver::Log)?;
             Ok(Claim::Spent)
+        }
+    }
+
+    #[inline(always)]
+    fn submit_awaited(&self, request: &mut Request) -> Claim {
+        match self.0.try_submit(request) {
+            Some(call) => Claim::Direct(self.0.clone(), call),
+            None => self.submit(request, true).unwrap_or_else(Claim::Refused),
         }
     }
 

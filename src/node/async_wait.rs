@@ -3,9 +3,10 @@
 use std::cell::Cell;
 use std::task::{Context, Poll};
 
+use ringleader_shm::Seldom;
 use ringleader_shm::wait::{Vigil, WaitPolicy};
 
-use super::wait::poll_watched;
+use super::wait::{is_distant, poll_watched};
 use super::{Condition, Node, Watch};
 
 /// A call far back in the queue is mostly answered within so many polls, and reading the clock
@@ -25,7 +26,7 @@ impl Node {
 #[derive(Default)]
 pub(crate) struct AsyncWait {
     vigil: Option<Vigil>,
-    watches: Vec<Watch>,
+    watches: Seldom<Vec<Watch>>,
     /// How many waits this thread had begun when this one stepped aside.
     stepped_aside_at: Option<u32>,
     untimed_polls: u8,
@@ -41,7 +42,7 @@ impl AsyncWait {
     /// A future that polls for its reply straight away keeps the others on its thread from making
     /// their calls. So it first lets them run, if that has paid lately, and now and then to see.
     #[inline]
-    fn steps_aside(&mut self) -> bool {
+    pub fn steps_aside(&mut self, context: &Context<'_>) -> bool {
         if let Some(begun) = self.stepped_aside_at.take() {
             HAS_COMPANY.set(WAITS_BEGUN.get() != begun);
         } else if self.vigil.is_none() {
@@ -50,7 +51,20 @@ impl AsyncWait {
             self.stepped_aside_at =
                 (HAS_COMPANY.get() || begun.is_multiple_of(256)).then_some(begun);
         }
-        self.stepped_aside_at.is_some()
+        self.stepped_aside_at.inspect(|_| context.waker().wake_by_ref()).is_some()
+    }
+
+    /// Whether it has not looked yet.
+    #[inline]
+    pub fn is_new(&self) -> bool {
+        self.vigil.is_none()
+    }
+
+    /// Ends a wait that has been met.
+    #[inline]
+    pub fn finish(&mut self) {
+        self.vigil.take().unwrap_or(Vigil::new(WaitPolicy::Adaptive)).finish();
+        *self = Self::default();
     }
 
     pub fn poll<C: Condition>(
@@ -59,16 +73,25 @@ impl AsyncWait {
         condition: &mut C,
         context: &Context<'_>,
     ) -> Poll<C::Output> {
-        if self.steps_aside() {
-            context.waker().wake_by_ref();
-            return Poll::Pending;
+        if self.steps_aside(context) {
+            Poll::Pending
+        } else {
+            self.poll_now(node, condition, context)
         }
-        let vigil = self.vigil.get_or_insert_with(|| match node.rules.wait_policy {
-            WaitPolicy::Spin => Vigil::new(WaitPolicy::Adaptive),
-            policy => Vigil::new(policy),
+    }
+
+    /// The rest of [`Self::poll`], for a wait that does not [step aside](Self::steps_aside).
+    pub fn poll_now<C: Condition>(
+        &mut self,
+        node: &Node,
+        condition: &mut C,
+        context: &Context<'_>,
+    ) -> Poll<C::Output> {
+        let vigil = self.vigil.get_or_insert_with(|| {
+            Vigil::bounded(node.rules.wait_policy).distant(is_distant(condition))
         });
         let mut output = condition.poll(None);
-        if output.is_none() && self.watches.is_empty() {
+        if output.is_none() && self.watches.as_ref().is_none_or(|it| it.is_empty()) {
             // Other tasks have more use for this thread than a call far back in the queue does.
             let is_next = condition.is_next();
             if !is_next && self.untimed_polls < UNTIMED_POLLS {
@@ -86,11 +109,12 @@ impl AsyncWait {
                 return Poll::Pending;
             }
         }
-        match output.or_else(|| poll_watched(condition, &mut self.watches, context.waker())) {
+        match output.or_else(|| {
+            poll_watched(condition, self.watches.get_or_insert_default(), context.waker())
+        }) {
             None => Poll::Pending,
             Some(output) => {
-                vigil.finish();
-                *self = Self::default();
+                self.finish();
                 Poll::Ready(output)
             }
         }

@@ -5,7 +5,6 @@ use std::task::Waker;
 use std::time::Instant;
 
 use ringleader_shm::frame::Payload;
-use slab::Slab;
 
 use super::{Peer, Stop};
 use crate::task::{Options, Task};
@@ -93,14 +92,39 @@ pub(super) struct Open {
     pub stop: Option<Box<(Stop, Option<Instant>)>>,
 }
 
+/// Who gets the result of a *plain* call: one with no options and no waker, that was not stopped.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Taker {
+    Caller,
+    Sink(SinkId, u64),
+}
+
+/// Most calls go from `Plain` to `Vacant`, which moves and drops nothing.
+#[repr(u8)]
 enum Stage {
+    /// With the next vacant place.
+    Vacant(usize),
+    Plain(u16, &'static Task, Taker),
     Open(Open),
     Done(Outcome),
 }
 
+impl Stage {
+    /// Replaces a stage that is `Vacant` or `Plain`.
+    #[inline(always)]
+    fn overwrite(&mut self, with: Self) {
+        debug_assert!(matches!(self, Self::Vacant(_) | Self::Plain(..)));
+        std::mem::forget(std::mem::replace(self, with));
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Calls {
-    table: Slab<(CallId, Stage)>,
+    table: Vec<(CallId, Stage)>,
+    /// The first vacant place, or the table's length.
+    vacant: usize,
+    /// How many calls are `Done`.
+    done: usize,
     serial: u32,
     open: usize,
     /// How many of those have each depth above zero. Empty if none ever had.
@@ -145,18 +169,50 @@ impl Calls {
     /// The id that the next [`Self::insert`] will use.
     #[inline]
     pub fn next_id(&self) -> CallId {
-        CallId(u64::from(self.serial + 1) << 32 | self.table.vacant_key() as u64)
+        CallId(u64::from(self.serial + 1) << 32 | self.vacant as u64)
     }
 
     #[inline(always)]
-    pub fn insert(&mut self, call: Open) {
-        if let depth @ 1.. = usize::from(call.depth) {
+    pub fn insert(
+        &mut self,
+        task: &'static Task,
+        depth: u16,
+        receiver: Receiver,
+        options: Option<&Options>,
+    ) {
+        let (id, at) = (self.next_id(), self.vacant);
+        if depth > 0 || at == self.table.len() {
+            self.prepare(depth);
+        }
+        let (slot, stage) = &mut self.table[at];
+        if let Stage::Vacant(next) = *stage {
+            (*slot, self.vacant) = (id, next);
+        }
+        match (receiver, options) {
+            (Receiver::Caller(None), None) => {
+                stage.overwrite(Stage::Plain(depth, task, Taker::Caller));
+            }
+            (Receiver::Sink(sink, token), None) => {
+                stage.overwrite(Stage::Plain(depth, task, Taker::Sink(sink, token)));
+            }
+            (receiver, options) => {
+                let options = options.cloned().map(Box::new);
+                *stage = Stage::Open(Open { task, depth, receiver, options, stop: None });
+            }
+        }
+        self.skip_id();
+        self.open += 1;
+    }
+
+    #[inline(never)]
+    fn prepare(&mut self, depth: u16) {
+        if let depth @ 1.. = usize::from(depth) {
             self.nested.resize(self.nested.len().max(depth + 1), 0);
             self.nested[depth] += 1;
         }
-        self.table.insert((self.next_id(), Stage::Open(call)));
-        self.skip_id();
-        self.open += 1;
+        if self.vacant == self.table.len() {
+            self.table.push((CallId(0), Stage::Vacant(self.vacant + 1)));
+        }
     }
 
     #[inline(always)]
@@ -165,72 +221,82 @@ impl Calls {
         self.serial = (self.serial + 1) % (1 << 29);
     }
 
-    #[inline]
+    #[inline(always)]
     fn stage(&mut self, id: CallId) -> Option<&mut Stage> {
         self.table.get_mut(id.index()).filter(|entry| entry.0 == id).map(|entry| &mut entry.1)
     }
 
-    #[inline]
+    #[inline(always)]
+    pub fn is_open(&mut self, id: CallId) -> bool {
+        matches!(self.stage(id), Some(Stage::Plain(..) | Stage::Open(_)))
+    }
+
+    /// An open call, which is no longer plain afterwards.
     pub fn get_open(&mut self, id: CallId) -> Option<&mut Open> {
-        match self.stage(id)? {
-            Stage::Open(call) => Some(call),
-            Stage::Done(_) => None,
+        let stage = self.stage(id)?;
+        if let Stage::Plain(depth, task, taker) = *stage {
+            let receiver = match taker {
+                Taker::Caller => Receiver::Caller(None),
+                Taker::Sink(sink, token) => Receiver::Sink(sink, token),
+            };
+            *stage = Stage::Open(Open { task, depth, receiver, options: None, stop: None });
         }
+        if let Stage::Open(call) = stage { Some(call) } else { None }
     }
 
     /// The open calls, oldest first.
     pub fn open_ids(&self) -> Vec<CallId> {
-        let open = self.table.iter().filter(|(_, entry)| matches!(entry.1, Stage::Open(_)));
-        let mut ids: Vec<_> = open.map(|(_, entry)| entry.0).collect();
+        let open = self.table.iter().filter(|it| matches!(it.1, Stage::Plain(..) | Stage::Open(_)));
+        let mut ids: Vec<_> = open.map(|entry| entry.0).collect();
         ids.sort_unstable();
         ids
     }
 
     /// Marks a call as answered. [`Self::keep`] or [`Self::take`] must follow.
-    #[inline]
     pub fn close(&mut self, id: CallId) -> Option<Open> {
-        let stage = self.stage(id).filter(|stage| matches!(stage, Stage::Open(_)))?;
-        let Stage::Open(call) = std::mem::replace(stage, Stage::Done(Ok(Payload::default())))
-        else {
-            return None;
-        };
+        self.get_open(id)?;
+        let done = Stage::Done(Ok(Payload::default()));
+        let Stage::Open(call) = std::mem::replace(self.stage(id)?, done) else { return None };
         self.count_closed(call.depth);
-        if call.options.is_some() || call.stop.is_some() {
-            self.timed.remove(&id);
-        }
+        self.done += 1;
+        self.timed.remove(&id);
         Some(call)
     }
 
-    /// Removes an open call that has no options, was not stopped, and has a receiver that `fits`.
-    /// Nothing but that receiver cares about its end.
-    #[inline]
-    pub fn remove_if_plain(
-        &mut self,
-        id: CallId,
-        fits: impl Fn(&Receiver) -> bool,
-    ) -> Option<Receiver> {
-        let is_plain = |call: &&mut Open| {
-            call.options.is_none() && call.stop.is_none() && fits(&call.receiver)
-        };
-        let call = self.get_open(id).filter(is_plain)?;
-        let (receiver, depth) = (std::mem::replace(&mut call.receiver, Receiver::Log), call.depth);
-        self.table.remove(id.index());
-        self.count_closed(depth);
-        Some(receiver)
-    }
-
-    #[inline]
     pub fn keep(&mut self, id: CallId, outcome: Outcome) {
         self.table[id.index()].1 = Stage::Done(outcome);
+    }
+
+    /// If the call is plain, who gets its result.
+    #[inline(always)]
+    pub fn taker(&mut self, id: CallId) -> Option<Taker> {
+        if let Stage::Plain(.., taker) = *self.stage(id)? { Some(taker) } else { None }
+    }
+
+    /// Ends a plain call. Its `result`, if given, is kept for [`Self::take`].
+    #[inline(always)]
+    pub fn end_plain(&mut self, id: CallId, result: Option<&mut Payload>) {
+        let stage = &mut self.table[id.index()].1;
+        let Stage::Plain(depth, ..) = *stage else { return };
+        match result {
+            Some(result) => {
+                stage.overwrite(Stage::Done(Ok(std::mem::take(result))));
+                self.done += 1;
+            }
+            None => stage.overwrite(Stage::Vacant(std::mem::replace(&mut self.vacant, id.index()))),
+        }
+        self.count_closed(depth);
     }
 
     /// Removes a call if it has been answered.
     #[inline]
     pub fn take(&mut self, id: CallId) -> Option<Outcome> {
-        self.stage(id).filter(|stage| matches!(stage, Stage::Done(_)))?;
-        let (_, Stage::Done(outcome)) = self.table.remove(id.index()) else { return None };
-        if self.table.is_empty() && self.table.capacity() > 1 << 14 {
-            self.table = Slab::new();
+        let vacant = Stage::Vacant(self.vacant);
+        let stage = self.stage(id).filter(|stage| matches!(stage, Stage::Done(_)))?;
+        let Stage::Done(outcome) = std::mem::replace(stage, vacant) else { return None };
+        (self.vacant, self.done) = (id.index(), self.done - 1);
+        if self.table.len() > 1 << 14 && self.open + self.done == 0 {
+            (self.table, self.vacant) = (Vec::new(), 0);
         }
         Some(outcome)
     }

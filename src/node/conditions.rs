@@ -69,23 +69,23 @@ impl Condition for Reply<'_> {
     fn poll(&mut self, waker: Option<&Waker>) -> Option<Result<()>> {
         let Self(lookout, call, payload) = self;
         let mut session = lookout.peer.lock();
-        while session.state.calls.get_open(*call).is_some() {
+        while session.state.calls.is_open(*call) {
             let Some(header) = session.receive(Lane::Express, payload) else { break };
             let is_ours = header.call == call.0 && header.kind == kind::VALUE;
-            if is_ours && let Some(_waker) = session.state.calls.remove_if_plain(*call, |_| true) {
-                session.state.has_answered = true;
-                session.update_load();
-                drop(session);
+            if is_ours && session.state.calls.taker(*call).is_some() {
+                session.end_plain(*call);
                 return Some(Ok(()));
             }
             session.dispatch(header, payload);
         }
         session.flush();
         lookout.catch_up(&session);
-        let Some(open) = session.state.calls.get_open(*call) else {
-            return session.state.calls.take(*call).map(|outcome| outcome.map(|it| **payload = it));
-        };
-        if let Some(waker) = waker {
+        if let Some(outcome) = session.state.calls.take(*call) {
+            return Some(outcome.map(|it| **payload = it));
+        }
+        if let Some(waker) = waker
+            && let Some(open) = session.state.calls.get_open(*call)
+        {
             let _old = std::mem::replace(&mut open.receiver, Receiver::Caller(Some(waker.clone())));
             drop(session);
         }

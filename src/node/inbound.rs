@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use ringleader_shm::doorbell::Urgency;
 use ringleader_shm::frame::{Frame, Header, Payload};
-use ringleader_shm::link::{Lane, Note};
+use ringleader_shm::link::{Lane, Link, Note};
 use ringleader_shm::sys::monotonic_nanos;
 use ringleader_shm::wait::Vigil;
 use rustix::process::{Signal, getpid, kill_process};
@@ -80,17 +80,18 @@ impl Peer {
             session.end_batch();
             return false;
         }
-        if !self.may_have_job(0) {
+        let may_stay = job.header.flags & flag::STREAMED == 0 && self.node.rules.threads == 1;
+        let expects_job = |link: &Link| link.expects_answer(Lane::Jobs);
+        if may_stay && session.state.link.as_ref().is_some_and(expects_job) || !self.may_have_job(0)
+        {
             session.end_batch();
-            let Some(link) = session.state.link.as_ref().filter(|link| !link.has_due()) else {
+            let Some(link) = session.state.link.as_mut().filter(|link| !link.has_due()) else {
                 return false;
             };
-            let mut vigil = Vigil::new(self.node.rules.wait_policy);
-            let is_stirred = || {
-                link.is_ready(Lane::Jobs) || link.is_ready(Lane::Express) || is_wanted_elsewhere()
-            };
-            let may_stay = job.header.flags & flag::STREAMED == 0 && self.node.rules.threads == 1;
-            if !(may_stay && vigil.watch(self.shares_cpu(), is_stirred)) {
+            let (mut vigil, crowded) = (Vigil::new(self.node.rules.wait_policy), self.shares_cpu());
+            link.ran_dry(Lane::Jobs, vigil.may_poll(crowded));
+            let is_distracted = || link.is_ready(Lane::Express) || is_wanted_elsewhere();
+            if !(may_stay && link.watch_for_answer(Lane::Jobs, &vigil, crowded, is_distracted)) {
                 return false;
             }
             vigil.finish();
@@ -216,9 +217,7 @@ impl Session<'_> {
             if only.is_some() || !self.state.inbound.queued.is_empty() {
                 let Some(frame) = self.take_queued(only) else { return false };
                 *job = frame;
-            } else if let Some(header) = self.receive(Lane::Jobs, &mut job.payload) {
-                job.header = header;
-            } else {
+            } else if !self.receive_job(job) {
                 return false;
             }
             let Header { kind, call, flags, .. } = job.header;
@@ -227,7 +226,7 @@ impl Session<'_> {
                 continue;
             }
             if flags & flag::STREAMED != 0
-                && let Some(link) = &self.state.link
+                && let Some(link) = &mut self.state.link
             {
                 link.read_ahead(Lane::Jobs);
             }
@@ -239,6 +238,21 @@ impl Session<'_> {
             self.peer.note_end(slot);
             self.return_job(job, if is_declined { flag::RETIRED } else { 0 });
         }
+    }
+
+    /// The two ways are kept apart, because a header that could come from either goes through memory.
+    #[inline(always)]
+    fn receive_job(&mut self, job: &mut Frame) -> bool {
+        #[inline(never)]
+        fn receive_any(session: &mut Session<'_>, job: &mut Frame) -> bool {
+            session.receive(Lane::Jobs, &mut job.payload).map(|it| job.header = it).is_some()
+        }
+        let line = self
+            .state
+            .link
+            .as_mut()
+            .and_then(|it| it.receive_line(Lane::Jobs, |_| true, &mut job.payload));
+        line.map(|it| job.header = it).is_some() || receive_any(self, job)
     }
 
     /// A job that was revoked before this point never runs.

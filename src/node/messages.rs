@@ -226,16 +226,25 @@ impl Session<'_> {
         self.run_later(effects);
     }
 
-    /// Handles a message, and the small ones like it that follow. Returns whether the ring was then
-    /// empty: to look again would be to chase the sender from line to line.
+    /// Handles a message, and the small ones like it that follow. Returns whether that was all that
+    /// the ring held: to look again would be to chase the sender from line to line.
     pub(super) fn deliver_run(&mut self, header: Header, payload: &mut Payload) -> bool {
         let (peer, message, mut effects) = (self.peer, Message::of(&header), Effects::default());
+        let mut horizon = 0;
         if let (Ok(Some(object)), Some(link)) =
             (self.addressee(message, payload), &mut self.state.link)
         {
-            object.handle_run(peer, message, payload, Run { link, header, len: 0 }, &mut effects);
+            object.handle_run(
+                peer,
+                message,
+                payload,
+                Run { link, header, len: 0, horizon: &mut horizon },
+                &mut effects,
+            );
         }
-        let is_drained = !self.is_ready(Lane::Express);
+        let is_over = |link: &Link| link.position(Lane::Express) == horizon;
+        let is_drained =
+            self.state.link.as_ref().is_some_and(is_over) || !self.is_ready(Lane::Express);
         self.run_later(effects);
         is_drained
     }
@@ -246,6 +255,8 @@ pub(crate) struct Run<'a> {
     link: &'a mut Link,
     header: Header,
     len: usize,
+    /// Where it ends at the latest, once it is long enough to have looked.
+    horizon: &'a mut u64,
 }
 
 impl Run<'_> {
@@ -253,7 +264,12 @@ impl Run<'_> {
     #[inline(always)]
     pub fn next_into(&mut self, body: &mut SmallBody) -> Option<usize> {
         self.len += 1;
-        if self.len > 2 {
+        if self.len == 3 {
+            *self.horizon = self.link.horizon(Lane::Express);
+        } else if self.len > 3 {
+            if self.link.position(Lane::Express) == *self.horizon {
+                return None;
+            }
             self.link.read_ahead(Lane::Express);
         }
         self.link.receive_small(Lane::Express, &self.header, body)

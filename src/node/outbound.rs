@@ -6,10 +6,8 @@ use std::time::Instant;
 use ringleader_shm::doorbell::Urgency;
 use ringleader_shm::frame::Header;
 use ringleader_shm::link::Lane;
-use ringleader_shm::wait::Vigil;
 
 use super::calls::{CallId, Completion, Ending, Open, Receiver};
-use super::peer::State;
 use super::session::Session;
 use super::{Peer, Stop};
 use crate::Error;
@@ -31,55 +29,7 @@ impl From<Refusal> for Error {
     }
 }
 
-/// How far [`Peer::call_alone`] got.
-pub(crate) enum Headway {
-    NotSent,
-    Sent(CallId),
-    /// The result is in the request's payload.
-    Answered,
-}
-
 impl Peer {
-    /// Sends a small job with no options, if no other call is open. It keeps the lock for the
-    /// microsecond or two in which a quick reply comes, and such a call is never written down.
-    #[inline(always)]
-    pub fn call_alone(&self, Request { task, payload, .. }: &mut Request) -> Headway {
-        let (depth, task_id) = (self.node.depth(), task.id());
-        let mut session = self.lock();
-        let State { link: Some(link), refusal: None, is_first_call: false, calls, .. } =
-            &mut *session.state
-        else {
-            return Headway::NotSent;
-        };
-        let call = calls.next_id();
-        let header = Header { kind: kind::JOB, flags: 0, depth, call: call.0, task: task_id };
-        let is_plain =
-            calls.open_count() == 0 && (depth == 0 || self.node.check_depth(depth).is_ok());
-        if !(is_plain && link.try_send_line(Lane::Jobs, &header, payload, Urgency::Prompt)) {
-            return Headway::NotSent;
-        }
-        let mut vigil = Vigil::new(self.node.rules.wait_policy);
-        let is_reply = |reply: &Header| reply.call == call.0 && reply.kind == kind::VALUE;
-        if !link.has_due()
-            && vigil.watch(self.shares_cpu(), || link.is_ready(Lane::Express))
-            && link.receive_line(Lane::Express, is_reply, payload).is_some()
-        {
-            calls.skip_id();
-            session.state.has_answered = true;
-            vigil.finish();
-            return Headway::Answered;
-        }
-        calls.insert(Open {
-            task,
-            depth,
-            receiver: Receiver::Caller(None),
-            options: None,
-            stop: None,
-        });
-        self.load.store(1, Relaxed);
-        Headway::Sent(call)
-    }
-
     /// Sends a job, whatever the queue's length. It calls no sink, so a pool may hold its lock.
     #[inline(always)]
     pub fn submit(
@@ -92,7 +42,7 @@ impl Peer {
         let Request { task, payload, options } = request;
         let describe = |error: Error| error.in_task(task.name()).on_worker(self.id);
         let mut check_at = None;
-        if let Some(options) = options {
+        if let Some(options) = &**options {
             flags |= flags_for(options);
             check_at = first_check(options).map_err(|error| Refusal::Failed(describe(error)))?;
         }
@@ -122,9 +72,9 @@ impl Peer {
             )));
         }
         state.is_first_call = false;
-        state.calls.insert(Open { task, depth, receiver, options: options.clone(), stop: None });
+        state.calls.insert(task, depth, receiver, options.as_deref());
         self.load.store(state.calls.open_count(), Relaxed);
-        if let Some(options) = options {
+        if let Some(options) = &**options {
             check_at.into_iter().for_each(|time| session.check_time_of(call, time));
             options.origin.iter().for_each(|origin| session.record_call(origin, call, task_id));
         }
@@ -135,7 +85,7 @@ impl Peer {
     pub fn is_answered(&self, call: CallId) -> bool {
         let mut session = self.lock();
         session.pump();
-        session.state.calls.get_open(call).is_none()
+        !session.state.calls.is_open(call)
     }
 
     /// Discards the outcome of `call`, now or when it comes.
@@ -221,20 +171,33 @@ impl Session<'_> {
         self.state.calls.take(id);
     }
 
+    /// Forgets a plain call whose caller has read its result.
+    #[inline(always)]
+    pub(super) fn end_plain(&mut self, call: CallId) {
+        self.state.calls.end_plain(call, None);
+        self.state.has_answered = true;
+        self.update_load();
+    }
+
     /// Follows the closing of a call.
-    #[inline]
+    #[inline(always)]
     pub(super) fn update_load(&mut self) {
         let load = self.state.calls.open_count();
         self.peer.load.store(load, Relaxed);
         self.stir();
         if !self.state.room_waiters.is_empty() {
-            // Waiters at different depths cannot take turns.
-            let limit = match self.state.calls.has_nested() {
-                true => usize::MAX,
-                false => self.peer.node.rules.queue_limit,
-            };
-            self.later.wake(self.state.room_waiters.admit(load, limit));
+            self.admit_waiters(load);
         }
+    }
+
+    #[inline(never)]
+    fn admit_waiters(&mut self, load: usize) {
+        // Waiters at different depths cannot take turns.
+        let limit = match self.state.calls.has_nested() {
+            true => usize::MAX,
+            false => self.peer.node.rules.queue_limit,
+        };
+        self.later.wake(self.state.room_waiters.admit(load, limit));
     }
 
     /// Names the task and the worker in an error. A call that was told to stop fails for that

@@ -7,8 +7,7 @@ use std::time::Instant;
 
 use ringleader_shm::doorbell::Bell;
 use ringleader_shm::lock;
-
-use ringleader_shm::wait::{Vigil, WaitPolicy};
+use ringleader_shm::wait::Vigil;
 
 use super::messages::questions_handled;
 use super::{Node, Peer, cannot};
@@ -109,10 +108,7 @@ impl Node {
 
     /// One question is often followed by another, whose asker then need not wake this thread.
     fn expect_more(&self, peers: &[Arc<Peer>]) -> bool {
-        let mut vigil = Vigil::new(match self.rules.wait_policy {
-            WaitPolicy::Sleep => WaitPolicy::Sleep,
-            _ => WaitPolicy::Adaptive,
-        });
+        let mut vigil = Vigil::bounded(self.rules.wait_policy);
         while !vigil.watch(false, || peers.iter().any(|peer| peer.has_mail())) {
             if !vigil.stay_awake(false) {
                 return false;

@@ -10,7 +10,7 @@ use ringleader_shm::frame::{Header, Payload};
 use ringleader_shm::link::{Lane, Link};
 use ringleader_shm::{QuickGuard, lock};
 
-use super::calls::{CallId, Completion, Ending, Receiver, SinkId};
+use super::calls::{CallId, Completion, Ending, SinkId, Taker};
 use super::peer::{Happening, Peer, State};
 use crate::protocol::{failure, flag, kind};
 use crate::{Error, ErrorKind, Result};
@@ -100,17 +100,17 @@ impl Session<'_> {
     #[inline(always)]
     pub fn dispatch(&mut self, header: Header, payload: &mut Payload) {
         self.state.has_answered |= matches!(header.kind, kind::VALUE | kind::FAILURE);
-        let is_sink = |receiver: &Receiver| matches!(receiver, Receiver::Sink(..));
-        if header.kind == kind::VALUE
-            && let Some(Receiver::Sink(sink, token)) =
-                self.state.calls.remove_if_plain(CallId(header.call), is_sink)
-        {
-            self.update_load();
-            let batch = self.later.batch_for(sink);
-            return batch
-                .push(Completion { token, ending: Ending::Finished(Ok(std::mem::take(payload))) });
+        let call = CallId(header.call);
+        match self.state.calls.taker(call).filter(|_| header.kind == kind::VALUE) {
+            None => return self.dispatch_other(header, payload),
+            Some(Taker::Caller) => self.state.calls.end_plain(call, Some(payload)),
+            Some(Taker::Sink(sink, token)) => {
+                self.state.calls.end_plain(call, None);
+                let ending = Ending::Finished(Ok(std::mem::take(payload)));
+                self.later.batch_for(sink).push(Completion { token, ending });
+            }
         }
-        self.dispatch_other(header, payload);
+        self.update_load();
     }
 
     #[inline(never)]

@@ -145,7 +145,7 @@ impl Node {
         if let Some(output) = condition.poll(None) {
             return Some(output);
         }
-        let mut vigil = Vigil::new(self.rules.wait_policy);
+        let mut vigil = Vigil::new(self.rules.wait_policy).distant(is_distant(&condition));
         let may_sleep = self.rules.wait_policy != WaitPolicy::Spin;
         // While a batch is made, the workers have more use for this CPU than we do.
         if may_sleep && condition.patience() > 0 {
@@ -218,6 +218,10 @@ impl Node {
         lock(alarms).push(alarm);
         early.or_else(|| condition.poll(None))
     }
+}
+
+pub(super) fn is_distant(condition: &impl Condition) -> bool {
+    condition.peers().iter().chain(condition.callers()).any(|peer| peer.is_distant())
 }
 
 fn sleepers(peers: &[Arc<Peer>], lane: Lane) -> impl Iterator<Item = &Sleepers> {

@@ -113,13 +113,15 @@ impl<T> Feed<T> {
     }
 
     #[inline]
-    pub fn push(&mut self, job: Result<Job<'_, T>>) {
+    pub fn push(&mut self, mut job: Result<Job<'_, T>>) {
         let slot = self.slots.vacant_key();
-        let stage = job.and_then(|job| {
+        let stage = job.as_mut().map_err(|error| error.clone()).and_then(|job| {
             let (task, decode) = (job.task(), job.decoder());
             self.pool.node.check_open().map_err(|error| error.in_task(task.name()))?;
             let address = Address::Mailbox(self.mailbox, slot);
-            let (key, room) = self.pool.accept(job.into_request()?, address);
+            let mut request = job.blank_request();
+            job.write(&mut request)?;
+            let (key, room) = self.pool.accept(request, address);
             self.appetite.room = room;
             self.running += 1;
             Ok(Stage::Running(key, task, decode))

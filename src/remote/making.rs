@@ -18,9 +18,9 @@ fn mint<T>(owner: &Arc<Peer>, role: Role) -> Result<Remote<T>> {
     Address::mint(owner, ObjectId(owner.node.new_number()), role, 0).map(Remote::new)
 }
 
-fn request_for<T>(worker: &Worker, job: Job<'_, T>) -> Result<Request> {
+fn request_for<T>(worker: &Worker, mut job: Job<'_, T>) -> Result<Request> {
     let mut request = job.blank_request();
-    write(worker, job, &mut request)?;
+    write(worker, &mut job, &mut request)?;
     if request.has_retries() {
         let why = "a reference lives and dies with its worker, so its job cannot have retries";
         return Err(Error::invalid(why).in_task(request.task.name()));

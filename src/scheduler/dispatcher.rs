@@ -1,11 +1,11 @@
 //! A pool's shared state, behind one lock.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 
 use ringleader_shm::frame::Payload;
 use ringleader_shm::heap::HostSet;
-use ringleader_shm::lock;
+use ringleader_shm::{QuickLock, lock};
 
 use super::logic::Scheduler;
 use super::switchboard::{Address, Mailbox, MailboxId, Switchboard, Ticket};
@@ -22,7 +22,7 @@ pub(crate) struct Dispatcher {
     /// `None` if its one worker is fixed.
     selection: Option<Selection>,
     me: Weak<Self>,
-    state: Mutex<State>,
+    state: QuickLock<State>,
     /// Changes whenever a waiter's condition may have.
     pub(super) progress: AtomicU64,
     /// Whether jobs have come back since the timer last fired.
@@ -43,7 +43,7 @@ impl Dispatcher {
             node: node.clone(),
             selection,
             me: me.clone(),
-            state: Mutex::new(State {
+            state: QuickLock::new(State {
                 scheduler: Scheduler::new(node.rules.threads),
                 board: Switchboard { depth, ..Switchboard::default() },
                 watches: Vec::new(),
@@ -71,7 +71,7 @@ impl Dispatcher {
     /// Reads the state without changing the scheduler.
     #[inline]
     pub(super) fn inspect<R>(&self, look: impl FnOnce(&mut State) -> R) -> R {
-        look(&mut lock(&self.state))
+        look(&mut self.state.lock())
     }
 
     /// Changes the state, then does what follows from the change.
@@ -80,7 +80,7 @@ impl Dispatcher {
         &self,
         change: impl FnOnce(&mut Scheduler<Ticket>, &mut Switchboard) -> R,
     ) -> R {
-        let mut guard = lock(&self.state);
+        let mut guard = self.state.lock();
         let State { scheduler, board, watches, timer } = &mut *guard;
         let result = change(scheduler, board);
 

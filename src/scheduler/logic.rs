@@ -17,6 +17,8 @@ use crate::{Error, WorkerId};
 /// How often workers with waiting jobs are looked at, while they make progress and while none does.
 const SHORTEST_TICK: Duration = Duration::from_millis(2);
 const LONGEST_TICK: Duration = Duration::from_millis(64);
+/// A streak adds one job for so many that its worker has.
+const STREAK_SHARE: usize = 16;
 
 struct Entry<J> {
     key: JobKey,
@@ -38,6 +40,8 @@ pub(super) struct Scheduler<J> {
     queue: BTreeSet<JobKey>,
     timers: BTreeSet<(Instant, JobKey)>,
     next_tick: Option<(Instant, Duration)>,
+    /// A member that the next jobs go to without a choice, and how many of them.
+    streak: (usize, usize),
 }
 
 impl<J> Scheduler<J> {
@@ -51,6 +55,7 @@ impl<J> Scheduler<J> {
             queue: BTreeSet::new(),
             timers: BTreeSet::new(),
             next_tick: None,
+            streak: (0, 0),
         }
     }
 
@@ -89,7 +94,7 @@ impl<J> Scheduler<J> {
         outlook: Outlook,
         world: &mut impl World<J>,
     ) {
-        self.outlook = outlook;
+        (self.outlook, self.streak) = (outlook, (0, 0));
         self.members.iter_mut().for_each(|member| member.accepts &= workers.contains(&member.id));
         for &id in workers {
             if self.members.iter().all(|member| member.id != id) {
@@ -225,11 +230,12 @@ impl<J> Scheduler<J> {
     }
 
     #[inline]
+    fn ticks_soon(&self) -> bool {
+        self.next_tick.is_some_and(|it| it.1 <= SHORTEST_TICK)
+    }
+
     fn tick_soon(&mut self, world: &impl World<J>) {
-        if self.members.len() > 1
-            && !self.jobs.is_empty()
-            && self.next_tick.is_none_or(|it| it.1 > SHORTEST_TICK)
-        {
+        if self.members.len() > 1 && !self.jobs.is_empty() && !self.ticks_soon() {
             self.next_tick = Some((world.now() + SHORTEST_TICK, SHORTEST_TICK));
         }
     }
@@ -241,6 +247,7 @@ impl<J> Scheduler<J> {
         if self.has_queue() || !self.members.iter().any(is_idle) {
             return;
         }
+        self.streak = (0, 0);
         for member in self.members.iter_mut().filter(|member| is_tick || member.is_stalled) {
             let (id, load) = (member.id, world.load(member.id));
             let share =
@@ -271,21 +278,15 @@ impl<J> Scheduler<J> {
     #[inline]
     fn try_place(&mut self, key: JobKey, world: &mut impl World<J>) -> bool {
         loop {
-            let entry = &self.jobs[key.index()];
-            let shuns = entry.terms.as_ref().and_then(|terms| terms.shuns);
-            let shuns = shuns.filter(|&shunned| self.workers().any(|worker| worker == shunned));
-            let near = entry.terms.as_ref().and_then(|terms| terms.near);
-            let Some(at) = self.choose(entry.failed_on.or(shuns), near, world) else {
-                return false;
-            };
-            let member = &mut self.members[at];
+            let Some(at) = self.member_for(key, world) else { return false };
+            let (entry, member) = (&self.jobs[key.index()], &mut self.members[at]);
             let worker = member.id;
             match world.send(worker, key, &entry.job) {
                 Ok(call) => {
                     member.jobs.push_back(Placed { key, call, is_revoked: false });
                     self.unqueue(key);
                     self.jobs[key.index()].placed = Some((worker, call));
-                    if world.load(worker) > self.threads {
+                    if !self.ticks_soon() && world.load(worker) > self.threads {
                         self.tick_soon(world);
                     }
                 }
@@ -299,9 +300,29 @@ impl<J> Scheduler<J> {
         }
     }
 
+    /// Behind a long queue a few more jobs hardly matter, so a choice then stands for several.
+    #[inline]
+    fn member_for(&mut self, key: JobKey, world: &impl World<J>) -> Option<usize> {
+        let Entry { terms, failed_on, .. } = &self.jobs[key.index()];
+        if terms.is_some() || failed_on.is_some() {
+            let shuns = terms.as_ref().and_then(|terms| terms.shuns);
+            let shuns = shuns.filter(|&shunned| self.workers().any(|worker| worker == shunned));
+            return self.choose(failed_on.or(shuns), terms.as_ref().and_then(|it| it.near), world);
+        }
+        let (at, left) = self.streak;
+        let is_deep =
+            |member: &Member| member.room() > 0 && member.jobs.len() > left * STREAK_SHARE / 2;
+        if left > 0 && self.members.get(at).is_some_and(is_deep) {
+            self.streak.1 -= 1;
+            return Some(at);
+        }
+        let at = self.choose(None, None, world)?;
+        self.streak = (at, self.members[at].jobs.len() / STREAK_SHARE);
+        Some(at)
+    }
+
     /// The least loaded worker that has room, where being far from the job's data counts for more
     /// than one job. A retry goes to another one even if that is full.
-    #[inline]
     fn choose(
         &self,
         failed_on: Option<WorkerId>,

@@ -63,12 +63,13 @@ impl Member {
     pub fn release(&mut self, key: JobKey, has_run: bool) {
         let is_it = |placed: &Placed| placed.key == key;
         // Jobs finish from the front, and are revoked from the back.
-        let at = if has_run {
-            self.jobs.iter().position(is_it)
+        if self.jobs.front().is_some_and(is_it) {
+            self.jobs.pop_front();
+        } else if has_run {
+            self.jobs.iter().position(is_it).and_then(|at| self.jobs.remove(at));
         } else {
-            self.jobs.iter().rposition(is_it)
-        };
-        at.and_then(|at| self.jobs.remove(at));
+            self.jobs.iter().rposition(is_it).and_then(|at| self.jobs.remove(at));
+        }
         if has_run {
             self.done_in_period += 1;
             (self.has_progressed, self.is_stalled) = (true, false);

@@ -99,7 +99,12 @@ pub(super) struct Switchboard {
 impl Switchboard {
     #[inline]
     pub fn position(&self, worker: WorkerId) -> Option<usize> {
-        self.peers.binary_search_by_key(&worker, |peer| peer.id).ok()
+        // Until a worker is replaced, their ids have no gaps.
+        let guess = worker.get().wrapping_sub(self.peers.first()?.id.get()) as usize;
+        match self.peers.get(guess) {
+            Some(peer) if peer.id == worker => Some(guess),
+            _ => self.peers.binary_search_by_key(&worker, |peer| peer.id).ok(),
+        }
     }
 
     #[inline]
@@ -144,8 +149,10 @@ impl World<Ticket> for Switchboard {
             self.depth,
             Receiver::Sink(sink, key.0),
         )?;
-        if let Address::Mailbox(mailbox, _) = job.address {
-            self.errands.wakers.extend(self.mailboxes[mailbox.0].waker.take());
+        if let Address::Mailbox(mailbox, _) = job.address
+            && let Some(waker) = self.mailboxes[mailbox.0].waker.take()
+        {
+            self.errands.wakers.push(waker);
         }
         self.is_stirred = true;
         Ok(call)
@@ -164,9 +171,9 @@ impl World<Ticket> for Switchboard {
     }
 
     #[inline(always)]
-    fn end(&mut self, job: Ticket, worker: Option<WorkerId>, outcome: Outcome) {
+    fn end(&mut self, mut job: Ticket, worker: Option<WorkerId>, outcome: Outcome) {
         let outcome = outcome.map_err(|error| error.in_task(job.request.task.name()));
-        if let Some(options) = job.request.options {
+        if let Some(options) = job.request.options.take() {
             self.errands.spent.push(*options);
         }
         self.is_stirred = true;
@@ -177,7 +184,9 @@ impl World<Ticket> for Switchboard {
         mailbox.expected -= 1;
         if !mailbox.is_abandoned {
             mailbox.deliveries.push(Delivery { number, worker, outcome });
-            self.errands.wakers.extend(mailbox.waker.take());
+            if let Some(waker) = mailbox.waker.take() {
+                self.errands.wakers.push(waker);
+            }
             if !self.listeners.is_empty() {
                 self.errands.wakers.extend(self.listeners.drain());
             }

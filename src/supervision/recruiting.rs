@@ -272,7 +272,7 @@ impl Supervisor {
         let timeout_only =
             |it: &Options| Box::new(Options { timeout: it.timeout, ..Options::default() });
         let options = options.as_deref().map(timeout_only);
-        let replay = Arc::new(Request { task, payload: payload.share(), options });
+        let replay = Arc::new(Request { task, payload: payload.share(), options: options.into() });
 
         let mut state = self.state();
         let serial = state.next_replay;

@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use ringleader_shm::Seldom;
 use ringleader_shm::frame::Payload;
 use smallbox::space::S8;
 use smallbox::{SmallBox, smallbox};
@@ -27,16 +28,17 @@ type WriteArguments<'a> = dyn Fn(&mut Payload) -> Result<Enclosures> + Send + 'a
 #[must_use = "a job does nothing until it is given to a worker or a pool"]
 pub struct Job<'a, T> {
     task: &'static Task,
-    arguments: SmallBox<WriteArguments<'a>, S8>,
+    /// `None` once they are written.
+    arguments: Option<SmallBox<WriteArguments<'a>, S8>>,
     decode: Decode<T>,
-    options: Option<Box<Options>>,
+    options: Seldom<Options>,
 }
 
 /// A job whose arguments have been written.
 pub(crate) struct Request {
     pub task: &'static Task,
     pub payload: Payload,
-    pub options: Option<Box<Options>>,
+    pub options: Seldom<Options>,
 }
 
 impl Request {
@@ -58,7 +60,7 @@ impl Request {
         Self {
             task: self.task,
             payload: std::mem::take(&mut self.payload),
-            options: self.options.take(),
+            options: std::mem::take(&mut self.options),
         }
     }
 
@@ -84,7 +86,7 @@ impl<'a, T> Job<'a, T> {
         decode: Decode<T>,
         arguments: impl Fn(&mut Payload) -> Result<Enclosures> + Send + 'a,
     ) -> Self {
-        Self { task, arguments: smallbox!(arguments), decode, options: None }
+        Self { task, arguments: Some(smallbox!(arguments)), decode, options: Seldom::default() }
     }
 
     fn with(mut self, change: impl FnOnce(&mut Options)) -> Self {
@@ -149,19 +151,20 @@ impl<'a, T> Job<'a, T> {
     /// A request with an empty payload, for [`Self::write`].
     #[inline]
     pub(crate) fn blank_request(&self) -> Request {
-        Request { task: self.task, payload: Payload::default(), options: None }
+        Request { task: self.task, payload: Payload::default(), options: Seldom::default() }
     }
 
-    /// Writes the arguments and drops them.
+    /// Writes the arguments and drops them, in place: moving a new job stalls the CPU.
     #[inline(always)]
-    pub(crate) fn write(self, request: &mut Request) -> Result<()> {
-        let Self { task, arguments, options, .. } = self;
-        request.options = options;
+    pub(crate) fn write(&mut self, request: &mut Request) -> Result<()> {
+        let task = self.task;
+        std::mem::swap(&mut request.options, &mut self.options);
         if let Some(capture) = origin::CAPTURE.get() {
             request.note_origin(*capture);
         }
-        let enclosures = arguments(&mut request.payload);
-        drop(arguments);
+        let enclosures =
+            self.arguments.as_ref().expect("a job is written once")(&mut request.payload);
+        self.arguments = None;
         enclosures
             .and_then(|enclosures| enclosures.commit(&mut request.payload))
             .map_err(|error| error.during("cannot encode its arguments").in_task(task.name()))?;
@@ -173,7 +176,7 @@ impl<'a, T> Job<'a, T> {
     }
 
     #[inline]
-    pub(crate) fn into_request(self) -> Result<Request> {
+    pub(crate) fn into_request(mut self) -> Result<Request> {
         let mut request = self.blank_request();
         self.write(&mut request).map(|()| request)
     }

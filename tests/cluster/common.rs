@@ -268,3 +268,19 @@ impl Dice {
         (self.0 >> 33) as usize % end
     }
 }
+
+/// Installs a seccomp filter for this thread, and all that it starts.
+pub fn filter_system_calls(calls: &[libc::c_long], for_those: u32, for_others: u32) {
+    let step = |code: u32, jf, k| libc::sock_filter { code: code as u16, jt: 0, jf, k };
+    let mut steps = vec![step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0)];
+    for &call in calls {
+        steps.push(step(libc::BPF_JMP | libc::BPF_JEQ, 1, call as u32));
+        steps.push(step(libc::BPF_RET, 0, for_those));
+    }
+    steps.push(step(libc::BPF_RET, 0, for_others));
+    let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.leak().as_mut_ptr() };
+    rustix::thread::set_no_new_privs(true).unwrap();
+    // SAFETY: the program and its steps outlive the call.
+    let code = unsafe { libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &program) };
+    assert_eq!(code, 0);
+}

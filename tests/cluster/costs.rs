@@ -2,6 +2,7 @@
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use ringleader::WaitPolicy;
 
@@ -76,6 +77,38 @@ fn a_small_call_allocates_nothing_on_either_side() {
         worker.call(filled::job(1, 1)).unwrap();
         assert!(counts().iter().zip(before).all(|(&after, before)| after > before));
     }
+}
+
+/// From now on a system call by this thread ends its process, unless the vDSO usually answers it.
+#[task]
+fn forswear_system_calls() {
+    let allowed = [libc::SYS_getcpu, libc::SYS_clock_gettime];
+    filter_system_calls(&allowed, libc::SECCOMP_RET_ALLOW, libc::SECCOMP_RET_KILL_PROCESS);
+}
+
+#[test]
+fn a_small_call_makes_no_system_call_on_either_side() {
+    static SUM: AtomicU64 = AtomicU64::new(0);
+    alone(|| {
+        // With any other policy, a side that is kept waiting yields or sleeps.
+        let (_cluster, worker) = with_worker(builder(1).wait_policy(WaitPolicy::Spin));
+        let caller = worker.clone();
+        let calls = move || {
+            caller.call(add::job(1, 0)).unwrap() + caller.spawn(add::job(1, 0)).wait().unwrap()
+        };
+        let forsworn = worker.clone();
+        std::thread::spawn(move || {
+            calls();
+            forsworn.call(forswear_system_calls::job()).unwrap();
+            forswear_system_calls();
+            SUM.store((0..50).map(|_| calls()).sum(), Relaxed);
+            loop {
+                std::hint::spin_loop();
+            }
+        });
+        until(|| SUM.load(Relaxed) == 100);
+        fails(worker.call(this_thread::job()), ErrorKind::WorkerDied, &["SIGSYS"]);
+    });
 }
 
 #[test]

@@ -1,5 +1,7 @@
 //! Sandboxes, containers and small limits.
 
+use std::ptr::{null, null_mut};
+
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::common::*;
@@ -38,18 +40,7 @@ fn a_leader_can_be_process_1_and_have_no_dev_shm() {
 
 /// For this thread, and all that it starts.
 fn forbid(call: libc::c_long, errno: libc::c_int) {
-    let step = |code: u32, jf, k| libc::sock_filter { code: code as u16, jt: 0, jf, k };
-    let mut steps = [
-        step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
-        step(libc::BPF_JMP | libc::BPF_JEQ, 1, call as u32),
-        step(libc::BPF_RET, 0, libc::SECCOMP_RET_ERRNO | errno as u32),
-        step(libc::BPF_RET, 0, libc::SECCOMP_RET_ALLOW),
-    ];
-    let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
-    rustix::thread::set_no_new_privs(true).unwrap();
-    // SAFETY: the program and its steps outlive the call.
-    let code = unsafe { libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &program) };
-    assert_eq!(code, 0);
+    filter_system_calls(&[call], libc::SECCOMP_RET_ERRNO | errno as u32, libc::SECCOMP_RET_ALLOW);
 }
 
 #[test]
@@ -86,5 +77,30 @@ fn many_workers_raise_the_soft_limit_on_descriptors_or_name_the_hard_one() {
         setrlimit(Resource::Nofile, Rlimit { current: Some(1024), maximum: Some(1024) }).unwrap();
         assert_mentions(local(256).start().unwrap_err(), &["ulimit -n"]);
         assert!(children_of(std::process::id()).is_empty());
+    });
+}
+
+#[task]
+fn has_terminal() -> bool {
+    std::fs::File::open("/dev/tty").is_ok()
+}
+
+/// With one, a task that asked for a password would be stopped, as a background process is.
+#[test]
+fn a_worker_lacks_its_leaders_terminal() {
+    alone(|| {
+        let (mut master, mut slave) = (0, 0);
+        rustix::process::setsid().unwrap();
+        // SAFETY: `openpty` writes the two numbers, and the other pointers may be null. The pair
+        // stays open until the process ends.
+        unsafe {
+            assert_eq!(libc::openpty(&mut master, &mut slave, null_mut(), null(), null()), 0);
+            assert_eq!(libc::ioctl(slave, libc::TIOCSCTTY, 0), 0);
+            libc::signal(libc::SIGHUP, libc::SIG_IGN);
+        }
+        let (_cluster, worker) = one_worker();
+        assert!(has_terminal() && !worker.call(has_terminal::job()).unwrap());
+        let prompt = ["-c", "read -r line </dev/tty"];
+        assert_mentions(local(1).program("sh").args(prompt).start().unwrap_err(), &["/dev/tty"]);
     });
 }

@@ -41,6 +41,7 @@ pub fn serve(requests: Socket, mut opening: Message) -> Result<()> {
     let mut hub = Switchboard::new(requests)?;
     relay.poller.watch(&hub.requests, Source::Requests, 0_u64)?;
     relay.poller.watch(&hub.attachments, Source::Attachments, 0_u64)?;
+    ringleader_shm::wait::allow_moves();
     relay.run(&mut hub, field_of(&opening.bytes, "may_spin") == Some(true));
     Ok(())
 }

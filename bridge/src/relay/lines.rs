@@ -9,6 +9,7 @@ use ringleader_shm::crash::Point;
 use ringleader_shm::frame::{Frame, Header, Payload};
 use ringleader_shm::link::{Lane, RelayEnd, kind, pop_file};
 use ringleader_shm::sys::Flag;
+use ringleader_shm::wait::Vigil;
 use rustix::event::epoll::EventFlags;
 
 use super::line::{Arrival, Chore, Line};
@@ -119,10 +120,23 @@ impl Relay {
         has_read
     }
 
+    /// A quick job's reply is then passed on without a turn's system calls before it.
+    pub(super) fn watch_for_reply(&mut self, vigil: Vigil) {
+        let has_frame = || self.hot_lines().any(|line| line.end.is_ready());
+        if vigil.expectant().watch(self.is_crowded(), has_frame) {
+            self.poll_lines(false);
+            self.network.flush();
+        }
+    }
+
+    fn hot_lines(&self) -> impl Iterator<Item = &Line> {
+        self.hot.iter().filter_map(|id| self.lines.get(id))
+    }
+
     /// Whether a process that has lately been heard from waits on this CPU.
     pub(super) fn is_crowded(&self) -> bool {
-        self.hot.iter().filter_map(|id| self.lines.get(id)).filter(|it| it.end.shares_cpu()).count()
-            > 0
+        // Each is told this thread's CPU, so none is skipped.
+        self.hot_lines().filter(|it| it.end.shares_cpu()).count() > 0
     }
 
     fn read_line(&mut self, id: LineId) -> bool {
@@ -190,6 +204,7 @@ impl Relay {
         let (id, relayed, rest) =
             frames::read(message, &mut self.scratch).ok_or_else(Error::malformed)?;
         Point::FrameArrived.pass();
+        self.has_delivered_job |= relayed.lane == Lane::Jobs;
         self.jobs += u64::from(relayed.lane == Lane::Jobs && relayed.header.task != 0);
         if rest.is_empty()
             && let Some(line) = self.lines.get_mut(&id)

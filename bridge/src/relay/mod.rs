@@ -85,6 +85,7 @@ pub struct Relay {
     pub jobs_served: Arc<AtomicU64>,
     allowance: allowance::Allowance,
     jobs: u64,
+    has_delivered_job: bool,
     lines: BTreeMap<LineId, Line>,
     line_serial: u32,
     hot: Vec<LineId>,
@@ -112,6 +113,7 @@ impl Relay {
             jobs_served: Arc::default(),
             allowance: Default::default(),
             jobs: 0,
+            has_delivered_job: false,
             lines: BTreeMap::new(),
             line_serial: 0,
             hot: Vec::new(),
@@ -128,7 +130,7 @@ impl Relay {
 
     pub fn run(&mut self, role: &mut impl Role, may_spin: bool) {
         let policy = if may_spin { WaitPolicy::Adaptive } else { WaitPolicy::Sleep };
-        let (mut vigil, mut may_sleep) = (Vigil::new(policy), false);
+        let (mut vigil, mut may_sleep) = (Vigil::new(policy).distant(true), false);
         loop {
             let has_worked = self.turn(role, may_sleep);
             if !role.go_on(self) {
@@ -137,6 +139,9 @@ impl Relay {
             self.network.flush();
             if has_worked {
                 vigil.finish();
+                if std::mem::take(&mut self.has_delivered_job) {
+                    self.watch_for_reply(Vigil::new(policy));
+                }
             }
             may_sleep = !has_worked
                 && self.network.own_mail.is_empty()

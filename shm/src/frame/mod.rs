@@ -11,7 +11,7 @@ use std::os::fd::OwnedFd;
 pub use writer::BodyWriter;
 
 use crate::heap::{Bytes, BytesMut, Token};
-use crate::{Error, Result};
+use crate::{Error, Result, Seldom};
 
 /// The longest body that is copied through a ring. Longer ones lie in the sender's heap.
 pub const INLINE_LIMIT: usize = 2048;
@@ -81,7 +81,7 @@ impl Attachment {
 #[derive(Debug, Default)]
 pub struct Payload {
     short: [u128; SHORT_LIMIT / 16],
-    extra: Option<Box<Extra>>,
+    extra: Seldom<Extra>,
     len: PrivateLen,
 }
 
@@ -141,7 +141,7 @@ impl Payload {
     /// The encoded value.
     #[inline]
     pub fn body(&self) -> &[u8] {
-        match &self.extra {
+        match &*self.extra {
             None => &bytemuck::cast_slice(&self.short)[..self.len.get()],
             Some(extra) => extra.body.or_short(&self.short, self.len),
         }
@@ -156,7 +156,7 @@ impl Payload {
     /// The body, and the attachments if there are any.
     #[inline(always)]
     pub fn parts(&mut self) -> (&[u8], Option<&mut Vec<Attachment>>) {
-        let Some(extra) = &mut self.extra else {
+        let Some(extra) = &mut *self.extra else {
             return (&bytemuck::cast_slice(&self.short)[..self.len.get()], None);
         };
         let Extra { body, attachments } = &mut **extra;
@@ -230,14 +230,7 @@ impl Payload {
     #[inline(always)]
     pub fn clear(&mut self) {
         self.len = PrivateLen::default();
-        if self.extra.is_some() {
-            self.drop_extra();
-        }
-    }
-
-    #[inline(never)]
-    fn drop_extra(&mut self) {
-        self.extra = None;
+        self.extra.clear();
     }
 
     /// Like [`Self::clear`], but keeps private memory for the next body.
@@ -247,7 +240,7 @@ impl Payload {
         match self.extra.as_deref() {
             None => {}
             Some(Extra { body: LongBody::Private(_), attachments }) if attachments.is_empty() => {}
-            Some(_) => self.drop_extra(),
+            Some(_) => self.extra.clear(),
         }
     }
 
@@ -258,7 +251,7 @@ impl Payload {
                 extra.attachments.iter().map(|it| it.try_clone().unwrap_or(Attachment::Taken));
             Box::new(Extra { attachments: shared.collect(), body: extra.body.clone() })
         };
-        Self { extra: self.extra.as_deref().map(copy), ..*self }
+        Self { extra: self.extra.as_deref().map(copy).into(), ..*self }
     }
 
     /// The body's length and words, if it fits in one line of a ring and there is nothing else.

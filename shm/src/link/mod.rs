@@ -22,9 +22,11 @@ pub use setup::{Endpoint, HalfLink, Introduction};
 use tally::{HEAVY, Tally};
 use wire::Manifest;
 
+use crate::cadence::Cadence;
 use crate::doorbell::{Bell, Due, Urgency};
 use crate::frame::{Header, Payload, SmallBody};
 use crate::ring::Consumer;
+use crate::wait::Vigil;
 use crate::{Error, Result};
 
 /// One of the two rings in each direction.
@@ -45,6 +47,7 @@ impl Lane {
 pub struct Link {
     outlets: [Outlet; 2],
     inlets: [Consumer; 2],
+    cadences: [Cadence; 2],
     /// The host that the peer, a bridge, relays to. It is dropped before the socket is closed.
     far: Option<(u32, Leave)>,
     courier: Courier,
@@ -192,6 +195,35 @@ impl Link {
         self.inlets[lane as usize].is_ready()
     }
 
+    /// Like [`Vigil::watch`], for a frame in `lane` that answers the one just sent in the other,
+    /// and will be answered there in turn. It also ends when `is_distracted`.
+    #[inline(always)]
+    pub fn watch_for_answer(
+        &self,
+        lane: Lane,
+        vigil: &Vigil,
+        crowded: bool,
+        is_distracted: impl Fn() -> bool,
+    ) -> bool {
+        let (cadence, outlet) = (&self.cadences[lane as usize], &self.outlets[1 - lane as usize]);
+        cadence.hold_back();
+        // The CPU of the peer, reading ahead, may have taken that line at either time.
+        outlet.claim_line();
+        let is_there = self.is_ready(lane);
+        let is_stirred =
+            is_there || vigil.watch(crowded, || self.is_ready(lane) || is_distracted());
+        outlet.claim_line();
+        cadence.learn(is_stirred && !is_there);
+        is_stirred
+    }
+
+    /// Whether [`Self::watch_for_answer`] has lately paid, so that `lane` should not be looked at
+    /// before it.
+    #[inline(always)]
+    pub fn expects_answer(&self, lane: Lane) -> bool {
+        self.cadences[lane as usize].is_steady()
+    }
+
     /// Takes the next frame of `lane`, putting its contents in `payload`.
     /// After an error the link is of no further use.
     #[inline(always)]
@@ -270,8 +302,25 @@ impl Link {
 
     /// Says that more frames are probably waiting in `lane`.
     #[inline]
-    pub fn read_ahead(&self, lane: Lane) {
+    pub fn read_ahead(&mut self, lane: Lane) {
         self.inlets[lane as usize].read_ahead();
+    }
+
+    /// See [`Consumer::horizon`].
+    pub fn horizon(&mut self, lane: Lane) -> u64 {
+        self.inlets[lane as usize].horizon()
+    }
+
+    /// The position of the next frame in `lane`.
+    #[inline(always)]
+    pub fn position(&self, lane: Lane) -> u64 {
+        self.inlets[lane as usize].head()
+    }
+
+    /// Says that `lane` is empty. See [`Consumer::ran_dry`].
+    #[inline]
+    pub fn ran_dry(&mut self, lane: Lane, may_poll: bool) {
+        self.inlets[lane as usize].ran_dry(may_poll);
     }
 
     /// Wakes a sleeper that was left waiting for more [`Urgency::Batchable`] frames in `lane`.

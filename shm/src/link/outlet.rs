@@ -54,6 +54,11 @@ impl Outlet {
     }
 
     #[inline(always)]
+    pub fn claim_line(&self) {
+        self.producer.claim_line();
+    }
+
+    #[inline(always)]
     fn is_plain(&self) -> bool {
         !self.has_backlog() && self.tally.is_none()
     }

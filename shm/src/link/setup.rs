@@ -177,6 +177,7 @@ impl HalfLink {
         let link = Link {
             outlets: lanes.map(outlet),
             inlets,
+            cadences: Default::default(),
             far: None,
             courier: Courier::new(socket, self.inbox, peer, peer_inbox),
             due: Due::default(),

@@ -21,7 +21,8 @@ pub use memory::{Mapping, MemoryFile};
 pub use page::{Page, PageReader};
 pub use process::Process;
 pub use socket::{Message, Socket, wait_readable};
-pub use spawn::{Program, Spawned, output_pipe, own_executable};
+pub use spawn::{Program, Spawned, leave_terminal, output_pipe, own_executable};
+pub(crate) use thread::preemptions;
 pub use thread::{spawn_thread, unblock_signals_of};
 
 /// Nanoseconds on the clock that all processes of a host share.

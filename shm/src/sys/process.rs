@@ -31,7 +31,7 @@ pub struct Process {
 }
 
 impl Process {
-    /// Takes charge of a child that was just started as a session leader.
+    /// Takes charge of a child that was just started in a new group.
     pub(super) fn adopt(raw_pid: i32) -> io::Result<Self> {
         let pid = Pid::from_raw(raw_pid).ok_or(Errno::SRCH)?;
         let watch = || {

@@ -1,6 +1,10 @@
-//! Starts a program in a session of its own.
+//! Starts a program in a process group of its own.
 //!
-//! `std::process::Command` can call `setsid` only after a full `fork`, whose cost grows with the
+//! It stays in its parent's session, because the kernel may schedule each session as a group, and a
+//! yield does not hand the CPU from one group to another. But where there is a terminal, a program
+//! other than this one gets a session of its own: it may be a wrapper that keeps the terminal.
+//!
+//! `std::process::Command` can place a descriptor only after a full `fork`, whose cost grows with the
 //! parent's memory. `posix_spawn` does it without copying page tables.
 
 use std::ffi::{CString, OsStr, OsString, c_char, c_int, c_short};
@@ -12,8 +16,9 @@ use std::path::{Path, PathBuf};
 use std::ptr;
 use std::sync::OnceLock;
 
-use rustix::fs::{OFlags, fcntl_setfl};
+use rustix::fs::{Mode, OFlags, fcntl_setfl};
 use rustix::pipe::{PipeFlags, pipe_with};
+use rustix::process::{getpid, getsid};
 
 use super::socket::VARIABLE;
 use super::{Process, Socket};
@@ -21,6 +26,7 @@ use crate::crash::Point;
 
 /// The descriptor at which a program finds its socket.
 const SOCKET_FD: c_int = 3;
+const OWN_DESCRIPTORS: &str = "/proc/self/fd";
 
 /// A path to the running executable, even after its file has been replaced or removed.
 /// `/proc/self/exe` itself would be valgrind under valgrind.
@@ -35,7 +41,7 @@ pub fn own_executable() -> io::Result<PathBuf> {
             EXECUTABLE.get_or_init(|| fd)
         }
     };
-    Ok(format!("/proc/self/fd/{}", fd.as_raw_fd()).into())
+    Ok(format!("{OWN_DESCRIPTORS}/{}", fd.as_raw_fd()).into())
 }
 
 /// What to start. Its stdin is `/dev/null`.
@@ -84,8 +90,10 @@ impl Program<'_> {
         let mut signals = MaybeUninit::uninit();
         let (actions, attributes, signals) =
             (actions.as_mut_ptr(), attributes.as_mut_ptr(), signals.as_mut_ptr());
-        let flags = libc::POSIX_SPAWN_SETSID as c_short
-            | (libc::POSIX_SPAWN_SETSIGMASK | libc::POSIX_SPAWN_SETSIGDEF) as c_short;
+        let may_stay = Path::new(self.path).starts_with(OWN_DESCRIPTORS) || terminal().is_none();
+        let apart =
+            if may_stay { libc::POSIX_SPAWN_SETPGROUP } else { libc::POSIX_SPAWN_SETSID.into() };
+        let flags = apart | libc::POSIX_SPAWN_SETSIGMASK | libc::POSIX_SPAWN_SETSIGDEF;
         let mut pid = 0;
         // SAFETY: each C object is initialised before its use and destroyed once after it, and
         // every string, array and descriptor that they name outlives the call to spawn.
@@ -109,7 +117,7 @@ impl Program<'_> {
                 // Rust programs ignore SIGPIPE, which other programs do not expect to inherit.
                 libc::sigaddset(signals, libc::SIGPIPE);
                 check(libc::posix_spawnattr_setsigdefault(attributes, signals))?;
-                check(libc::posix_spawnattr_setflags(attributes, flags))?;
+                check(libc::posix_spawnattr_setflags(attributes, flags as c_short))?;
                 let (argv, envp) = (arguments.pointers.as_ptr(), environment.pointers.as_ptr());
                 check(libc::posix_spawnp(&mut pid, path.as_ptr(), actions, attributes, argv, envp))
             };
@@ -120,6 +128,20 @@ impl Program<'_> {
         }
         Point::ChildStarted.pass();
         Ok(Spawned { process: Process::adopt(pid)?, output: [stdout, stderr] })
+    }
+}
+
+fn terminal() -> Option<OwnedFd> {
+    let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
+    rustix::fs::open("/dev/tty", flags, Mode::empty()).ok()
+}
+
+/// Gives up the controlling terminal, which would stop a background process that used it.
+pub fn leave_terminal() {
+    // The leader of a session would hang up on itself.
+    if let Some(terminal) = terminal().filter(|_| getsid(None) != Ok(getpid())) {
+        // SAFETY: this request takes no argument.
+        unsafe { libc::ioctl(terminal.as_raw_fd(), libc::TIOCNOTTY) };
     }
 }
 

@@ -43,3 +43,13 @@ pub fn unblock_signals_of(command: &mut Command) {
         }
     }
 }
+
+/// How often the calling thread has lost its CPU without going to sleep.
+pub(crate) fn preemptions() -> u64 {
+    let mut usage = MaybeUninit::<libc::rusage>::zeroed();
+    // SAFETY: the pointer is to a whole `rusage`, whose integers are valid also as zeros.
+    unsafe {
+        libc::getrusage(libc::RUSAGE_THREAD, usage.as_mut_ptr());
+        usage.assume_init().ru_nivcsw as u64
+    }
+}

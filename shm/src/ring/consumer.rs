@@ -1,0 +1,241 @@
+//! The reading end of a ring.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
+
+use super::{FREED, LINE, PADDING, Ring, WANTS_ROOM, lines_for};
+use crate::sync::{AtomicU64, fence, prefetch};
+use crate::{Error, Result};
+
+/// How many lines ahead it fetches, so that a stream of records does not wait for each line.
+const READ_AHEAD: u64 = 8;
+/// A consumer that reads right behind the producer takes each line from it before it is written,
+/// if only through the CPU's own prefetching. So it checks every `STRIDE` lines that the producer
+/// leads by `LEAD`, and polls `PATIENCE` times for each stride that is missing.
+const LEAD: u64 = 64;
+const STRIDE: u64 = 16;
+const PATIENCE: u32 = 256;
+/// After a wait in which not even one stride came, so many chances to wait are passed up.
+const GRUDGE: u8 = 16;
+
+/// The reading end.
+pub struct Consumer {
+    ring: Ring,
+    head: u64,
+    /// A copy of `head` for probes.
+    shown_head: Arc<AtomicU64>,
+    /// The head at which it next reports its progress.
+    report_at: u64,
+    room_made: bool,
+    trail: Trail,
+}
+
+/// How a consumer follows a stream.
+#[derive(Default)]
+struct Trail {
+    /// A position that the producer has passed.
+    written: u64,
+    check_at: u64,
+    /// Whether it waits for the producer's lead. It gives up when that has been in vain.
+    is_patient: bool,
+    /// How often the ring must run dry before it waits again.
+    grudge: u8,
+}
+
+impl Consumer {
+    /// The only consumer of a new ring.
+    pub fn new(ring: Ring) -> Self {
+        let report_at = (ring.lines() / 8) as u64;
+        Self {
+            ring,
+            head: 0,
+            shown_head: Arc::default(),
+            report_at,
+            room_made: false,
+            trail: Trail::default(),
+        }
+    }
+
+    /// A probe of this ring.
+    pub fn probe(&self) -> Probe {
+        Probe { ring: self.ring.clone(), head: self.shown_head.clone() }
+    }
+
+    /// Whether [`pop`](Self::pop) has something to look at.
+    #[inline]
+    pub fn is_ready(&self) -> bool {
+        self.ring.published_at(self.head).is_some()
+    }
+
+    /// Lets `read` copy the next record out. After an error the ring is of no further use.
+    #[inline(always)]
+    pub fn pop<R>(&mut self, read: impl FnOnce(&[AtomicU64]) -> R) -> Result<Option<R>> {
+        loop {
+            let Some(len) = self.ring.published_at(self.head) else { return Ok(None) };
+            let first = self.ring.line_at(self.head);
+            if len == PADDING && first > 0 {
+                self.advance(self.ring.lines() - first);
+                continue;
+            }
+            let start = first * LINE + 1;
+            let record = self.ring.words.get(start..start + len as usize);
+            let Some(record) = record.filter(|it| it.len() <= self.ring.max_record()) else {
+                return Err(Error::malformed(format!("a frame of {len} words overruns its ring")));
+            };
+            let value = read(record);
+            self.advance(lines_for(len as usize));
+            return Ok(Some(value));
+        }
+    }
+
+    /// The next record's length, and the rest of its first line. If the length is below [`LINE`],
+    /// that is all of it, and [`Self::skip`] takes it.
+    #[inline(always)]
+    pub fn peek_line(&self) -> Option<(usize, &[AtomicU64; LINE - 1])> {
+        let [_, rest @ ..] = self.ring.line(self.head);
+        self.ring.published_at(self.head).map(|len| (len as usize, rest))
+    }
+
+    /// The line after that, for a record of two lines. A record never wraps.
+    #[inline(always)]
+    pub fn second_line(&self) -> Option<&[AtomicU64; LINE]> {
+        (self.ring.line_at(self.head + 1) > 0).then(|| self.ring.line(self.head + 1))
+    }
+
+    /// Takes a record of so many lines, which has been peeked at.
+    #[inline(always)]
+    pub fn skip(&mut self, lines: usize) {
+        self.advance(lines);
+    }
+
+    /// Fetches a record further on in a stream, if that has been written.
+    #[inline(always)]
+    pub fn read_ahead(&mut self) {
+        if self.head >= self.trail.check_at {
+            self.check_lead();
+        }
+        if self.head + READ_AHEAD < self.trail.written {
+            prefetch(self.ring.first_word(self.head + READ_AHEAD), false);
+            prefetch(self.ring.first_word(self.head + READ_AHEAD + 1), false);
+        }
+    }
+
+    /// A position soon after the latest record, where none starts yet. A reader that arrives exactly
+    /// there has read all that had been written, and need not chase the producer any further.
+    pub fn horizon(&mut self) -> u64 {
+        let strides = (0..=self.ring.lines() as u64).step_by(STRIDE as usize).skip(1);
+        let written =
+            strides.take_while(|lines| self.ring.published_at(self.head + lines).is_some());
+        self.trail.written = self.head + written.last().unwrap_or(0);
+        self.trail.check_at = self.trail.written + STRIDE;
+        self.trail.check_at
+    }
+
+    /// Says that the ring is empty. With `may_poll`, the next [`Self::read_ahead`] then waits a few
+    /// microseconds for the producer to get ahead, unless that has lately been in vain.
+    #[inline]
+    pub fn ran_dry(&mut self, may_poll: bool) {
+        let trail = &mut self.trail;
+        trail.grudge = trail.grudge.saturating_sub(1);
+        trail.is_patient = may_poll && trail.grudge == 0;
+        if trail.is_patient {
+            trail.check_at = 0;
+        }
+    }
+
+    #[inline(never)]
+    fn check_lead(&mut self) {
+        let Self { ring, head, trail, .. } = self;
+        let polls = if trail.is_patient { PATIENCE } else { 1 };
+        let is_reached = |position| {
+            (0..polls).any(|_| {
+                ring.published_at(position).is_some() || {
+                    std::hint::spin_loop();
+                    false
+                }
+            })
+        };
+        trail.written = trail.written.max(*head);
+        trail.check_at = *head + STRIDE;
+        while trail.written < *head + LEAD {
+            if !is_reached(trail.written + STRIDE) {
+                if std::mem::take(&mut trail.is_patient) && trail.written == *head {
+                    trail.grudge = GRUDGE;
+                }
+                trail.check_at = trail.check_at.max(trail.written);
+                return;
+            }
+            trail.written += STRIDE;
+        }
+    }
+
+    /// Whether, since the last call, room was made for a producer that waits for it.
+    #[inline]
+    pub fn take_room_made(&mut self) -> bool {
+        std::mem::take(&mut self.room_made)
+    }
+
+    #[inline(always)]
+    fn advance(&mut self, lines: usize) {
+        self.head += lines as u64;
+        self.shown_head.store(self.head, Relaxed);
+        if self.head >= self.report_at {
+            self.report();
+        }
+    }
+
+    /// Reports its progress now.
+    #[cold]
+    pub fn report(&mut self) {
+        self.report_at = self.head + (self.ring.lines() / 8) as u64;
+        self.free_up_to(self.head);
+    }
+
+    /// From now on the producer gets room only through [`Self::free_up_to`].
+    pub fn stop_reporting(&mut self) {
+        self.report_at = u64::MAX;
+    }
+
+    /// The position of the next record.
+    pub fn head(&self) -> u64 {
+        self.head
+    }
+
+    /// Lets the producer overwrite what lies before `position`.
+    pub fn free_up_to(&mut self, position: u64) {
+        // Release: [freed]
+        self.ring.control[FREED].store(position.min(self.head), Release);
+        // SeqCst: [room]
+        fence(SeqCst);
+        self.room_made |= self.is_room_wanted();
+    }
+
+    /// Whether the producer waits for room.
+    pub(crate) fn is_room_wanted(&self) -> bool {
+        self.ring.control[WANTS_ROOM].load(Relaxed) != 0
+    }
+
+    /// Moves past padding, so that [`Self::peek_line`] shows a record.
+    pub fn skip_padding(&mut self) {
+        let first = self.ring.line_at(self.head);
+        if first > 0 && self.ring.published_at(self.head) == Some(PADDING) {
+            self.advance(self.ring.lines() - first);
+        }
+    }
+}
+
+/// Lets any thread of the consuming process look for records without taking the [`Consumer`].
+pub struct Probe {
+    ring: Ring,
+    head: Arc<AtomicU64>,
+}
+
+impl Probe {
+    /// Whether a record seems to be waiting. Another thread may take it first.
+    #[inline]
+    pub fn is_ready(&self) -> bool {
+        let head = self.head.load(Relaxed);
+        // If another thread has moved on meanwhile, that line may have been written again.
+        self.ring.published_at(head).is_some() || self.head.load(Relaxed) != head
+    }
+}

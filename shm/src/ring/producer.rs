@@ -1,0 +1,169 @@
+//! The writing end of a ring.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+
+use super::{FREED, LINE, PADDING, Ring, WANTS_ROOM, lines_for, stamp};
+use crate::crash::Point;
+use crate::sync::{fence, prefetch};
+
+/// How many lines ahead it fetches, so that a stream of records does not wait for each line.
+const WRITE_AHEAD: u64 = 32;
+
+/// The writing end.
+pub struct Producer {
+    ring: Ring,
+    tail: u64,
+    freed: u64,
+    begins_with_contents: Vec<bool>,
+    /// From this position on, no line begins with contents.
+    clean_from: u64,
+}
+
+impl Producer {
+    /// The only producer of a new ring.
+    pub fn new(ring: Ring) -> Self {
+        Self {
+            begins_with_contents: vec![false; ring.lines()],
+            ring,
+            tail: 0,
+            freed: 0,
+            clean_from: 0,
+        }
+    }
+
+    /// Publishes `parts` as one record, or returns false if there is no room for it.
+    #[inline(always)]
+    pub fn try_push<const N: usize>(&mut self, parts: [&[u64]; N]) -> bool {
+        let len = parts.iter().map(|part| part.len()).sum();
+        assert!(len <= self.ring.max_record());
+        let lines = lines_for(len);
+        let to_end = self.ring.lines() - self.ring.line_at(self.tail);
+        let padding = if lines > to_end { to_end } else { 0 };
+        if !self.has_room(padding + lines) {
+            return false;
+        }
+        if padding > 0 {
+            self.publish(padding, PADDING);
+        }
+        let mut at = self.ring.line_at(self.tail) * LINE + 1;
+        for part in parts {
+            for (slot, &word) in self.ring.words[at..at + part.len()].iter().zip(part) {
+                slot.store(word, Relaxed);
+            }
+            at += part.len();
+        }
+        self.publish(lines, len as u32);
+        self.write_ahead(lines);
+        true
+    }
+
+    /// Like [`Self::try_push`], for the first `len` of `words`.
+    #[inline(always)]
+    pub fn try_push_line(&mut self, words: [u64; LINE - 1], len: usize) -> bool {
+        assert!(len < LINE);
+        if !self.has_room(1) {
+            return false;
+        }
+        let [first, rest @ ..] = self.ring.line(self.tail);
+        for at in 0..LINE - 1 {
+            rest[at].store(words[at], Relaxed);
+        }
+        if self.tail < self.clean_from {
+            self.publish(1, len as u32);
+        } else {
+            Point::FrameWritten.pass();
+            // Release: [record]
+            first.store(stamp(self.tail, len as u32), Release);
+            self.tail += 1;
+        }
+        self.write_ahead(1);
+        true
+    }
+
+    /// The same for a record of two lines, whose words are asked for by their places. It also fails
+    /// where the record would need padding.
+    #[inline(always)]
+    pub fn try_push_pair(&mut self, word: impl Fn(usize) -> u64, len: usize) -> bool {
+        assert!(lines_for(len) == 2);
+        if self.ring.line_at(self.tail + 1) == 0 || !self.has_room(2) {
+            return false;
+        }
+        let ([_, first @ ..], second) = (self.ring.line(self.tail), self.ring.line(self.tail + 1));
+        for (at, slot) in first.iter().enumerate() {
+            slot.store(word(at), Relaxed);
+        }
+        for (at, slot) in second.iter().enumerate() {
+            slot.store(word(LINE - 1 + at), Relaxed);
+        }
+        self.publish(2, len as u32);
+        self.write_ahead(2);
+        true
+    }
+
+    #[inline(always)]
+    fn write_ahead(&self, lines: usize) {
+        let end = self.tail + WRITE_AHEAD;
+        if end - self.freed < self.ring.lines() as u64 {
+            for back in 0..lines.min(4) as u64 {
+                prefetch(self.ring.first_word(end - 1 - back), true);
+            }
+        }
+    }
+
+    /// Fetches the line that the next record will start on.
+    #[inline(always)]
+    pub(crate) fn claim_line(&self) {
+        prefetch(self.ring.first_word(self.tail), true);
+    }
+
+    /// The position after the latest record.
+    pub fn tail(&self) -> u64 {
+        self.tail
+    }
+
+    /// The position up to which the consumer has reported its progress.
+    #[inline(always)]
+    pub fn freed(&mut self) -> u64 {
+        // Acquire: [freed]. A peer cannot have consumed more than was written.
+        self.freed = self.ring.control[FREED].load(Acquire).min(self.tail);
+        self.freed
+    }
+
+    /// Says whether the producer waits for room. After saying so, it must try once more.
+    pub fn want_room(&mut self, wanted: bool) {
+        self.ring.control[WANTS_ROOM].store(wanted.into(), Relaxed);
+        // SeqCst: [room] either our next try sees the progress, or the consumer sees the flag.
+        fence(SeqCst);
+    }
+
+    #[inline(always)]
+    fn has_room(&mut self, lines: usize) -> bool {
+        let end = self.tail + lines as u64;
+        let capacity = self.ring.lines() as u64;
+        if end - self.freed >= capacity {
+            self.freed();
+        }
+        end - self.freed < capacity
+    }
+
+    #[inline(always)]
+    fn publish(&mut self, lines: usize, len: u32) {
+        let first = self.ring.line_at(self.tail);
+        let next = self.ring.line_at(self.tail + lines as u64);
+        self.begins_with_contents[first] = false;
+        if lines > 1 {
+            self.begins_with_contents[first + 1] = true;
+            if lines > 2 {
+                self.begins_with_contents[first + 2..first + lines].fill(true);
+            }
+            self.clean_from = self.tail + (lines + self.ring.lines()) as u64;
+        }
+        if self.begins_with_contents[next] {
+            self.ring.words[next * LINE].store(0, Relaxed);
+        }
+        Point::FrameWritten.pass();
+        // Release: [record]
+        self.ring.words[first * LINE].store(stamp(self.tail, len), Release);
+        self.tail += lines as u64;
+    }
+}
