@@ -5,6 +5,7 @@
 //! - Stay awake for longer than waking a sleeper takes. Otherwise two peers fall asleep in turn.
 //! - After two waits in a row that outlasted this, sleep at once, until one turns out short again.
 //!   A wait ends when its bell is rung, however long the waking then takes.
+//! - A caller whose rare calls find the worker asleep sleeps at once too.
 //! - Now and then stay awake for much longer, in case slow wake-ups are all that makes waits long.
 //! - Do not poll for a peer that last ran on this CPU. It cannot answer until we give way.
 //! - Yield between polls, so that three busy processes share two cores; but stop yielding for a
@@ -30,6 +31,8 @@ const TRIAL: Duration = Duration::from_micros(300);
 const TRIAL_EVERY: u32 = 64;
 /// A yield that takes this long went to something other than a peer's short job.
 const COSTLY_YIELD: Duration = Duration::from_micros(500);
+/// Calls this far apart are rare.
+const RARE: Duration = Duration::from_millis(2);
 const SHORTEST_BAN: Duration = Duration::from_millis(2);
 const LONGEST_BAN: Duration = Duration::from_secs(1);
 /// A move costs about as much as ten calls on a shared CPU.
@@ -59,6 +62,7 @@ thread_local! {
     static USUAL_WAIT: Cell<u64> = const { Cell::new(0) };
     /// Sleeps or yields in a row that made way for a peer on this CPU. `None` if the thread may not move.
     static CROWDED_WAITS: Cell<Option<u32>> = const { Cell::new(None) };
+    static LATEST_WAKING: Cell<Option<Instant>> = const { Cell::new(None) };
     static IS_IN_CHAIN: Cell<bool> = const { Cell::new(false) };
 }
 
@@ -71,6 +75,16 @@ pub fn allow_moves() {
 pub fn allow_moves_in_chain() {
     allow_moves();
     IS_IN_CHAIN.set(true);
+}
+
+/// Says that the next wait is for a peer that has just had to be woken. If that is rare, the thread
+/// sleeps at once: staying awake would gain a tenth of the time, for nearly twice the CPU.
+#[cold]
+pub fn note_waking_peer() {
+    let now = Instant::now();
+    if LATEST_WAKING.replace(Some(now)).is_some_and(|latest| now - latest > RARE) {
+        LONG_WAITS.set(LONG_WAITS.get().max(2));
+    }
 }
 
 /// Lets a microsecond or two pass without touching shared memory.
@@ -200,7 +214,8 @@ impl Vigil {
         let ban = YIELD_BAN.get();
         count_crowded_wait(crowded);
         if ban.is_some_and(|(until, _)| now < until) {
-            return !crowded;
+            // Others want this CPU, and a thread that sleeps gets it back sooner.
+            return !crowded && !self.is_distant;
         }
         std::thread::yield_now();
         let after = Instant::now();

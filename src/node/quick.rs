@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use ringleader_shm::doorbell::Urgency;
 use ringleader_shm::frame::{Header, Payload};
 use ringleader_shm::link::{Lane, Link};
-use ringleader_shm::wait::Vigil;
+use ringleader_shm::wait::{Vigil, note_waking_peer};
 
 use super::Peer;
 use super::calls::{CallId, Receiver};
@@ -41,7 +41,9 @@ impl Peer {
         if !(is_plain && link.try_send_line(Lane::Jobs, &header, payload, Urgency::Prompt)) {
             return Headway::NotSent;
         }
-        if !link.has_due() && self.watch_for_reply(link, call, payload) {
+        if link.has_due() {
+            note_waking_peer();
+        } else if self.watch_for_reply(link, call, payload) {
             calls.skip_id();
             session.state.has_answered = true;
             return Headway::Answered;
