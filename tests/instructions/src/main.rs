@@ -17,9 +17,9 @@ const MARGIN: f64 = 0.15;
 
 /// Instructions for each call, on x86-64.
 const RECORDED: [(Side, Load, u64); 3] = [
-    (Side::Leader, Load::Alone, 505),
-    (Side::Worker, Load::Alone, 578),
-    (Side::Leader, Load::Stream, 705),
+    (Side::Leader, Load::Alone, 476),
+    (Side::Worker, Load::Alone, 553),
+    (Side::Leader, Load::Stream, 693),
 ];
 
 #[derive(Debug, Clone, Copy)]
