@@ -137,14 +137,14 @@ impl<T> Pending<T> {
 impl Claim {
     fn fetch(&self, task: &Task, deadline: Option<Instant>, into: &mut Payload) -> Option<Ended> {
         match self {
-            Claim::Direct(peer, call) => {
+            Self::Direct(peer, call) => {
                 peer.node.wait(Reply::new(peer, *call, into), deadline).map(|it| from(peer, it))
             }
-            Claim::Pooled(pool, key, mailbox) => pool
+            Self::Pooled(pool, key, mailbox) => pool
                 .node
                 .wait(Tracked::new(pool, *key, *mailbox), deadline)
                 .map(|it| unpack(it, into)),
-            Claim::Refused(_) | Claim::Spent => Some(self.refusal(task)),
+            Self::Refused(_) | Self::Spent => Some(self.refusal(task)),
         }
     }
 

@@ -286,6 +286,7 @@ impl Calls {
             None => stage.overwrite(Stage::Vacant(std::mem::replace(&mut self.vacant, id.index()))),
         }
         self.count_closed(depth);
+        self.shrink_if_empty();
     }
 
     /// Removes a call if it has been answered.
@@ -295,9 +296,14 @@ impl Calls {
         let stage = self.stage(id).filter(|stage| matches!(stage, Stage::Done(_)))?;
         let Stage::Done(outcome) = std::mem::replace(stage, vacant) else { return None };
         (self.vacant, self.done) = (id.index(), self.done - 1);
+        self.shrink_if_empty();
+        Some(outcome)
+    }
+
+    #[inline(always)]
+    fn shrink_if_empty(&mut self) {
         if self.table.len() > 1 << 14 && self.open + self.done == 0 {
             (self.table, self.vacant) = (Vec::new(), 0);
         }
-        Some(outcome)
     }
 }

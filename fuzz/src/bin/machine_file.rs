@@ -20,7 +20,7 @@ fn check(file: &MachineFile) {
             let is_inert = |it: char| it.is_alphanumeric() || "._-@+:%".contains(it);
             assert!(!word.is_empty() && !word.starts_with('-') && word.chars().all(is_inert));
         }
-        assert_ne!(machine.count(), Some(0));
+        assert_ne!(machine.workers(), Some(0));
     }
     assert_eq!(&file.to_string().parse::<MachineFile>().unwrap(), file);
 }
