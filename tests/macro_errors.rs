@@ -10,9 +10,9 @@ fn unsupported_signatures_are_explained() {
     // It compiles the dependencies anew, which the usual watchdog does not allow for.
     support::watchdog_for(std::time::Duration::from_secs(1200));
     let cases = trybuild::TestCases::new();
-    cases.compile_fail("tests/ui/*.rs");
+    cases.compile_fail("ui/*.rs");
     let version = std::process::Command::new("rustc").arg("--version").output().unwrap().stdout;
     if version.starts_with(RECORDED_WITH.as_bytes()) {
-        cases.compile_fail("tests/ui/compiler/*.rs");
+        cases.compile_fail("ui/compiler/*.rs");
     }
 }
