@@ -128,10 +128,12 @@ impl Point {
         use std::sync::LazyLock;
         use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+        use nix::sys::signal::{Signal, raise};
+
         static PASSES: AtomicU64 = AtomicU64::new(0);
-        static PLAN: LazyLock<Option<(Point, u64, String, i32)>> = LazyLock::new(|| {
+        static PLAN: LazyLock<Option<(Point, u64, String, Signal)>> = LazyLock::new(|| {
             let (text, signal) =
-                [("CRASH", libc::SIGKILL), ("STOP", libc::SIGSTOP)].into_iter().find_map(
+                [("CRASH", Signal::SIGKILL), ("STOP", Signal::SIGSTOP)].into_iter().find_map(
                     |(verb, it)| Some((std::env::var(format!("RINGLEADER_{verb}_AT")).ok()?, it)),
                 )?;
             let [name, nth, file] = text.splitn(3, ':').collect::<Vec<_>>().try_into().ok()?;
@@ -144,8 +146,7 @@ impl Point {
             && std::fs::File::create_new(file).is_ok()
         {
             // To this thread, which would run on for a moment if another took the stop.
-            // SAFETY: it takes no pointer, and neither signal can have a handler.
-            unsafe { libc::raise(*signal) };
+            let _ = raise(*signal);
         }
     }
 }

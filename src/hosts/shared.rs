@@ -9,8 +9,7 @@ use std::time::{Duration, Instant};
 
 use ringleader_bridge::lifeline::End;
 use ringleader_shm::lock;
-use ringleader_shm::sys::{Flag, Socket, spawn_thread, wait_readable};
-use rustix::process::{Signal, getpid, kill_process};
+use ringleader_shm::sys::{Flag, Socket, kill_self, spawn_thread, wait_readable};
 
 use crate::executor::shared::{self, Client, Stay};
 use crate::launch::boot::{self, Invitation, Leader};
@@ -50,10 +49,6 @@ fn refused(why: &str) -> Error {
     Error::new(ErrorKind::Refused, why)
 }
 
-fn die() {
-    let _ = kill_process(getpid(), Signal::KILL);
-}
-
 impl House {
     fn lodge(&self, lifeline: &Socket) {
         let host = || {
@@ -86,7 +81,7 @@ impl House {
             log::warn(format_args!(
                 "a task has gone on for {ORPHAN_GRACE:?} after its client had gone"
             ));
-            die();
+            kill_self();
         }
     }
 
@@ -107,7 +102,7 @@ impl House {
         wait_readable(&[stay.is_served.as_fd(), has_failed.as_fd(), lifeline.as_fd()], None);
         // Only a timeout or a cancellation that its task has ignored is worth the others' state.
         if node.peers().iter().any(|peer| peer.has_condemned()) {
-            die();
+            kill_self();
         }
         Ok(stay)
     }

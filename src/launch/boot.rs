@@ -7,8 +7,8 @@ use ringleader_shm::crash::Point;
 use ringleader_shm::heap::Heap;
 use ringleader_shm::link::Introduction;
 use ringleader_shm::roster::Key;
-use ringleader_shm::sys::{Message, Socket};
-use rustix::process::{Resource, Rlimit, getpid, getrlimit, setrlimit};
+use ringleader_shm::sys::{Message, Socket, limit_data_size};
+use rustix::process::getpid;
 use rustix::thread::{sched_getaffinity, sched_setaffinity};
 use tracing::level_filters::LevelFilter;
 
@@ -149,9 +149,7 @@ fn confine(settings: &WorkerSettings) -> Result<()> {
         let _ = sched_getaffinity(None).and_then(|set| sched_setaffinity(Some(getpid()), &set));
     }
     if let Some(cap) = settings.memory_limit {
-        let cap = Some(cap.min(getrlimit(Resource::Data).maximum.unwrap_or(u64::MAX)));
-        setrlimit(Resource::Data, Rlimit { current: cap, maximum: cap })
-            .map_err(|cause| cannot("cap its memory", cause))?;
+        limit_data_size(cap).map_err(|cause| cannot("cap its memory", cause))?;
     }
     Ok(())
 }

@@ -11,9 +11,8 @@ use std::time::Duration;
 use ringleader_shm::doorbell::Urgency;
 use ringleader_shm::frame::{Frame, Header, Payload};
 use ringleader_shm::link::{Lane, Link, Note};
-use ringleader_shm::sys::monotonic_nanos;
+use ringleader_shm::sys::{kill_self, monotonic_nanos};
 use ringleader_shm::wait::Vigil;
-use rustix::process::{Signal, getpid, kill_process};
 
 use super::Peer;
 use super::calls::CallId;
@@ -193,7 +192,7 @@ impl Peer {
 fn await_kill() -> ! {
     loop {
         std::thread::sleep(REPRIEVE);
-        let _ = kill_process(getpid(), Signal::KILL);
+        kill_self();
     }
 }
 

@@ -60,7 +60,7 @@ impl Telemetry {
 }
 
 pub(crate) fn this_thread() -> u32 {
-    thread_local!(static ID: u32 = rustix::thread::gettid().as_raw_nonzero().get() as u32);
+    thread_local!(static ID: u32 = ringleader_shm::sys::thread_id());
     ID.with(|id| *id)
 }
 

@@ -1,9 +1,10 @@
 //! The limits that this process runs under.
 
 use std::fs::read_to_string;
+use std::io;
 use std::path::Path;
 
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit, setrlimit};
 
 /// The memory that this process can use: the machine's, or its cgroup's limit if that is less.
 pub fn memory_limit() -> usize {
@@ -38,11 +39,22 @@ pub fn allow_descriptors(needed: u64) {
     if needed <= USUAL_LIMIT / 2 {
         return;
     }
-    let limit = getrlimit(Resource::Nofile);
-    let wanted = (USUAL_LIMIT + needed).min(limit.maximum.unwrap_or(u64::MAX));
-    if limit.current.is_some_and(|current| current < wanted) {
-        let _ = setrlimit(Resource::Nofile, Rlimit { current: Some(wanted), ..limit });
+    let Ok((soft, hard)) = getrlimit(Resource::RLIMIT_NOFILE) else { return };
+    let wanted = (USUAL_LIMIT + needed).min(hard);
+    if soft < wanted {
+        let _ = setrlimit(Resource::RLIMIT_NOFILE, wanted, hard);
     }
+}
+
+/// Lowers the limit on this process's private writable memory for good.
+pub fn limit_data_size(bytes: u64) -> io::Result<()> {
+    let bytes = bytes.min(getrlimit(Resource::RLIMIT_DATA)?.1);
+    Ok(setrlimit(Resource::RLIMIT_DATA, bytes, bytes)?)
+}
+
+/// The size of the largest file that this process may make.
+pub(super) fn file_size_limit() -> u64 {
+    getrlimit(Resource::RLIMIT_FSIZE).map_or(RLIM_INFINITY, |(soft, _)| soft)
 }
 
 #[cfg(test)]

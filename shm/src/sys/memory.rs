@@ -6,8 +6,8 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use memmap2::{Advice, MmapOptions, MmapRaw};
 use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
 use rustix::mm::{MprotectFlags, mprotect};
-use rustix::process::{Resource, getrlimit};
 
+use super::limits::file_size_limit;
 use crate::{Error, Result};
 
 /// A memfd whose size can no longer change, so that no mapping of it can fault.
@@ -21,8 +21,8 @@ impl MemoryFile {
     /// Creates a sparse file of `len` zero bytes. `name` shows only in `/proc`.
     pub fn create(name: &str, len: usize) -> Result<Self> {
         // The kernel answers a truncation past this limit with a fatal signal.
-        if let Some(limit) = getrlimit(Resource::Fsize).current.filter(|&limit| len as u64 > limit)
-        {
+        let limit = file_size_limit();
+        if len as u64 > limit {
             return Err(Error::Exhausted(format!(
                 "{len} bytes of shared memory pass the file size limit of {limit} (`ulimit -f`)"
             )));

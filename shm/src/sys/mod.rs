@@ -8,22 +8,24 @@ mod memory;
 #[cfg(feature = "page")]
 mod page;
 mod process;
+mod signal;
 mod socket;
 mod spawn;
 mod thread;
 
 pub use build_id::gnu_build_id;
 pub use flag::Flag;
-pub use limits::{allow_descriptors, memory_limit};
+pub use limits::{allow_descriptors, limit_data_size, memory_limit};
 pub use mapped_file::MappedFile;
 pub use memory::{Mapping, MemoryFile};
 #[cfg(feature = "page")]
 pub use page::{Page, PageReader};
 pub use process::Process;
+pub use signal::kill_self;
 pub use socket::{Message, Socket, wait_readable};
 pub use spawn::{Program, Spawned, leave_terminal, output_pipe, own_executable};
 pub(crate) use thread::preemptions;
-pub use thread::{spawn_thread, unblock_signals_of};
+pub use thread::{spawn_thread, thread_id, unblock_signals_of};
 
 /// Nanoseconds on the clock that all processes of a host share.
 pub fn monotonic_nanos() -> u64 {

@@ -10,7 +10,7 @@ use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
 
 use rustix::fs::{FallocateFlags, SeekFrom, fallocate, seek};
-use rustix::process::{Resource, geteuid, getrlimit};
+use rustix::process::geteuid;
 use shared_memory::{Shmem, ShmemConf};
 
 const FOLDER: &str = "/dev/shm";
@@ -42,7 +42,7 @@ impl Page {
     /// Also removes the stale ones.
     pub fn create() -> io::Result<Self> {
         // The kernel answers a truncation past this limit with a fatal signal.
-        if getrlimit(Resource::Fsize).current.is_some_and(|limit| limit < LEN as u64) {
+        if super::limits::file_size_limit() < LEN as u64 {
             return Err(io::ErrorKind::FileTooLarge.into());
         }
         Self::all()?;

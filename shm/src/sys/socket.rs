@@ -2,16 +2,18 @@
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Instant;
 
-use rustix::event::{PollFd, PollFlags, poll};
-use rustix::io::{Errno, FdFlags, fcntl_setfd, retry_on_intr};
-use rustix::net::{
-    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
-    SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketFlags, SocketType,
+use nix::fcntl::{FcntlArg, FdFlag, fcntl};
+use nix::sys::socket::{
+    AddressFamily, ControlMessage, MsgFlags, SockFlag, SockType, sendmsg, socketpair,
 };
+use nix::sys::stat::{SFlag, fstat};
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::Errno;
+use rustix::net::{self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags};
 
 const MAX_DESCRIPTORS: usize = 8;
 /// Room for a greeting with the most artifacts, and the most pairs of the longest ids.
@@ -46,18 +48,14 @@ pub struct Message {
 impl Socket {
     /// Makes two connected sockets.
     pub fn pair() -> io::Result<(Self, Self)> {
-        let (a, b) = net::socketpair(
-            AddressFamily::UNIX,
-            SocketType::SEQPACKET,
-            SocketFlags::CLOEXEC,
-            None,
-        )?;
+        let (a, b) =
+            socketpair(AddressFamily::Unix, SockType::SeqPacket, None, SockFlag::SOCK_CLOEXEC)?;
         Ok((Self(a), Self(b)))
     }
 
     /// The number that tells this socket from any other that has the same descriptor.
     pub(super) fn inode(&self) -> io::Result<u64> {
-        Ok(rustix::fs::fstat(&self.0)?.st_ino)
+        Ok(fstat(&self.0)?.st_ino)
     }
 
     /// Takes the socket that the parent left. It succeeds at most once in a process, and never in
@@ -67,29 +65,29 @@ impl Socket {
         let place = std::env::var(VARIABLE).ok()?;
         let (fd, inode) = place.split_once(':')?;
         let (fd, inode): (RawFd, u64) = (fd.parse().ok()?, inode.parse().ok()?);
-        let mut stat = MaybeUninit::<libc::stat>::uninit();
-        // SAFETY: `fstat` accepts any number, and has filled `stat` when it returns zero.
-        let stat =
-            unsafe { (libc::fstat(fd, stat.as_mut_ptr()) == 0).then(|| stat.assume_init()) }?;
-        let is_ours = stat.st_mode & libc::S_IFMT == libc::S_IFSOCK && stat.st_ino == inode;
+        // SAFETY: it is not -1, and `fstat` only fails on a number that is not open.
+        let stat = (fd >= 0).then(|| fstat(unsafe { BorrowedFd::borrow_raw(fd) }))?.ok()?;
+        let kind = SFlag::from_bits_truncate(stat.st_mode) & SFlag::S_IFMT;
+        let is_ours = kind == SFlag::S_IFSOCK && stat.st_ino == inode;
         if !is_ours || TAKEN.swap(true, Relaxed) {
             return None;
         }
         // SAFETY: it is open, the parent made it for this call, and `TAKEN` admits one owner.
         let fd = unsafe { OwnedFd::from_raw_fd(fd) };
-        fcntl_setfd(&fd, FdFlags::CLOEXEC).ok()?;
+        fcntl(&fd, FcntlArg::F_SETFD(FdFlag::FD_CLOEXEC)).ok()?;
         Some(Self(fd))
     }
 
     /// Sends one packet with up to eight descriptors.
     pub fn send(&self, bytes: &[u8], descriptors: &[BorrowedFd<'_>]) -> io::Result<()> {
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
-        let mut control = SendAncillaryBuffer::new(&mut space);
-        if !descriptors.is_empty() && !control.push(SendAncillaryMessage::ScmRights(descriptors)) {
+        if descriptors.len() > MAX_DESCRIPTORS {
             return Err(Errno::TOOMANYREFS.into());
         }
-        let flags = SendFlags::NOSIGNAL | SendFlags::DONTWAIT;
-        retry_on_intr(|| net::sendmsg(&self.0, &[IoSlice::new(bytes)], &mut control, flags))?;
+        let numbers: Vec<_> = descriptors.iter().map(AsRawFd::as_raw_fd).collect();
+        let rights = (!numbers.is_empty()).then_some(ControlMessage::ScmRights(&numbers));
+        // A send that never waits cannot be interrupted.
+        let flags = MsgFlags::MSG_NOSIGNAL | MsgFlags::MSG_DONTWAIT;
+        sendmsg::<()>(self.0.as_raw_fd(), &[IoSlice::new(bytes)], rights.as_slice(), flags, None)?;
         Ok(())
     }
 
@@ -106,6 +104,7 @@ impl Socket {
     /// Takes the next packet, if there is one. When this process has no room for its descriptors,
     /// that is an error and the packet stays queued.
     pub fn receive(&self) -> io::Result<Option<Message>> {
+        // `nix` gives bare numbers, and leaks those of a packet whose descriptors did not all fit.
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
         let mut control = RecvAncillaryBuffer::new(&mut space);
         let mut bytes = vec![0; MAX_BYTES];

@@ -7,18 +7,18 @@
 //! `std::process::Command` can place a descriptor only after a full `fork`, whose cost grows with the
 //! parent's memory. `posix_spawn` does it without copying page tables.
 
-use std::ffi::{CString, OsStr, OsString, c_char, c_int, c_short};
+use std::ffi::{CStr, CString, OsStr, OsString, c_int};
 use std::io;
-use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::ptr;
 use std::sync::OnceLock;
 
-use rustix::fs::{Mode, OFlags, fcntl_setfl};
-use rustix::pipe::{PipeFlags, pipe_with};
-use rustix::process::{getpid, getsid};
+use nix::fcntl::{FcntlArg, OFlag, fcntl, open};
+use nix::spawn::{PosixSpawnAttr, PosixSpawnFileActions, PosixSpawnFlags, posix_spawnp};
+use nix::sys::signal::{SigSet, Signal};
+use nix::sys::stat::Mode;
+use nix::unistd::{getpid, getsid, pipe2};
 
 use super::socket::VARIABLE;
 use super::{Process, Socket};
@@ -73,82 +73,79 @@ impl Program<'_> {
     /// tied to it, finding that socket empty and closed is what makes the program exit.
     pub fn spawn(&self) -> io::Result<Spawned> {
         let path = c_string(self.path)?;
-        let arguments = CStrings::new(self.arguments)?;
+        let arguments = c_strings(self.arguments)?;
         let prefix = format!("{VARIABLE}=");
         let inherited =
             self.environment.iter().filter(|it| !it.as_bytes().starts_with(prefix.as_bytes()));
         let place = format!("{prefix}{SOCKET_FD}:{}", self.socket.inode()?);
-        let environment =
-            CStrings::new(&inherited.cloned().chain([place.into()]).collect::<Vec<_>>())?;
+        let environment = c_strings(inherited.chain([&place.into()]))?;
         let folder = self.folder.map(|folder| c_string(folder.as_os_str())).transpose()?;
         let (stdout, child_stdout) = output_pipe()?;
         let (stderr, child_stderr) = output_pipe()?;
         let passed = above_stdio(self.socket.as_fd().try_clone_to_owned()?)?;
 
-        let mut actions = MaybeUninit::uninit();
-        let mut attributes = MaybeUninit::uninit();
-        let mut signals = MaybeUninit::uninit();
-        let (actions, attributes, signals) =
-            (actions.as_mut_ptr(), attributes.as_mut_ptr(), signals.as_mut_ptr());
-        let may_stay = Path::new(self.path).starts_with(OWN_DESCRIPTORS) || terminal().is_none();
-        let apart =
-            if may_stay { libc::POSIX_SPAWN_SETPGROUP } else { libc::POSIX_SPAWN_SETSID.into() };
-        let flags = apart | libc::POSIX_SPAWN_SETSIGMASK | libc::POSIX_SPAWN_SETSIGDEF;
-        let mut pid = 0;
-        // SAFETY: each C object is initialised before its use and destroyed once after it, and
-        // every string, array and descriptor that they name outlives the call to spawn.
-        unsafe {
-            check(libc::posix_spawn_file_actions_init(actions))?;
-            libc::posix_spawnattr_init(attributes);
-            let mut start = || {
-                let copy = |from: &OwnedFd, to| {
-                    check(libc::posix_spawn_file_actions_adddup2(actions, from.as_raw_fd(), to))
-                };
-                copy(&child_stdout, 1)?;
-                copy(&child_stderr, 2)?;
-                copy(&passed, SOCKET_FD)?;
-                let null = c"/dev/null".as_ptr();
-                check(libc::posix_spawn_file_actions_addopen(actions, 0, null, libc::O_RDONLY, 0))?;
-                if let Some(folder) = &folder {
-                    check(libc::posix_spawn_file_actions_addchdir_np(actions, folder.as_ptr()))?;
-                }
-                libc::sigemptyset(signals);
-                check(libc::posix_spawnattr_setsigmask(attributes, signals))?;
-                // Rust programs ignore SIGPIPE, which other programs do not expect to inherit.
-                libc::sigaddset(signals, libc::SIGPIPE);
-                check(libc::posix_spawnattr_setsigdefault(attributes, signals))?;
-                check(libc::posix_spawnattr_setflags(attributes, flags as c_short))?;
-                let (argv, envp) = (arguments.pointers.as_ptr(), environment.pointers.as_ptr());
-                check(libc::posix_spawnp(&mut pid, path.as_ptr(), actions, attributes, argv, envp))
-            };
-            let started = start();
-            libc::posix_spawnattr_destroy(attributes);
-            libc::posix_spawn_file_actions_destroy(actions);
-            started?;
+        let mut actions = PosixSpawnFileActions::init()?;
+        actions.add_dup2(child_stdout.as_raw_fd(), 1)?;
+        actions.add_dup2(child_stderr.as_raw_fd(), 2)?;
+        actions.add_dup2(passed.as_raw_fd(), SOCKET_FD)?;
+        actions.add_open(0, c"/dev/null", OFlag::O_RDONLY, Mode::empty())?;
+        if let Some(folder) = &folder {
+            add_chdir(&mut actions, folder)?;
         }
+        let attributes = self.attributes()?;
+        let pid = posix_spawnp(&path, &actions, &attributes, &arguments, &environment)?;
         Point::ChildStarted.pass();
-        Ok(Spawned { process: Process::adopt(pid)?, output: [stdout, stderr] })
+        Ok(Spawned { process: Process::adopt(pid.as_raw())?, output: [stdout, stderr] })
+    }
+
+    fn attributes(&self) -> io::Result<PosixSpawnAttr> {
+        let may_stay = Path::new(self.path).starts_with(OWN_DESCRIPTORS) || terminal().is_none();
+        let apart = match may_stay {
+            true => PosixSpawnFlags::POSIX_SPAWN_SETPGROUP,
+            false => PosixSpawnFlags::from_bits_retain(libc::POSIX_SPAWN_SETSID.into()),
+        };
+        let signals =
+            PosixSpawnFlags::POSIX_SPAWN_SETSIGMASK | PosixSpawnFlags::POSIX_SPAWN_SETSIGDEF;
+        let mut attributes = PosixSpawnAttr::init()?;
+        attributes.set_flags(apart | signals)?;
+        attributes.set_sigmask(&SigSet::empty())?;
+        // Rust programs ignore SIGPIPE, which other programs do not expect to inherit.
+        attributes.set_sigdefault(&Signal::SIGPIPE.into())?;
+        Ok(attributes)
+    }
+}
+
+/// `nix` lacks this action.
+fn add_chdir(actions: &mut PosixSpawnFileActions, folder: &CStr) -> io::Result<()> {
+    const _: () = assert!(
+        size_of::<PosixSpawnFileActions>() == size_of::<libc::posix_spawn_file_actions_t>()
+    );
+    let actions = std::ptr::from_mut(actions).cast();
+    // SAFETY: the type is a transparent wrapper of the initialised C object, which copies the path.
+    match unsafe { libc::posix_spawn_file_actions_addchdir_np(actions, folder.as_ptr()) } {
+        0 => Ok(()),
+        code => Err(io::Error::from_raw_os_error(code)),
     }
 }
 
 fn terminal() -> Option<OwnedFd> {
-    let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
-    rustix::fs::open("/dev/tty", flags, Mode::empty()).ok()
+    open("/dev/tty", OFlag::O_RDONLY | OFlag::O_NONBLOCK | OFlag::O_CLOEXEC, Mode::empty()).ok()
 }
 
 /// Gives up the controlling terminal, which would stop a background process that used it.
 pub fn leave_terminal() {
+    nix::ioctl_none_bad!(detach, libc::TIOCNOTTY);
     // The leader of a session would hang up on itself.
     if let Some(terminal) = terminal().filter(|_| getsid(None) != Ok(getpid())) {
         // SAFETY: this request takes no argument.
-        unsafe { libc::ioctl(terminal.as_raw_fd(), libc::TIOCNOTTY) };
+        let _ = unsafe { detach(terminal.as_raw_fd()) };
     }
 }
 
 /// A pipe whose reading end does not block.
 pub fn output_pipe() -> io::Result<(OwnedFd, OwnedFd)> {
-    let (reader, writer) = pipe_with(PipeFlags::CLOEXEC)?;
-    fcntl_setfl(&reader, OFlags::NONBLOCK)?;
+    let (reader, writer) = pipe2(OFlag::O_CLOEXEC)?;
+    fcntl(&reader, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
     Ok((reader, above_stdio(writer)?))
 }
 
@@ -158,26 +155,12 @@ fn above_stdio(fd: OwnedFd) -> io::Result<OwnedFd> {
     if fd.as_raw_fd() > 2 { Ok(fd) } else { Ok(rustix::io::fcntl_dupfd_cloexec(&fd, 3)?) }
 }
 
-/// A null-terminated array of C strings.
-struct CStrings {
-    _strings: Vec<CString>,
-    pointers: Vec<*mut c_char>,
-}
-
-impl CStrings {
-    fn new(texts: &[OsString]) -> io::Result<Self> {
-        let strings = texts.iter().map(|text| c_string(text)).collect::<io::Result<Vec<_>>>()?;
-        let pointers = strings.iter().map(|s| s.as_ptr().cast_mut()).chain([ptr::null_mut()]);
-        Ok(Self { pointers: pointers.collect(), _strings: strings })
-    }
+fn c_strings<'a>(texts: impl IntoIterator<Item = &'a OsString>) -> io::Result<Vec<CString>> {
+    texts.into_iter().map(|text| c_string(text)).collect()
 }
 
 fn c_string(text: &OsStr) -> io::Result<CString> {
     CString::new(text.as_bytes()).map_err(|_| {
         io::Error::new(io::ErrorKind::InvalidInput, format!("{text:?} contains a NUL byte"))
     })
-}
-
-fn check(code: c_int) -> io::Result<()> {
-    if code == 0 { Ok(()) } else { Err(io::Error::from_raw_os_error(code)) }
 }
