@@ -9,12 +9,15 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
+use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, percent_encode};
 use ringleader_shm::sys::MappedFile;
 
 use crate::{Error, ErrorKind, Result};
 
 /// The names and paths of a cluster's artifacts must fit in a greeting.
 const MAX_DESCRIPTION: usize = 8 << 10;
+/// What is percent-encoded in them, beside all that is not ASCII.
+const ESCAPED: &AsciiSet = &CONTROLS.add(b' ').add(b'%');
 
 /// The contents of a file that was named with
 /// [`ClusterBuilder::artifact`](crate::ClusterBuilder::artifact). It derefs to its bytes, which all
@@ -94,7 +97,8 @@ impl Artifacts {
     pub fn describe(&self) -> Result<String> {
         let words =
             self.paths().flat_map(|(name, path)| [name.as_bytes(), path.as_os_str().as_bytes()]);
-        let text = words.map(escape).collect::<Vec<_>>().join(" ");
+        let text =
+            words.map(|it| percent_encode(it, ESCAPED).to_string()).collect::<Vec<_>>().join(" ");
         let why = || format!("the names and paths of the artifacts pass {MAX_DESCRIPTION} bytes");
         if text.len() <= MAX_DESCRIPTION {
             Ok(text)
@@ -104,26 +108,11 @@ impl Artifacts {
     }
 
     pub fn parse(text: &str) -> Self {
-        let words: Vec<_> = text.split(' ').map(unescape).collect();
+        let words: Vec<Vec<u8>> =
+            text.split(' ').map(|it| percent_decode_str(it).collect()).collect();
         let pair = |[name, path]: &[Vec<u8>; 2]| {
             (String::from_utf8_lossy(name).into_owned(), OsString::from_vec(path.clone()).into())
         };
         words.as_chunks().0.iter().map(pair).collect()
     }
-}
-
-fn escape(bytes: &[u8]) -> String {
-    let escape = |&byte: &u8| match byte.is_ascii_graphic() && byte != b'%' {
-        true => char::from(byte).to_string(),
-        false => format!("%{byte:02x}"),
-    };
-    bytes.iter().map(escape).collect()
-}
-
-fn unescape(text: &str) -> Vec<u8> {
-    let (plain, escaped) = text.split_once('%').unwrap_or((text, ""));
-    let escaped = escaped.split('%').filter_map(|part| part.split_at_checked(2));
-    let rest = escaped
-        .flat_map(|(hex, plain)| u8::from_str_radix(hex, 16).into_iter().chain(plain.bytes()));
-    plain.bytes().chain(rest).collect()
 }

@@ -62,11 +62,10 @@ impl Terms {
     fn to_line(&self) -> String {
         let mut bytes = Vec::new();
         crate::message::encode(self, &mut bytes);
-        bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+        hex::encode(bytes)
     }
 
     pub fn from_line(line: &str) -> crate::Result<Self> {
-        let byte = |at| u8::from_str_radix(line.get(at..at + 2)?, 16).ok();
-        crate::message::decode(&(0..).step_by(2).map_while(byte).collect::<Vec<_>>())
+        crate::message::decode(&hex::decode(line).map_err(|_| crate::Error::malformed())?)
     }
 }

@@ -3,7 +3,9 @@
 use std::ffi::{c_int, c_void};
 use std::slice;
 
-const NT_GNU_BUILD_ID: usize = 3;
+use elf::endian::NativeEndian;
+use elf::file::Class;
+use elf::note::{Note, NoteIterator};
 
 /// The GNU build id of the running executable, if it was linked with one.
 pub fn gnu_build_id() -> Option<Vec<u8>> {
@@ -16,7 +18,10 @@ pub fn gnu_build_id() -> Option<Vec<u8>> {
             let mut notes = headers.iter().filter(|header| header.p_type == libc::PT_NOTE);
             *out.cast::<Option<Vec<u8>>>() = notes.find_map(|header| {
                 let start = info.dlpi_addr.wrapping_add(header.p_vaddr) as *const u8;
-                find_build_id(slice::from_raw_parts(start, header.p_memsz as usize))
+                find_build_id(
+                    slice::from_raw_parts(start, header.p_memsz as usize),
+                    header.p_align as usize,
+                )
             });
         }
         // The first object is the executable.
@@ -28,14 +33,9 @@ pub fn gnu_build_id() -> Option<Vec<u8>> {
     found
 }
 
-fn find_build_id(mut notes: &[u8]) -> Option<Vec<u8>> {
-    loop {
-        let field = |at| Some(u32::from_le_bytes(*notes.get(at..)?.first_chunk()?) as usize);
-        let (name_len, value_len, kind) = (field(0)?, field(4)?, field(8)?);
-        let value_at = 12 + name_len.next_multiple_of(4);
-        if kind == NT_GNU_BUILD_ID && notes.get(12..12 + name_len)? == b"GNU\0" {
-            return notes.get(value_at..value_at + value_len).map(<[u8]>::to_vec);
-        }
-        notes = notes.get(value_at + value_len.next_multiple_of(4)..)?;
-    }
+fn find_build_id(notes: &[u8], align: usize) -> Option<Vec<u8>> {
+    NoteIterator::new(NativeEndian, Class::ELF64, align.max(4), notes).find_map(|note| match note {
+        Note::GnuBuildId(id) => Some(id.0.to_vec()),
+        _ => None,
+    })
 }
