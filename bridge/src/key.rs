@@ -1,11 +1,12 @@
 //! The secret that two sides share, and its file.
 
 use std::fmt;
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::io::{Read, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
 
+use rustix::fs::{StatVfsMountFlags, fstatvfs};
 use serde::{Deserialize, Serialize};
 
 use crate::{Error, Result};
@@ -26,6 +27,13 @@ pub(crate) fn random<const N: usize>() -> Result<[u8; N]> {
     Ok(bytes)
 }
 
+/// Not so for a Kubernetes Secret, which is root's and is mounted read-only.
+fn can_change_mode(file: &File, status: &Metadata) -> bool {
+    let user = rustix::process::geteuid();
+    (user.is_root() || user.as_raw() == status.uid())
+        && !fstatvfs(file).is_ok_and(|it| it.f_flag.contains(StatVfsMountFlags::RDONLY))
+}
+
 impl Key {
     /// A new one.
     pub fn generate() -> Result<Self> {
@@ -41,8 +49,14 @@ impl Key {
         let (status, mut bytes) = (file.metadata().map_err(unreadable)?, Vec::new());
         if !status.is_dir() && status.mode() & 0o077 != 0 {
             let mode = status.mode() & 0o777;
+            let chmod = if can_change_mode(&file, &status) {
+                "use `chmod 600`, or"
+            } else {
+                "its mode is not yours to change, so"
+            };
             return Err(invalid(&format_args!(
-                "is open to other users (mode {mode:03o}); use `chmod 600`"
+                "is open to other users (mode {mode:03o}); {chmod} pipe it in and name /dev/stdin \
+                 as the key file. A program can also parse a `Key` from text"
             )));
         }
         file.take(MAX_FILE).read_to_end(&mut bytes).map_err(unreadable)?;
@@ -53,22 +67,15 @@ impl Key {
         })
     }
 
-    /// Reads the contents of a key file, which an editor may have saved with a BOM or as UTF-16.
+    /// Reads the contents of a key file, in UTF-8 or in what its byte order mark says.
     pub fn parse(bytes: &[u8]) -> Option<Self> {
-        let narrow = |wide: &[u8], unit: fn([u8; 2]) -> u16| {
-            wide.as_chunks().0.iter().map(|&it| u8::try_from(unit(it)).unwrap_or(0)).collect()
-        };
-        let text: Vec<u8> = match bytes {
-            [0xff, 0xfe, wide @ ..] => narrow(wide, u16::from_le_bytes),
-            [0xfe, 0xff, wide @ ..] => narrow(wide, u16::from_be_bytes),
-            [0xef, 0xbb, 0xbf, text @ ..] | text => text.into(),
-        };
-        blake3::Hash::from_hex(text.trim_ascii()).ok().map(|bits| Self(bits.into()))
+        let (text, ..) = encoding_rs::UTF_8.decode(bytes);
+        hex::FromHex::from_hex(text.trim_ascii()).ok().map(Self)
     }
 
     /// The contents of its file.
     pub fn to_line(&self) -> String {
-        format!("{}\n", blake3::Hash::from(self.0))
+        format!("{}\n", hex::encode(self.0))
     }
 
     /// Writes a file that does not exist yet, with mode 0600.

@@ -1,20 +1,31 @@
 //! The programs and artifacts that clients have sent, each in a file named by its BLAKE3 hash.
 //!
-//! A file in use has a shared lock, and is never removed. One that is arriving has a temporary name
-//! and already its full length. The folder's own lock is held while room is made, so several
-//! bridges can share a store.
+//! Several bridges can share a store, also from several hosts over NFS:
+//!
+//! - A file in use has a shared lock, and a file is removed only under an exclusive one. NFS grants
+//!   the first only on a file that is open for reading, and the second only on one open for writing.
+//! - A file that is arriving has a temporary name and already its full length. It gets its name by
+//!   a link, which never replaces a copy that another host is running.
+//! - The folder's own lock makes bridges take turns at making room. It may not reach other hosts,
+//!   which can then pass the limit together; nothing else relies on it.
 
-use std::fs::{self, DirBuilder, File};
+use std::fs::{self, DirBuilder, File, Metadata, Permissions};
 use std::io::{self, Write};
-use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
+
+use rustix::fs::{StatVfsMountFlags, fstatvfs};
 
 use crate::key::random;
 use crate::{Error, Result};
 
 pub(crate) const FILES: &str = "blake3";
 pub(crate) const ARRIVING: &str = "arriving-";
+/// How NFS renames a file that is removed while it is open, until it is closed.
+const REMOVED: &str = ".nfs";
+/// Files in the store can be read and run, and not written.
+const MODE: u32 = 0o500;
 
 pub(crate) type Digest = [u8; 32];
 
@@ -25,6 +36,39 @@ pub(crate) fn digest_of(file: &File) -> io::Result<(Digest, u64)> {
         hasher.update(&chunk[..len]);
     }
     Ok((hasher.finalize().into(), hasher.count()))
+}
+
+fn is_whole(file: &File, digest: Digest) -> bool {
+    file.metadata().is_ok_and(|it| it.mode() & 0o100 != 0)
+        && digest_of(file).is_ok_and(|it| it.0 == digest)
+}
+
+/// Marks `file` as in use. It fails if the file has lost the name `path` since it was opened.
+fn lock_in_use(file: &File, path: &Path) -> io::Result<()> {
+    file.lock_shared()?;
+    // Opening it makes NFS ask its server, where `stat` may answer from a cache.
+    match File::open(path)?.metadata()?.ino() == file.metadata()?.ino() {
+        true => Ok(()),
+        false => Err(io::ErrorKind::NotFound.into()),
+    }
+}
+
+/// Takes the exclusive lock of a file that nobody uses. One that is running here cannot even be
+/// opened for writing.
+fn lock_unused(path: &Path) -> Option<File> {
+    let _ = fs::set_permissions(path, Permissions::from_mode(MODE | 0o200));
+    let file = File::options().write(true).open(path);
+    let _ = fs::set_permissions(path, Permissions::from_mode(MODE));
+    file.ok().filter(|file| file.try_lock().is_ok())
+}
+
+/// Does nothing to a file that is in use.
+fn remove_unused(path: &Path) -> io::Result<()> {
+    let Some(_lock) = lock_unused(path) else { return Ok(()) };
+    match fs::remove_file(path) {
+        Err(cause) if cause.kind() != io::ErrorKind::NotFound => Err(cause),
+        _ => Ok(()),
+    }
 }
 
 /// A folder with a limit on its size.
@@ -66,13 +110,25 @@ impl Store {
 
     fn lock(&self) -> io::Result<File> {
         DirBuilder::new().recursive(true).mode(0o700).create(&self.folder)?;
-        File::open(&self.folder).and_then(|folder| folder.lock().map(|()| folder))
+        // A folder cannot be opened for writing, so a network file system may refuse.
+        File::open(&self.folder).inspect(|folder| drop(folder.lock()))
+    }
+
+    /// Fails if programs that are stored here could not be run.
+    pub(crate) fn check_allows_programs(&self) -> Result<()> {
+        if fstatvfs(self.lock()?).is_ok_and(|it| it.f_flag.contains(StatVfsMountFlags::NOEXEC)) {
+            return Err(Error::refused(format!(
+                "its store {:?} is on a file system that is mounted noexec; give it another `--store`",
+                self.folder
+            )));
+        }
+        Ok(())
     }
 
     fn pin(&self, digest: Digest) -> io::Result<Pinned> {
         let path = self.path_of(digest);
         let file = File::open(&path)?;
-        file.lock_shared()?;
+        lock_in_use(&file, &path)?;
         let _ = file.set_modified(SystemTime::now());
         Ok(Pinned { path, _lock: file })
     }
@@ -80,8 +136,7 @@ impl Store {
     /// The file, if it is here and whole.
     pub(crate) fn find(&self, digest: Digest) -> Option<Pinned> {
         let pinned = self.lock().and_then(|_lock| self.pin(digest)).ok()?;
-        let is_runnable = pinned._lock.metadata().ok()?.mode() & 0o100 != 0;
-        (is_runnable && digest_of(&pinned._lock).ok()?.0 == digest).then_some(pinned)
+        is_whole(&pinned._lock, digest).then_some(pinned)
     }
 
     /// Takes in a file that a launcher's shell has put here.
@@ -91,48 +146,62 @@ impl Store {
         self.make_room(digest, pinned._lock.metadata()?.len()).map(|()| pinned)
     }
 
-    /// Removes the files that have been unused for longest, until there is room for this one.
-    fn make_room(&self, digest: Digest, len: u64) -> Result<()> {
-        // A copy that is here is damaged, or has just been stored by another client.
+    /// The files beside the one for `digest`, from the one that has been unused for longest.
+    fn others(&self, digest: Digest) -> io::Result<Vec<(PathBuf, Metadata)>> {
         let mut files = Vec::new();
-        for entry in fs::read_dir(&self.folder)? {
-            let Ok((status, path)) = entry.and_then(|it| Ok((it.metadata()?, it.path()))) else {
-                continue;
-            };
-            let is_partial =
-                path.file_name().is_some_and(|it| it.to_string_lossy().starts_with(ARRIVING));
-            if path != self.path_of(digest) {
-                let lock = File::open(&path).ok().filter(|file| file.try_lock().is_ok());
-                files.push((!is_partial, status.modified()?, status.len(), path, lock.is_some()));
+        for entry in fs::read_dir(&self.folder)?.flatten() {
+            let (path, name) = (entry.path(), entry.file_name());
+            let starts_with = |start: &str| name.as_encoded_bytes().starts_with(start.as_bytes());
+            if starts_with(ARRIVING) {
+                // Unless it is locked, its bridge has died.
+                remove_unused(&path)?;
+            }
+            // A copy that is here is damaged, or has just been stored by another client.
+            if path != self.path_of(digest) && !starts_with(REMOVED) {
+                files.extend(entry.metadata().ok().filter(Metadata::is_file).map(|it| (path, it)));
             }
         }
-        files.sort_unstable();
-        let in_use: u64 = files.iter().filter(|it| !it.4).map(|it| it.2).sum();
-        if in_use.saturating_add(len) > self.limit {
+        files.sort_by_key(|it| it.1.modified().ok());
+        Ok(files)
+    }
+
+    /// Removes the files that have been unused for longest, until there is room for this one. If
+    /// there cannot be, it removes none.
+    fn make_room(&self, digest: Digest, len: u64) -> Result<()> {
+        let (files, mut unused) = (self.others(digest)?, Vec::new());
+        let mut kept: u64 = files.iter().map(|it| it.1.len()).sum();
+        let fits = |kept: u64| kept.saturating_add(len) <= self.limit;
+        for (path, status) in &files {
+            // No more are tried than must go, because a file cannot be run while it is tried.
+            if !fits(kept) && lock_unused(path).is_some() {
+                kept -= status.len();
+                unused.push(path);
+            }
+        }
+        if !fits(kept) {
             return Err(Error::refused(format!(
-                "its store has no room for {len} bytes: the limit is {}, and {in_use} are in use",
+                "its store has no room for {len} bytes: the limit is {}, and {kept} are in use",
                 self.limit
             )));
         }
-        let mut total = len + files.iter().map(|it| it.2).sum::<u64>();
-        for (is_whole, _, size, path, _) in files.into_iter().filter(|it| it.4) {
-            if total > self.limit || !is_whole {
-                fs::remove_file(path)?;
-                total -= size;
-            }
-        }
-        Ok(())
+        Ok(unused.into_iter().try_for_each(|path| remove_unused(path))?)
     }
 
     pub(crate) fn receive(&self, digest: Digest, len: u64) -> Result<Upload<'_>> {
         let _lock = self.lock()?;
         self.make_room(digest, len)?;
-        let path = self.folder.join(format!("{ARRIVING}{:x}", u64::from_le_bytes(random()?)));
-        let file = File::options().write(true).create_new(true).mode(0o500).open(&path)?;
-        let upload = Upload { store: self, path, file, digest, hasher: blake3::Hasher::new() };
-        upload.file.lock_shared()?;
-        upload.file.set_len(len)?;
-        Ok(upload)
+        loop {
+            let path = self.folder.join(format!("{ARRIVING}{:x}", u64::from_le_bytes(random()?)));
+            let file =
+                File::options().read(true).write(true).create_new(true).mode(MODE).open(&path)?;
+            let upload = Upload { store: self, path, file, digest, hasher: blake3::Hasher::new() };
+            match lock_in_use(&upload.file, &upload.path) {
+                // Another host has taken it for a dead bridge's, before it was locked.
+                Err(cause) if cause.kind() == io::ErrorKind::NotFound => continue,
+                locked => locked.and_then(|()| upload.file.set_len(len))?,
+            }
+            return Ok(upload);
+        }
     }
 }
 
@@ -158,13 +227,14 @@ impl Upload<'_> {
                 "the bytes that came do not have the hash that was offered",
             ));
         }
+        // Closing a descriptor makes NFS send what has been written, before other hosts can find it.
+        drop(self.file.try_clone()?);
         let _lock = self.store.lock()?;
         let target = self.store.path_of(self.digest);
-        // To replace a whole copy would leave its users' locks on a file that has no name.
-        let is_whole = |old: File| {
-            Ok(old.metadata()?.mode() & 0o100 != 0 && digest_of(&old)?.0 == self.digest)
-        };
-        if !File::open(&target).and_then(is_whole).unwrap_or(false) {
+        // The rename is for a damaged copy, or a file system without links.
+        if fs::hard_link(&self.path, &target).is_err()
+            && !File::open(&target).is_ok_and(|old| is_whole(&old, self.digest))
+        {
             fs::rename(&self.path, target)?;
         }
         Ok(self.store.pin(self.digest)?)

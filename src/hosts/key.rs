@@ -1,10 +1,18 @@
 //! The secret that a bridge and its clients share.
 
 use std::path::Path;
+use std::str::FromStr;
 
-use crate::Result;
+use crate::{Error, Result};
 
 /// What a client must have to use a [`Bridge`](crate::Bridge). It is never printed or sent.
+///
+/// It can be parsed from the text of a key file, for a secret that is kept in some other way:
+///
+/// ```no_run
+/// let key: ringleader::Key = std::fs::read_to_string("/run/secrets/cluster.key")?.parse()?;
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug, Clone)]
 pub struct Key(pub(super) ringleader_bridge::Key);
 
@@ -23,5 +31,16 @@ impl Key {
     /// Writes it to a file that only this user can read. It never replaces a file.
     pub fn write_new(&self, path: impl AsRef<Path>) -> Result<()> {
         Ok(self.0.write_new(path.as_ref())?)
+    }
+}
+
+impl FromStr for Key {
+    type Err = Error;
+
+    /// Reads 64 hexadecimal digits, with any white space around them. An error never quotes `text`.
+    fn from_str(text: &str) -> Result<Self> {
+        let key = ringleader_bridge::Key::parse(text.as_bytes());
+        key.map(Self)
+            .ok_or_else(|| Error::invalid("a key is 64 hexadecimal digits and nothing else"))
     }
 }

@@ -13,6 +13,7 @@ mod tap;
 mod crashes;
 mod golden;
 mod hosts;
+mod keys;
 mod launchers;
 mod limits;
 mod losses;
@@ -23,6 +24,7 @@ mod provisioning;
 mod refusals;
 mod sharing;
 mod ssh;
+mod stores;
 
 #[path = "../cluster"]
 mod behaviour {

@@ -76,7 +76,10 @@ impl<'a> Reception<'a> {
         }
         let store = self.house.store.as_ref();
         let store = store.ok_or_else(|| Error::refused("it has no store; give it `--store`"))?;
-        runtime.iter().try_for_each(Runtime::check)?;
+        if let Some(runtime) = &runtime {
+            runtime.check()?;
+            store.check_allows_programs()?;
+        }
         let in_store = |error: Error| match error.kind {
             Kind::Refused => error,
             _ => error.during("cannot store it"),

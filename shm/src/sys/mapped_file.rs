@@ -14,7 +14,7 @@ impl MappedFile {
     /// Maps all of it. The file must not change for as long as the result exists.
     pub fn new(file: &File) -> io::Result<Self> {
         // SAFETY: whoever names a file as an artifact promises to leave it alone while it is in use,
-        // and a bridge replaces the files of its store only by renaming.
+        // and a bridge never writes to a file of its store that has its name.
         unsafe { Mmap::map(file) }.map(Self)
     }
 }
