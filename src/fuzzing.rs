@@ -5,13 +5,13 @@ use rkyv::with::Identity;
 
 use crate::codec::parameters::Parameter;
 use crate::codec::{self, Checked, Opened};
-use crate::launcher::MachineFile;
+use crate::launcher::{MachineFile, MachineFormat};
 use crate::protocol::{Label, Moment, failure};
 use crate::status::{ClusterStatus, page};
 use crate::{Error, Result, executor, forwarding, node, stage};
 
-pub fn machine_file(bytes: &[u8]) -> Result<MachineFile> {
-    MachineFile::from_bytes(bytes, "machines")
+pub fn machine_file(bytes: &[u8], format: Option<MachineFormat>) -> Result<MachineFile> {
+    MachineFile::from_bytes(bytes, "machines", format)
 }
 
 pub fn status_page(bytes: &[u8]) -> Option<ClusterStatus> {

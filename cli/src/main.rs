@@ -3,6 +3,7 @@
 mod bench;
 mod bridge;
 mod columns;
+mod hosts;
 mod ping;
 mod ps;
 mod top;
@@ -14,7 +15,6 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
 use ringleader::Key;
-use ringleader::launcher::MachineFile;
 
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 
@@ -52,10 +52,7 @@ enum Command {
     /// Ask a bridge what its host is
     Ping(ping::Options),
     /// Print the entries of a machine file as they are understood, and contact nothing
-    Hosts {
-        /// The file, with a line such as `4*user@host:22` for each host
-        file: PathBuf,
-    },
+    Hosts(hosts::Options),
     /// Print completions for a shell, as in `source <(ringleader completions bash)`
     Completions {
         /// The shell
@@ -82,7 +79,7 @@ fn run(command: Command) -> Result {
         Command::Keygen { file } => Ok(Key::generate()?.write_new(file)?),
         Command::Bridge(options) => bridge::run(options),
         Command::Ping(options) => ping::run(options),
-        Command::Hosts { file } => print(&MachineFile::read(file)?.to_string()),
+        Command::Hosts(options) => hosts::run(options),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Command::command(), "ringleader", &mut script);

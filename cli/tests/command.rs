@@ -101,6 +101,36 @@ fn hosts_prints_a_machine_file_as_it_is_understood() {
     assert_mentions(complaint, &["machines:2: expected a port"]);
 }
 
+#[test]
+fn hosts_warns_of_a_file_of_mpich_until_its_format_is_named() {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("machines"), "node1:4\n").unwrap();
+    let hosts = |arguments, format| {
+        run(ringleader(folder.path(), arguments).env("RINGLEADER_MACHINE_FORMAT", format))
+    };
+    let (code, entries, warning) = hosts("hosts machines", "");
+    assert_eq!((code, &*entries), (Some(0), "1*node1:4\n"));
+    assert_mentions(warning, &["warning: machines:1:", "MPICH", "--format"]);
+    let counted = (Some(0), "4*node1\n".into(), String::new());
+    assert_eq!(hosts("hosts machines", "mpich"), counted);
+    assert_eq!(hosts("hosts --format mpich machines", "julia"), counted);
+    let (code, _, complaint) = hosts("hosts --format pbs machines", "");
+    assert_eq!(code, Some(2));
+    assert_mentions(complaint, &["mpich, open-mpi, grid-engine, gnu-parallel"]);
+}
+
+#[test]
+fn a_key_that_others_can_read_is_taken_from_a_pipe() {
+    let folder = tempfile::tempdir().unwrap();
+    Key::generate().unwrap().write_new(folder.path().join("key")).unwrap();
+    let (_bridge, address) =
+        stand(&mut ringleader(folder.path(), "bridge --listen 0 --key-file key"));
+    let script = r#"chmod 440 key; cat key | "$0" ping "$1" --key-file /dev/stdin"#;
+    let mut ping = command("sh", &["-c", script, env!("CARGO_BIN_EXE_ringleader"), &address]);
+    let (code, _, complaint) = run(ping.current_dir(folder.path()));
+    assert_eq!(code, Some(0), "{complaint}");
+}
+
 #[task]
 fn wait_to_be_stopped(context: &ringleader::Context) {
     until(|| context.is_cancelled());

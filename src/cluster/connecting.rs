@@ -18,6 +18,7 @@ impl ClusterBuilder {
     ///
     /// A cluster that is given none takes those of the [machine file](crate::launcher::MachineFile)
     /// that `RINGLEADER_MACHINE_FILE` names, through [ssh](crate::launcher::Ssh).
+    /// `RINGLEADER_MACHINE_FORMAT` may name its [format](crate::launcher::MachineFormat).
     pub fn connect(self, host: Host) -> Self {
         self.connect_all([host])
     }

@@ -43,10 +43,14 @@ pub(super) fn workers(cpus: usize, has_hosts: bool) -> Result<usize> {
 #[cfg(feature = "bridge")]
 pub(super) fn hosts() -> Result<Vec<crate::Host>> {
     use crate::launcher::{MachineFile, Ssh};
-    let file = variable(MACHINE_FILE).map(MachineFile::read).transpose();
-    Ok(file
-        .map_err(|it| it.during(MACHINE_FILE))?
-        .map_or(Vec::new(), |file| Ssh::new().hosts(&file)))
+    const MACHINE_FORMAT: &str = "RINGLEADER_MACHINE_FORMAT";
+    let Some(path) = variable(MACHINE_FILE) else { return Ok(Vec::new()) };
+    let format = variable(MACHINE_FORMAT).map(|it| it.to_string_lossy().parse()).transpose();
+    let file = match format.map_err(|it: Error| it.during(MACHINE_FORMAT))? {
+        Some(format) => MachineFile::read_as(path, format),
+        None => MachineFile::read(path),
+    };
+    Ok(Ssh::new().hosts(&file.map_err(|it| it.during(MACHINE_FILE))?))
 }
 
 #[cfg(not(feature = "bridge"))]

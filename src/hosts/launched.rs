@@ -10,8 +10,9 @@ use ringleader_bridge::launch::{Start, Talk, splice};
 use ringleader_bridge::{Key, Wares};
 use ringleader_shm::sys::{own_executable, wait_readable};
 
-use super::launching::{Launch, Launcher, Shell, Streams, Transport};
+use super::launching::{Launch, Launcher, Setup, Shell, Streams, Transport};
 use super::network::Provisions;
+use super::terminal::Prompts;
 use crate::launch::Patience;
 use crate::log::printable;
 use crate::node::{cannot, shut_down};
@@ -19,6 +20,15 @@ use crate::{Error, ErrorKind, Result};
 
 /// How long the last words of a launcher that has ended may take.
 const LAST_WORDS: Duration = Duration::from_millis(200);
+/// The pauses before further attempts at a server that is too busy.
+const RETRY_PAUSES: [Duration; 4] = [
+    Duration::from_millis(100),
+    Duration::from_millis(400),
+    Duration::from_secs(1),
+    Duration::from_secs(3),
+];
+/// How many launches may be under way once a server has been too busy. A stock sshd takes ten.
+const PARALLEL_AFTER_OVERLOAD: usize = 8;
 
 /// A launcher, and the host that it is for.
 #[derive(Clone)]
@@ -56,23 +66,57 @@ impl Errand {
         is_plain: bool,
         patience: Patience<'_>,
     ) -> Result<(Launched, Approach)> {
+        let (setup, mut pauses) =
+            (unwinding(|| Ok(self.launcher.setup()))?, RETRY_PAUSES.into_iter());
+        let error = loop {
+            let error = match self.attempt(&setup, provisions, wares, is_plain, patience) {
+                Ok(launched) => return Ok(launched),
+                Err(error) => error,
+            };
+            let is_overload = setup.is_overload.zip(error.stderr()).is_some_and(|(is, it)| is(it));
+            let next = pauses.next().map(|pause| Instant::now() + pause);
+            if !is_overload || next.is_none() || patience.deadline.is_some_and(|it| next > Some(it))
+            {
+                break error;
+            }
+            setup.launches.iter().for_each(|it| it.lower_to(PARALLEL_AFTER_OVERLOAD));
+            if wait_readable(&[patience.abort], next).is_some() {
+                return Err(shut_down());
+            }
+        };
+        Err(match setup.hint.filter(|_| error.kind() == ErrorKind::Launch) {
+            Some(hint) => Error::new(error.kind(), format!("{}; {hint}", error.message()))
+                .with_exit_of(&error),
+            None => error,
+        })
+    }
+
+    fn attempt(
+        &self,
+        setup: &Setup,
+        provisions: &Provisions,
+        wares: &Wares,
+        is_plain: bool,
+        patience: Patience<'_>,
+    ) -> Result<(Launched, Approach)> {
         let (Self { launcher, host }, Patience { deadline, abort }) = (self, patience);
         let left =
             || deadline.map_or(Duration::MAX, |it| it.saturating_duration_since(Instant::now()));
-        let (setup, key) = (unwinding(|| Ok(launcher.setup()))?, Key::generate()?);
+        let key = Key::generate()?;
         let late =
             || Error::new(ErrorKind::Launch, "its turn did not come within the start-up timeout");
-        let place =
-            setup.turnstile.as_ref().map(|it| it.enter(left()).ok_or_else(late)).transpose()?;
+        let permit =
+            setup.launches.as_ref().map(|it| it.acquire(left()).ok_or_else(late)).transpose()?;
         if wait_readable(&[abort], Some(Instant::now())).is_some() {
             return Err(shut_down());
         }
         let mut shell = unwinding(|| launcher.launch(&Launch { host, timeout: left() }))?;
-        let streams = shell.streams.take();
+        let (streams, prompts) = (shell.streams.take(), shell.allow_prompts(host));
         let mut launched = Launched { errand: self.clone(), talk: None, shell: Some(shell) };
         let approach = || {
             let Streams { stdin, stdout, stderr } =
                 streams.ok_or_else(|| Error::invalid("its shell has been used before"))?;
+            let prompts = prompts?;
             let talk = launched.talk.insert(Talk::new(stdin, stdout, stderr, deadline)?);
             let program = provisions.command.file().map_or_else(own_executable, Ok);
             let start = Start {
@@ -85,7 +129,10 @@ impl Errand {
                 has_artifacts: provisions.artifacts.paths().next().is_some(),
                 abort,
             };
-            let address = talk.start(start, || drop(place))?;
+            let address = talk.start(start, || {
+                prompts.into_iter().for_each(Prompts::end_after_login);
+                drop(permit);
+            })?;
             let (address, stream) = match unwinding(|| launcher.connect(host, address))? {
                 Transport::Tcp(address) => (address, None),
                 Transport::Stream(reader, writer) => {

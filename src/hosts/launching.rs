@@ -5,16 +5,18 @@ use std::fmt;
 use std::io::{Read, Write};
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Child, Command, ExitStatus, Stdio};
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ringleader_bridge::launch::Plan;
-use ringleader_shm::lock;
 use ringleader_shm::sys::{unblock_signals_of, wait_readable};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
+use super::semaphore::Semaphore;
+use super::terminal::Prompts;
 use crate::node::cannot;
 use crate::{Result, Worker, WorkerId};
 
@@ -113,7 +115,12 @@ impl fmt::Debug for Transport {
 #[must_use]
 pub struct Setup {
     pub(super) plan: Plan,
-    pub(super) turnstile: Option<Arc<Turnstile>>,
+    /// Has a permit for each launch that may be under way.
+    pub(super) launches: Option<Arc<Semaphore>>,
+    /// Tells from the output of a launcher that has failed whether its server was only too busy.
+    pub(super) is_overload: Option<fn(&str) -> bool>,
+    /// Is added to the error of a launch that fails.
+    pub(super) hint: Option<String>,
 }
 
 impl Setup {
@@ -158,32 +165,16 @@ impl Setup {
     /// How many hosts may be between their launch and their first answer, and at least one. Clones
     /// made after this call share the limit.
     pub fn max_parallel(mut self, launches: usize) -> Self {
-        self.turnstile =
-            Some(Arc::new(Turnstile { free: Mutex::new(launches.max(1)), freed: Condvar::new() }));
+        self.launches = Some(Arc::new(Semaphore::new(launches.max(1))));
         self
     }
-}
 
-#[derive(Debug)]
-pub(super) struct Turnstile {
-    free: Mutex<usize>,
-    freed: Condvar,
-}
+    pub(crate) fn retry_if(self, is_overload: fn(&str) -> bool) -> Self {
+        Self { is_overload: Some(is_overload), ..self }
+    }
 
-impl Turnstile {
-    /// Takes a place until the result is dropped.
-    pub fn enter(&self, timeout: Duration) -> Option<impl Drop> {
-        struct Place<'a>(&'a Turnstile);
-        impl Drop for Place<'_> {
-            fn drop(&mut self) {
-                *lock(&self.0.free) += 1;
-                self.0.freed.notify_all();
-            }
-        }
-        let waited = self.freed.wait_timeout_while(lock(&self.free), timeout, |free| *free == 0);
-        let mut free = waited.unwrap_or_else(PoisonError::into_inner).0;
-        *free = free.checked_sub(1)?;
-        Some(Place(self))
+    pub(crate) fn hint(self, hint: Option<String>) -> Self {
+        Self { hint, ..self }
     }
 }
 
@@ -202,12 +193,13 @@ pub struct Shell {
 }
 
 impl Shell {
-    /// Starts `command` with pipes for its streams. It keeps this process's terminal, for prompts.
+    /// Starts `command` with pipes for its streams. It gets a process group of its own, so that
+    /// Ctrl-C does not reach it. If it prompts, it is lent the terminal until its host answers.
     pub fn spawn(command: &mut Command) -> Result<Self> {
         unblock_signals_of(
             command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()),
         );
-        let spawned = command.spawn();
+        let spawned = command.process_group(0).spawn();
         let failed = |cause| cannot(&format!("start {:?}", command.get_program()), cause);
         let mut child = spawned.map_err(failed)?;
         let streams = child.stdin.take().zip(child.stdout.take()).map(|(stdin, stdout)| Streams {
@@ -241,6 +233,11 @@ impl Shell {
     /// The local process, if there is one.
     pub fn pid(&self) -> Option<u32> {
         self.process.as_ref().map(|it| it.0.id())
+    }
+
+    pub(super) fn allow_prompts(&self, host: &str) -> Result<Option<Prompts>> {
+        let Some((child, pidfd)) = &self.process else { return Ok(None) };
+        Prompts::allow(host, child.id(), pidfd.as_fd())
     }
 
     fn has_ended_soon(&self) -> bool {

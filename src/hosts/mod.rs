@@ -6,8 +6,10 @@ mod key;
 mod launched;
 pub(crate) mod launching;
 mod network;
+mod semaphore;
 mod shared;
 mod site;
+mod terminal;
 
 pub(crate) use bridge::stand_if_asked;
 pub use bridge::{Bridge, BridgeBuilder};

@@ -21,6 +21,10 @@ impl Command {
         Self { prefix: prefix.into_iter().map(Into::into).collect(), setup: Setup::default() }
     }
 
+    pub(super) fn on_this_host(setup: Setup) -> Self {
+        Self { setup: setup.without_listener(), ..Self::new(["env"]) }
+    }
+
     define_setup!();
 }
 

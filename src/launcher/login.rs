@@ -4,6 +4,9 @@
 use std::fmt;
 use std::net::Ipv6Addr;
 
+/// In a machine file, this host without ssh.
+pub(super) const LOCAL: &str = ":";
+
 /// The text says what was expected.
 pub(super) type Parsed<T> = Result<T, String>;
 
@@ -45,6 +48,10 @@ pub(super) fn number<T: std::str::FromStr>(text: &str) -> Option<T> {
     text.parse().ok().filter(|_| text.bytes().all(|byte| byte.is_ascii_digit()))
 }
 
+pub(super) fn port_in(text: &str) -> Parsed<u16> {
+    number(text).filter(|&it| it > 0).map_or_else(|| expected("a port from 1 to 65535", text), Ok)
+}
+
 impl Place {
     pub fn parse(text: &str) -> Parsed<Self> {
         let (host, port) = match text.strip_prefix('[').map(|rest| rest.split_once(']')) {
@@ -59,16 +66,15 @@ impl Place {
         if !is_ipv6(host) && !is_word(host, "") {
             return expected("a host name or address", host);
         }
-        let port_in = |text| {
-            number(text)
-                .filter(|&it| it > 0)
-                .map_or_else(|| expected("a port from 1 to 65535", text), Ok)
-        };
         Ok(Self { host: host.into(), port: port.map(port_in).transpose()? })
     }
 }
 
 impl Login {
+    pub fn local() -> Self {
+        Self { user: None, place: Place { host: LOCAL.into(), port: None } }
+    }
+
     pub fn parse(text: &str) -> Parsed<Self> {
         let (user, place) =
             text.rsplit_once('@').map_or((None, text), |(user, place)| (Some(user), place));
@@ -78,11 +84,7 @@ impl Login {
 
 impl fmt::Display for Place {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.host.contains(':') {
-            write!(f, "[{}]", self.host)
-        } else {
-            f.write_str(&self.host)
-        }?;
+        if is_ipv6(&self.host) { write!(f, "[{}]", self.host) } else { f.write_str(&self.host) }?;
         self.port.iter().try_for_each(|port| write!(f, ":{port}"))
     }
 }

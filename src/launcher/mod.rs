@@ -1,4 +1,4 @@
-//! Puts a program on hosts that have nothing installed, through whatever already starts processes
+//! Puts a program on hosts that have only a shell and its usual tools, through whatever already starts processes
 //! there.
 //!
 //! A [`Launcher`] opens a shell on a host. Ringleader has that shell copy the program, if the host
@@ -18,14 +18,18 @@
 //! # Ok::<(), ringleader::Error>(())
 //! ```
 
+mod allocation;
 mod command;
+mod hostlist;
 mod login;
 mod machine_file;
+mod machine_format;
 mod slurm;
 mod ssh;
 
 pub use command::Command;
 pub use machine_file::{Machine, MachineFile};
+pub use machine_format::MachineFormat;
 pub use slurm::Slurm;
 pub use ssh::Ssh;
 

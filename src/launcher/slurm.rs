@@ -1,13 +1,12 @@
 //! Launches on the nodes of a Slurm allocation.
 
+use std::collections::HashMap;
 use std::ffi::OsString;
 use std::process::Command;
+use std::sync::{Arc, OnceLock};
 
-use super::login::number;
-use super::{Launch, Launcher, Setup, Shell, define_setup};
-use crate::log::printable;
-use crate::node::cannot;
-use crate::{Error, ErrorKind, Host, Result};
+use super::{Launch, Launcher, Setup, Shell, allocation, define_setup};
+use crate::{Host, Result, log};
 
 const MAX_PARALLEL: usize = 64;
 /// These would have `srun` run other than one task, or take its streams elsewhere.
@@ -23,15 +22,29 @@ const OVERRIDDEN: [&str; 10] = [
     "SRUN_OUTPUT",
     "SRUN_ERROR",
 ];
+/// These would have a step ask for other than its node's GPUs, or bind it to some of them.
+const GPU_REQUESTS: [&str; 6] = [
+    "SLURM_GPUS",
+    "SLURM_GPUS_PER_NODE",
+    "SLURM_GPUS_PER_SOCKET",
+    "SLURM_GPUS_PER_TASK",
+    "SLURM_CPUS_PER_GPU",
+    "SLURM_GPU_BIND",
+];
+/// How the options begin with which the user chooses a step's GPUs.
+const GPU_OPTIONS: [&str; 4] = ["-G", "--gpus", "--gres", "--tres-per-task"];
 
 /// One step of `srun` for each node, inside the allocation that this process runs in. The steps
-/// overlap with any others. The traffic goes directly over TCP.
+/// overlap with any others, and have all of their node's allocated GPUs. The traffic goes directly
+/// over TCP. It needs Slurm 20.11 or later.
 #[derive(Debug, Clone)]
 #[must_use]
 pub struct Slurm {
     arguments: Vec<OsString>,
     /// Those of its node.
     cpus: Option<usize>,
+    /// What each node's step asks for. Clones share it, so that Slurm is asked once.
+    gpus: Arc<OnceLock<HashMap<String, usize>>>,
     setup: Setup,
 }
 
@@ -40,41 +53,10 @@ impl Default for Slurm {
         Self {
             arguments: Vec::new(),
             cpus: None,
+            gpus: Arc::default(),
             setup: Setup::default().listen(None, 0).max_parallel(MAX_PARALLEL),
         }
     }
-}
-
-fn variable(name: &str) -> Result<String> {
-    let outside = |_| {
-        Error::invalid(format!(
-            "{name} is not set: Slurm launches only inside `sbatch` or `salloc`"
-        ))
-    };
-    std::env::var(name).map_err(outside)
-}
-
-/// Reads a list such as `4(x2),8`.
-fn cpus_per_node(text: &str) -> Option<impl Iterator<Item = usize> + use<>> {
-    let run = |part: &str| match part.strip_suffix(')').and_then(|it| it.split_once("(x")) {
-        Some((cpus, times)) => Some(std::iter::repeat_n(number(cpus)?, number(times)?)),
-        None => Some(std::iter::repeat_n(number(part)?, 1)),
-    };
-    Some(text.trim().split(',').map(run).collect::<Option<Vec<_>>>()?.into_iter().flatten())
-}
-
-fn node_names(list: &str) -> Result<Vec<String>> {
-    let output = Command::new("scontrol").args(["show", "hostnames", "--", list]).output();
-    let output = output.map_err(|cause| cannot("start \"scontrol\"", cause))?;
-    let names: Vec<_> = printable(&output.stdout).lines().map(Into::into).collect();
-    if !output.status.success() || names.is_empty() {
-        let why = format!(
-            "scontrol cannot list the nodes {list:?}: {}",
-            printable(&output.stderr).trim()
-        );
-        return Err(Error::new(ErrorKind::Launch, why));
-    }
-    Ok(names)
 }
 
 impl Slurm {
@@ -94,21 +76,27 @@ impl Slurm {
     /// The nodes of the allocation, each with a worker for each of its allocated CPUs. Outside an
     /// allocation it is `Invalid`.
     pub fn hosts(&self) -> Result<Vec<Host>> {
-        let (names, counts) =
-            (node_names(&variable("SLURM_JOB_NODELIST")?)?, variable("SLURM_JOB_CPUS_PER_NODE")?);
-        let cpus: Vec<_> =
-            cpus_per_node(&counts).into_iter().flatten().take(names.len() + 1).collect();
-        if cpus.len() != names.len() {
-            let why = format!(
-                "SLURM_JOB_CPUS_PER_NODE is {counts:?}, which does not fit {} nodes",
-                names.len()
-            );
-            return Err(Error::invalid(why));
-        }
         let host = |(name, cpus)| {
             Host::launched(name, Self { cpus: Some(cpus), ..self.clone() }).workers(cpus)
         };
-        Ok(names.into_iter().zip(cpus).map(host).collect())
+        Ok(allocation::nodes()?.into_iter().map(host).collect())
+    }
+
+    fn gpus_of(&self, job: &str, node: &str) -> Option<usize> {
+        let ask = || {
+            allocation::gpus_to_request(job).unwrap_or_else(|error| {
+                log::warn(error.during("steps may not get their nodes' GPUs"));
+                HashMap::new()
+            })
+        };
+        self.gpus.get_or_init(ask).get(node).copied()
+    }
+
+    fn chooses_gpus(&self) -> bool {
+        let mut options = self.arguments.iter().filter_map(|it| it.to_str());
+        options.any(|option| {
+            GPU_OPTIONS.iter().any(|it| option.starts_with(it)) && !option.starts_with("--gres-")
+        })
     }
 }
 
@@ -118,7 +106,7 @@ impl Launcher for Slurm {
     }
 
     fn launch(&self, launch: &Launch<'_>) -> Result<Shell> {
-        variable("SLURM_JOB_ID")?;
+        let job = allocation::variable("SLURM_JOB_ID")?;
         let mut command = Command::new("srun");
         command.args([
             "--overlap",
@@ -126,11 +114,18 @@ impl Launcher for Slurm {
             "--ntasks=1",
             "--cpu-bind=none",
             "--mpi=none",
+            // Under `sbatch --export=NONE` a step would have no `PATH`.
+            "--export=ALL",
             "--job-name=ringleader",
         ]);
         command.arg(format!("--nodelist={}", launch.host));
         command.args(self.cpus.map(|cpus| format!("--cpus-per-task={cpus}")));
         OVERRIDDEN.into_iter().fold(&mut command, Command::env_remove);
+        if let Some(gpus) = self.gpus_of(&job, launch.host) {
+            GPU_REQUESTS.into_iter().fold(&mut command, Command::env_remove);
+            // Slurm refuses `--gpus-per-node` on a node that has more than the job's average.
+            command.args((!self.chooses_gpus()).then(|| format!("--gpus={gpus}")));
+        }
         Shell::spawn(command.args(&self.arguments).arg("sh"))
     }
 }

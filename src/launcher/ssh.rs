@@ -7,12 +7,21 @@ use std::net::{SocketAddr, TcpStream};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::login::{Login, check_user};
-use super::{Launch, Launcher, MachineFile, Setup, Shell, Transport, define_setup};
+use super::login::{LOCAL, Login, check_user};
+use super::{
+    Command, Launch, Launcher, Machine, MachineFile, Setup, Shell, Transport, define_setup,
+};
 use crate::hosts::Count;
 use crate::{Error, Host, Result, log};
 
 const MAX_PARALLEL: usize = 32;
+/// What ssh prints, and nothing else, when a server closes the connection before it has spoken.
+const DROPPED: [&str; 4] = [
+    "kex_exchange_identification: ",
+    "ssh_exchange_identification: ",
+    "Connection closed by ",
+    "Connection reset by ",
+];
 /// How long a bridge's own address is tried, before the traffic goes through ssh.
 const DIRECT_TIMEOUT: Duration = Duration::from_secs(3);
 
@@ -21,6 +30,9 @@ const DIRECT_TIMEOUT: Duration = Duration::from_secs(3);
 ///
 /// The traffic goes directly over TCP, to the address that ssh has reached. If that fails it goes
 /// through ssh, with a warning. Without a terminal, ssh may not ask for a password.
+///
+/// A login that a server drops at once, as sshd does past its `MaxStartups`, is tried up to five
+/// times, and from then on no more than eight logins are under way.
 #[derive(Debug, Clone)]
 #[must_use]
 pub struct Ssh {
@@ -32,9 +44,17 @@ pub struct Ssh {
     setup: Setup,
 }
 
+/// A refused key or password never counts: to repeat that could lock the account.
+fn was_dropped(stderr: &str) -> bool {
+    let mut lines =
+        stderr.lines().filter(|it| !it.starts_with("Warning: Permanently added")).peekable();
+    lines.peek().is_some() && lines.all(|line| DROPPED.iter().any(|it| line.starts_with(it)))
+}
+
 impl Default for Ssh {
     fn default() -> Self {
-        let setup = Setup::default().listen(None, 0).max_parallel(MAX_PARALLEL);
+        let setup =
+            Setup::default().listen(None, 0).max_parallel(MAX_PARALLEL).retry_if(was_dropped);
         Self {
             client: "ssh".into(),
             user: None,
@@ -81,16 +101,14 @@ impl Ssh {
 
     define_setup!();
 
-    /// The hosts of a machine file, each with one login.
+    /// The hosts of a machine file, each with one login. It logs the file's
+    /// [warnings](MachineFile::warnings).
     pub fn hosts(&self, file: &MachineFile) -> Vec<Host> {
+        file.warnings().iter().for_each(log::warn);
         let (mut hosts, mut places) = (Vec::<Host>::new(), HashMap::new());
         for machine in file.machines() {
             let at = *places.entry(machine.identity()).or_insert_with(|| {
-                let listen = |(host, port): (_, Option<_>)| {
-                    self.clone().listen(Some(host), port.unwrap_or(0))
-                };
-                let launcher = machine.bind_address().map_or_else(|| self.clone(), listen);
-                hosts.push(Host::launched(&machine.login, launcher).workers(0));
+                hosts.push(self.host(machine, file.hint_for(machine)).workers(0));
                 hosts.len() - 1
             });
             let Count { fixed, per_cpu } = &mut hosts[at].workers;
@@ -100,6 +118,17 @@ impl Ssh {
             }
         }
         hosts
+    }
+
+    fn host(&self, machine: &Machine, hint: Option<String>) -> Host {
+        if machine.host() == LOCAL {
+            return Host::launched(LOCAL, Command::on_this_host(self.setup.clone()));
+        }
+        let mut launcher = Self { setup: self.setup.clone().hint(hint), ..self.clone() };
+        if let Some((host, port)) = machine.bind_address() {
+            launcher = launcher.listen(Some(host), port.unwrap_or(0));
+        }
+        Host::launched(&machine.login, launcher)
     }
 }
 

@@ -54,7 +54,7 @@ fn a_mistake_gives_the_file_the_line_and_what_was_expected() {
         ("[::1", "an IPv6 address"),
         ("[node]:22", "an IPv6 address"),
         ("-oProxyCommand", "a host name"),
-        ("node,other", "a host name"),
+        ("node;other", "a host name"),
         ("node\x1b[2J", "a host name or address, found \"node\\u{1b}[2J\""),
         ("node 4", "a bind address, `slots=count`"),
         ("node one two", "a bind address"),
@@ -100,11 +100,21 @@ fn entry() -> impl Strategy<Value = (String, String)> {
 }
 
 fn saved(text: &str, encoding: usize) -> Vec<u8> {
-    let text = if encoding % 2 == 1 { format!("\u{feff}{text}") } else { text.into() };
-    match encoding / 2 {
-        0 => text.into_bytes(),
-        1 => text.encode_utf16().flat_map(u16::to_le_bytes).collect(),
-        _ => text.encode_utf16().flat_map(u16::to_be_bytes).collect(),
+    let marked = format!("\u{feff}{text}");
+    match encoding {
+        0 => text.into(),
+        1 => marked.into_bytes(),
+        2 => marked.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+        _ => marked.encode_utf16().flat_map(u16::to_be_bytes).collect(),
+    }
+}
+
+#[test]
+fn utf_16_without_a_byte_order_mark_is_not_guessed() {
+    watchdog();
+    for encoding in [2, 3] {
+        let unmarked = &saved("# rack 1\nnode1\n", encoding)[2..];
+        fails(read(unmarked), ErrorKind::Invalid, &["UTF-16 needs a byte order mark"]);
     }
 }
 
@@ -115,7 +125,7 @@ proptest! {
     fn how_a_file_is_typed_and_saved_does_not_matter(
         entries in prop::collection::vec(entry(), 1..6),
         (newline, last) in ("(\n|\r\n|\r){1,2}", any::<bool>()),
-        encoding in 0..6_usize,
+        encoding in 0..4_usize,
     ) {
         watchdog();
         let (typed, printed): (Vec<_>, Vec<_>) = entries.into_iter().unzip();
@@ -130,7 +140,7 @@ proptest! {
     }
 
     #[test]
-    fn anything_else_is_refused_or_holds_only_plain_names(text in "[a-c0-2*@:=\\[\\]%#;$' \n\0é-]{0,12}", encoding in 0..6_usize) {
+    fn anything_else_is_refused_or_holds_only_plain_names(text in "[a-c0-2*@:=\\[\\]%#;$' \n\0é-]{0,12}", encoding in 0..4_usize) {
         watchdog();
         match read(&saved(&text, encoding)) {
             Err(error) => prop_assert!(error.kind() == ErrorKind::Invalid && !error.to_string().contains('\0')),

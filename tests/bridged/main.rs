@@ -18,6 +18,7 @@ mod launchers;
 mod limits;
 mod losses;
 mod machine_files;
+mod machine_formats;
 mod namespaces;
 mod orphans;
 mod provisioning;
@@ -25,6 +26,7 @@ mod refusals;
 mod sharing;
 mod ssh;
 mod stores;
+mod terminal;
 
 #[path = "../cluster"]
 mod behaviour {

@@ -120,3 +120,39 @@ fn no_name_reaches_ssh_as_an_option_or_as_shell() {
         &["a user name"],
     );
 }
+
+#[test]
+fn thirty_two_hosts_start_behind_one_stock_jump_host() {
+    among_hosts("1 sshd", || {
+        let hosts = (0..32).map(|n| host(&format!("hidden{n}"), ssh().tunnel()));
+        let launcher = ssh().tunnel();
+        let shared = (0..32).map(|n| host(&format!("hidden{n}"), launcher.clone()));
+        // Clones of one launcher share their limit, and separate ones do not.
+        for hosts in [shared.collect::<Vec<_>>(), hosts.take(16).collect()] {
+            let builder = local(0).startup_timeout(NEVER).connect_all(hosts.clone());
+            assert_eq!(builder.start().unwrap().workers().len(), hosts.len());
+        }
+    });
+}
+
+#[test]
+fn a_dropped_login_is_tried_five_times_and_a_refused_one_once() {
+    among_hosts("1 sshd", || {
+        let attempts = |name: &str, words| {
+            let (log, folder) = (Log::new(), tempfile::tempdir().unwrap());
+            let client = folder.path().join("ssh");
+            let script = format!("#!/bin/sh\necho 1 >>{:?}; exec ssh \"$@\"", log.path());
+            std::fs::write(&client, script).unwrap();
+            shell(&format!("chmod +x {client:?}"));
+            let start = local(0).connect(host(name, ssh().client(client))).start();
+            fails(start, ErrorKind::Launch, &[name, words]);
+            log.lines().len()
+        };
+        let dropping = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let address = dropping.local_addr().unwrap().to_string();
+        std::thread::spawn(move || dropping.incoming().take(10).for_each(drop));
+        assert_eq!(attempts(&address, "Connection"), 5);
+        assert_eq!(attempts("h1:23", "Permission denied"), 1);
+        assert_eq!(attempts("h1:25", "Connection refused"), 1);
+    });
+}

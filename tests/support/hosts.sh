@@ -6,7 +6,7 @@
 # something is missing.
 #
 # sshd: `ssh h1` logs in. Port 23 wants a password, and port 24 prints before it runs the command.
-# slurm: each host is a node with two CPUs.
+# slurm: each host is a node with two CPUs and two GPUs, which are only device files.
 set -eu
 PATH=$PATH:/usr/sbin:/sbin
 
@@ -106,9 +106,16 @@ SlurmdLogFile=$dir/%n.log
 ProctrackType=proctrack/linuxproc
 MpiDefault=none
 SlurmdParameters=config_overrides
-NodeName=h[1-${hosts##*[!0-9]}] CPUs=2
+SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU
+SchedulerParameters=batch_sched_delay=0
+GresTypes=gpu
+NodeName=h[1-${hosts##*[!0-9]}] CPUs=2 Gres=gpu:2
 PartitionName=all Nodes=ALL Default=YES
 END
+    mknod "$dir/gpu0" c 1 3
+    mknod "$dir/gpu1" c 1 5
+    echo "Name=gpu File=$dir/gpu[0-1]" >"$dir/gres.conf"
     slurmctld
     on_each_host slurmd
 }

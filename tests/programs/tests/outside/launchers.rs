@@ -5,6 +5,8 @@ use crate::{Running, command, run};
 
 const LEADER: &str = env!("CARGO_BIN_EXE_leader");
 const WORDCOUNT: &str = env!("CARGO_BIN_EXE_wordcount");
+const SLURM: &str = env!("CARGO_BIN_EXE_slurm");
+const MACHINE_FORMAT: &str = "RINGLEADER_MACHINE_FORMAT";
 const MACHINE_FILE: &str = "RINGLEADER_MACHINE_FILE";
 
 fn machine_file(text: &str) -> tempfile::NamedTempFile {
@@ -86,5 +88,57 @@ fn wordcount_runs_through_slurm() {
             inside.args(["env", "SLURM_LABELIO=1", WORDCOUNT, "--slurm"]),
             "on 4 workers",
         );
+    });
+}
+
+#[test]
+fn a_file_of_mpich_is_warned_of_until_its_format_is_named() {
+    among_hosts("2 sshd", || {
+        let file = machine_file("h[1-2]:4");
+        let with = |format| {
+            let mut command = command(WORDCOUNT, &[]);
+            command.env(MACHINE_FILE, file.path()).env(MACHINE_FORMAT, format);
+            command
+        };
+        let (code, _, complaint) = run(with("").arg("../../src"));
+        let (warning, error) = complaint.split_once('\n').unwrap();
+        assert_eq!(code, Some(1));
+        assert_mentions(warning, &["ringleader: ", ":1: `h1:4`", "MPICH"]);
+        assert_mentions(error, &["host `h1:4`", "MPICH", "Connection refused"]);
+        assert_mentions(run(with("pbs").arg("../../src")).2, &[MACHINE_FORMAT, "mpich"]);
+        counts_as_here(&mut with("mpich"), "on 8 workers");
+    });
+}
+
+#[test]
+fn each_step_has_all_of_its_nodes_gpus() {
+    among_hosts("2 slurm", || {
+        for (request, options, expected) in [
+            ("--gpus=4", "", "h1=0,1 h2=0,1"),
+            ("--gpus=3", "", "h1=0,1 h2=0"),
+            ("--ntasks-per-node=2 --gpus-per-task=1", "", "h1=0,1 h2=0,1"),
+            ("--gpus=4 --ntasks-per-gpu=1 --gpu-bind=single:1", "", "h1=0,1 h2=0,1"),
+            ("--gpus=4 --cpus-per-gpu=1", "", "h1=0,1 h2=0,1"),
+            ("--gres=gpu:2", "", "h1=0,1 h2=0,1"),
+            ("--gpus-per-node=1", "", "h1=0 h2=0"),
+            ("--gpus=4", "--gpus-per-node=1", "h1=0 h2=0"),
+            ("--ntasks=2", "", "h1= h2="),
+        ] {
+            let mut salloc = command("salloc", &["--nodes=2"]);
+            salloc.args(request.split(' ')).arg(SLURM).args(options.split_whitespace());
+            let (_, gpus, complaint) = run(&mut salloc);
+            assert_eq!(gpus.trim().replace('\n', " "), expected, "{request}: {complaint}");
+        }
+    });
+}
+
+#[test]
+fn a_batch_job_that_exports_nothing_still_launches() {
+    among_hosts("2 slurm", || {
+        let output = tempfile::NamedTempFile::new().unwrap();
+        let mut sbatch = command("sbatch", &["--wait", "--nodes=2", "--export=NONE", "--output"]);
+        let (code, _, complaint) = run(sbatch.arg(output.path()).args(["--wrap", SLURM]));
+        let printed = std::fs::read_to_string(&output).unwrap();
+        assert_eq!((code, &*printed), (Some(0), "h1=\nh2=\n"), "{complaint}");
     });
 }
