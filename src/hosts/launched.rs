@@ -5,13 +5,13 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use ringleader_bridge::Key;
 use ringleader_bridge::hub::Access;
 use ringleader_bridge::launch::{Start, Talk, splice};
-use ringleader_bridge::{Key, Wares};
 use ringleader_shm::sys::{own_executable, wait_readable};
 
 use super::launching::{Launch, Launcher, Setup, Shell, Streams, Transport};
-use super::network::Provisions;
+use super::network::{Network, PARALLEL_AFTER_OVERLOAD};
 use super::terminal::Prompts;
 use crate::launch::Patience;
 use crate::log::printable;
@@ -27,8 +27,6 @@ const RETRY_PAUSES: [Duration; 4] = [
     Duration::from_secs(1),
     Duration::from_secs(3),
 ];
-/// How many launches may be under way once a server has been too busy. A stock sshd takes ten.
-const PARALLEL_AFTER_OVERLOAD: usize = 8;
 
 /// A launcher, and the host that it is for.
 #[derive(Clone)]
@@ -61,15 +59,15 @@ fn unwinding<T>(run: impl FnOnce() -> Result<T>) -> Result<T> {
 impl Errand {
     pub fn run(
         &self,
-        provisions: &Provisions,
-        wares: &Wares,
+        network: &Network,
         is_plain: bool,
         patience: Patience<'_>,
     ) -> Result<(Launched, Approach)> {
         let (setup, mut pauses) =
             (unwinding(|| Ok(self.launcher.setup()))?, RETRY_PAUSES.into_iter());
         let error = loop {
-            let error = match self.attempt(&setup, provisions, wares, is_plain, patience) {
+            let is_retry = pauses.len() < RETRY_PAUSES.len();
+            let error = match self.attempt(&setup, network, is_plain, patience, is_retry) {
                 Ok(launched) => return Ok(launched),
                 Err(error) => error,
             };
@@ -94,19 +92,21 @@ impl Errand {
     fn attempt(
         &self,
         setup: &Setup,
-        provisions: &Provisions,
-        wares: &Wares,
+        network: &Network,
         is_plain: bool,
         patience: Patience<'_>,
+        is_retry: bool,
     ) -> Result<(Launched, Approach)> {
+        let Network { provisions, wares, retries, .. } = network;
         let (Self { launcher, host }, Patience { deadline, abort }) = (self, patience);
         let left =
             || deadline.map_or(Duration::MAX, |it| it.saturating_duration_since(Instant::now()));
         let key = Key::generate()?;
         let late =
             || Error::new(ErrorKind::Launch, "its turn did not come within the start-up timeout");
-        let permit =
-            setup.launches.as_ref().map(|it| it.acquire(left()).ok_or_else(late)).transpose()?;
+        let limits = setup.launches.as_deref().into_iter().chain(is_retry.then_some(retries));
+        let permits =
+            limits.map(|it| it.acquire(left()).ok_or_else(late)).collect::<Result<Vec<_>>>()?;
         if wait_readable(&[abort], Some(Instant::now())).is_some() {
             return Err(shut_down());
         }
@@ -131,7 +131,7 @@ impl Errand {
             };
             let address = talk.start(start, || {
                 prompts.into_iter().for_each(Prompts::end_after_login);
-                drop(permit);
+                drop(permits);
             })?;
             let (address, stream) = match unwinding(|| launcher.connect(host, address))? {
                 Transport::Tcp(address) => (address, None),

@@ -9,11 +9,15 @@ use ringleader_bridge::{Recipe, Wares};
 use ringleader_shm::heap::Heap;
 use ringleader_shm::lock;
 
+use super::semaphore::Semaphore;
 use crate::Result;
 use crate::artifact::Artifacts;
 use crate::launch::Command;
 use crate::node::shut_down;
 use crate::protocol::identity::Agreement;
+
+/// How many launches may be under way once a server has been too busy. A stock sshd takes ten.
+pub(super) const PARALLEL_AFTER_OVERLOAD: usize = 8;
 
 /// What every host needs in order to start the cluster's workers.
 pub(crate) struct Provisions {
@@ -28,6 +32,8 @@ pub(crate) struct Network {
     pub(super) provisions: Provisions,
     /// The program, for launched hosts.
     pub(super) wares: Wares,
+    /// Limits the launches that are tried again, whose launchers may share no limit of their own.
+    pub(super) retries: Semaphore,
     heap: Arc<Heap>,
     /// `Err` once the cluster is shut down.
     hub: Mutex<Result<Option<Arc<Hub>>>>,
@@ -39,6 +45,7 @@ impl Network {
         Arc::new(Self {
             provisions,
             wares: Wares::default(),
+            retries: Semaphore::new(PARALLEL_AFTER_OVERLOAD),
             heap,
             hub: Mutex::new(Ok(None)),
             hosts_numbered: 0.into(),

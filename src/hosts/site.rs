@@ -76,8 +76,7 @@ impl FarSite {
             host: Host { name, is_shared, is_plain, heartbeat_timeout, way, .. },
             ..
         } = self;
-        let provisions @ Provisions { command, recipe, agreement, artifacts, may_spin } =
-            &network.provisions;
+        let Provisions { command, recipe, agreement, artifacts, may_spin } = &network.provisions;
         let (hub, launched, (access, stream)) = match way {
             Way::Socket(path) => {
                 let venue = Arc::new(self.socket_venue(path.clone()));
@@ -88,8 +87,7 @@ impl FarSite {
             }
             Way::Launched(errand) => {
                 let hub = network.hub()?;
-                let (launched, approach) =
-                    errand.run(provisions, &network.wares, *is_plain, patience)?;
+                let (launched, approach) = errand.run(network, *is_plain, patience)?;
                 (hub, Some(launched), approach)
             }
         };

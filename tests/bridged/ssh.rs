@@ -124,13 +124,12 @@ fn no_name_reaches_ssh_as_an_option_or_as_shell() {
 #[test]
 fn thirty_two_hosts_start_behind_one_stock_jump_host() {
     among_hosts("1 sshd", || {
-        let hosts = (0..32).map(|n| host(&format!("hidden{n}"), ssh().tunnel()));
-        let launcher = ssh().tunnel();
-        let shared = (0..32).map(|n| host(&format!("hidden{n}"), launcher.clone()));
         // Clones of one launcher share their limit, and separate ones do not.
-        for hosts in [shared.collect::<Vec<_>>(), hosts.take(16).collect()] {
-            let builder = local(0).startup_timeout(NEVER).connect_all(hosts.clone());
-            assert_eq!(builder.start().unwrap().workers().len(), hosts.len());
+        let shared = ssh();
+        for launcher in [&(|| shared.clone()) as &dyn Fn() -> Ssh, &ssh] {
+            let hosts = (0..32).map(|n| host(&format!("hidden{n}"), launcher().tunnel()));
+            let cluster = local(0).startup_timeout(NEVER).connect_all(hosts).start().unwrap();
+            assert_eq!(cluster.workers().len(), 32);
         }
     });
 }
