@@ -1,5 +1,6 @@
 //! The one error type.
 
+use std::cell::Cell;
 use std::fmt;
 use std::process::ExitStatus;
 
@@ -109,6 +110,7 @@ impl Error {
 
     /// Where the trouble began. If a task failed by passing on an `Error`, from a nested call or a
     /// [`Remote`](crate::Remote), it is the first one of that chain; otherwise it is this error.
+    /// It is found also inside an `anyhow::Error` or a similar wrapper.
     pub fn origin(&self) -> &Self {
         self.0.origin.as_ref().unwrap_or(self)
     }
@@ -121,12 +123,16 @@ impl Error {
 
     #[cold]
     pub(crate) fn from_dyn(error: &(dyn std::error::Error + 'static)) -> Self {
-        // The text of one of ours includes its causes.
-        let chain =
-            std::iter::successors(Some(error), |it| it.source().filter(|_| !it.is::<Self>()));
-        let chain: Vec<_> = chain.take(MAX_CAUSES).collect();
-        let causes = chain.iter().map(ToString::to_string).collect();
-        let origin = chain.last().and_then(|it| it.downcast_ref()).map(Self::origin).cloned();
+        let (mut causes, mut origin) = (Vec::new(), None);
+        for cause in std::iter::successors(Some(error), |it| it.source()).take(MAX_CAUSES) {
+            let (text, ours) = identify(cause);
+            causes.push(text);
+            // The text of one of ours includes its causes.
+            if let Some(ours) = ours {
+                origin = Some(ours.origin().clone());
+                break;
+            }
+        }
         // Stable Rust cannot ask an error for its backtrace, but anyhow and eyre print theirs.
         let debug = format!("{error:?}");
         let backtrace = debug.split_once("Stack backtrace:\n").map(|(_, trace)| trace.to_owned());
@@ -229,6 +235,27 @@ impl Error {
     }
 }
 
+thread_local! {
+    /// Whether [`identify`] is running on this thread.
+    static IS_IDENTIFYING: Cell<bool> = const { Cell::new(false) };
+    /// The last error that was displayed meanwhile.
+    static DISPLAYED: Cell<Option<Error>> = const { Cell::new(None) };
+}
+
+/// The text of `error`, and the [`Error`] that it is or stands for.
+///
+/// A transparent wrapper, such as anyhow's box or `io::Error::other`, hides what it holds from both
+/// `downcast_ref` and `source`, and `Error::provide` is unstable. But it forwards `Display`, so
+/// ours reports itself from there.
+fn identify(error: &dyn std::error::Error) -> (String, Option<Error>) {
+    IS_IDENTIFYING.set(true);
+    let text = error.to_string();
+    IS_IDENTIFYING.set(false);
+    let displayed = DISPLAYED.try_with(Cell::take).ok().flatten();
+    let ours = displayed.filter(|it| it.to_string() == text);
+    (text, ours)
+}
+
 impl From<ringleader_shm::Error> for Error {
     #[cold]
     fn from(error: ringleader_shm::Error) -> Self {
@@ -260,6 +287,9 @@ impl From<std::io::Error> for Error {
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if IS_IDENTIFYING.get() {
+            let _ = DISPLAYED.try_with(|it| it.set(Some(self.clone())));
+        }
         match (self.0.task, self.0.worker) {
             (Some(task), Some(worker)) => write!(f, "task `{task}` on worker {worker}: ")?,
             (Some(task), None) => write!(f, "task `{task}`: ")?,

@@ -87,3 +87,46 @@ fn an_error_gets_through_when_the_heap_has_no_room_for_it() {
     let (_cluster, worker) = with_worker(builder(1).heap_limit(0));
     fails(worker.call(ramble::job()), ErrorKind::Failed, &["so long so long"]);
 }
+
+#[test]
+fn a_nested_error_keeps_its_origin_inside_any_wrapper() {
+    #[task]
+    fn refuse() -> Result<u64, &'static str> {
+        Err("not today")
+    }
+    #[task]
+    fn relay(
+        other: Worker,
+        crashes: bool,
+        wrapper: &str,
+    ) -> Result<u64, Box<dyn std::error::Error>> {
+        other.call(if crashes { crash::job() } else { refuse::job() }).map_err(|it| match wrapper {
+            "anyhow" => anyhow::Error::from(it).into(),
+            "context" => anyhow::Error::from(it).context("while relaying").into(),
+            "failed" => Error::failed(anyhow::Error::from(it)).into(),
+            "io" => std::io::Error::other(it).into(),
+            "arc" => std::sync::Arc::new(it).into(),
+            _ => format!("only the text: {it}").into(),
+        })
+    }
+    #[task]
+    fn relay_with_anyhow(other: Worker) -> anyhow::Result<u64> {
+        Ok(other.call(crash::job())?)
+    }
+    let (_cluster, [a, b]) = all_workers(builder(2).replace_dead_workers(false));
+    let wrappers = ["anyhow", "context", "failed", "io", "arc"];
+    for wrapper in wrappers {
+        let error = fails(a.call(relay::job(b.clone(), false, wrapper)), ErrorKind::Failed, &[]);
+        assert_eq!(error.origin().worker(), Some(b.id()), "{wrapper}");
+        assert_eq!(error.to_string().matches("not today").count(), 1, "{error}");
+    }
+    let error = fails(a.call(relay_with_anyhow::job(b.clone())), ErrorKind::Failed, &[]);
+    assert_eq!(error.origin().kind(), ErrorKind::WorkerDied);
+    assert_eq!(signal_of(error.origin()), Some(libc::SIGABRT));
+    for wrapper in wrappers {
+        let error = a.call(relay::job(b.clone(), true, wrapper)).unwrap_err();
+        assert_eq!(error.origin().kind(), ErrorKind::WorkerDied, "{wrapper}");
+    }
+    let error = a.call(relay::job(b, true, "text")).unwrap_err();
+    assert_eq!(error.origin().worker(), Some(a.id()));
+}
