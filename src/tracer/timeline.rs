@@ -2,7 +2,7 @@
 //! opens even if its end is missing. A thread of its own does the writing.
 
 use std::collections::{BTreeMap, HashMap};
-use std::fmt::{self, Write as _};
+use std::fmt;
 use std::fs::File;
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
@@ -92,18 +92,10 @@ impl Timeline {
     }
 }
 
-/// A string of JSON.
-struct Quoted<'a>(&'a str);
-
-impl fmt::Display for Quoted<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_char('"')?;
-        self.0.chars().try_for_each(|it| match it {
-            '"' | '\\' | ..' ' => write!(f, "\\u{:04x}", u32::from(it)),
-            _ => f.write_char(it),
-        })?;
-        f.write_char('"')
-    }
+fn json_string(text: &str) -> String {
+    let mut json = String::new();
+    write_json::string(&mut json, text);
+    json
 }
 
 /// A moment on a member's thread, by the leader's clock.
@@ -126,8 +118,8 @@ struct Scribe {
     arrows: u64,
 }
 
-fn name_of(task: u64) -> Quoted<'static> {
-    Quoted(registry::all().get(&task).map_or("a task of another build", |it| it.name()))
+fn name_of(task: u64) -> String {
+    json_string(registry::all().get(&task).map_or("a task of another build", |it| it.name()))
 }
 
 impl Scribe {
@@ -162,7 +154,7 @@ impl Scribe {
                         Spot { member, thread: 0, time },
                         format_args!(
                             r#""ph":"i","s":"p","name":"died","args":{{"why":{}}}"#,
-                            Quoted(&why)
+                            json_string(&why)
                         ),
                     )?;
                 }

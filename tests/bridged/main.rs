@@ -37,6 +37,7 @@ mod behaviour {
     pub mod crash_points;
     pub mod errors;
     pub mod events;
+    pub mod gauges;
     pub mod handles;
     pub mod maps;
     pub mod membership;

@@ -13,6 +13,7 @@ mod costs;
 mod crash_points;
 mod errors;
 mod events;
+mod gauges;
 mod handles;
 mod launching;
 mod leaks;

@@ -1,7 +1,6 @@
 //! Figures, events and the timeline.
 
-use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Mutex;
 use std::time::Duration;
 
 use ringleader::Result;
@@ -120,53 +119,6 @@ fn a_named_cluster_is_published_for_as_long_as_it_runs() {
 }
 
 #[test]
-fn a_named_cluster_reports_to_the_metrics_facade() {
-    use metrics::{Counter, Gauge, Histogram, Key, KeyName, Metadata, SharedString, Unit};
-    use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
-    #[derive(Clone, Default)]
-    struct Recorder(Arc<Mutex<BTreeMap<String, Arc<AtomicU64>>>>);
-    impl Recorder {
-        fn cell(&self, key: &Key) -> Arc<AtomicU64> {
-            let labels =
-                key.labels().filter(|it| it.key() != "host").map(|it| format!(" {}", it.value()));
-            self.0
-                .lock()
-                .unwrap()
-                .entry(key.name().to_owned() + &labels.collect::<String>())
-                .or_default()
-                .clone()
-        }
-    }
-    impl metrics::Recorder for Recorder {
-        fn describe_counter(&self, _: KeyName, _: Option<Unit>, _: SharedString) {}
-        fn describe_gauge(&self, _: KeyName, _: Option<Unit>, _: SharedString) {}
-        fn describe_histogram(&self, _: KeyName, _: Option<Unit>, _: SharedString) {}
-        fn register_counter(&self, key: &Key, _: &Metadata<'_>) -> Counter {
-            Counter::from_arc(self.cell(key))
-        }
-        fn register_gauge(&self, key: &Key, _: &Metadata<'_>) -> Gauge {
-            Gauge::from_arc(self.cell(key))
-        }
-        fn register_histogram(&self, _: &Key, _: &Metadata<'_>) -> Histogram {
-            Histogram::noop()
-        }
-    }
-    alone(|| {
-        let recorder = Recorder::default();
-        metrics::set_global_recorder(recorder.clone()).unwrap();
-        let bits = |name: &str| {
-            recorder.0.lock().unwrap()[&format!("ringleader_worker_{name} measured 2")].load(SeqCst)
-        };
-        let (cluster, worker) = with_worker(builder(1).name("measured"));
-        worker.call(add::job(1, 2)).unwrap();
-        until(|| bits("calls_total") == 1);
-        assert!(f64::from_bits(bits("memory_bytes")) > 0.0 && f64::from_bits(bits("up")) == 1.0);
-        drop(cluster);
-        assert_eq!(f64::from_bits(bits("up")), 0.0);
-    });
-}
-
-#[test]
 fn a_tasks_events_reach_the_leaders_subscriber_in_the_callers_span() {
     #[task]
     fn speak(number: u64, next: Option<Worker>, then_crash: bool) -> Result<()> {
@@ -263,4 +215,14 @@ fn the_timeline_has_queueing_running_arrows_and_deaths() {
         ErrorKind::Invalid,
         &["timeline", "/no/such"],
     );
+}
+
+#[test]
+fn any_name_of_a_task_is_a_string_in_the_timeline() {
+    #[task(name = "a \"b\" \\ \t \u{1} é 🦀")]
+    fn oddly_named() {}
+    let file = tempfile::NamedTempFile::new().unwrap();
+    builder(1).trace_to(file.path()).start().unwrap().pool().call(oddly_named::job()).unwrap();
+    let events: Vec<Value> = serde_json::from_slice(&std::fs::read(&file).unwrap()).unwrap();
+    assert!(events.iter().any(|it| it["name"] == "a \"b\" \\ \t \u{1} é 🦀"));
 }
