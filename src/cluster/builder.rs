@@ -329,6 +329,7 @@ impl ClusterBuilder {
             failed_hosts: self.skips_failed_hosts.then(Default::default),
             supervisor,
         };
+        super::exit::flush_output_at_exit(&cluster);
         cluster.timeline = tracer::listen(&cluster.supervisor, dispatch, timeline.as_deref())?;
         match workers {
             #[cfg(feature = "bridge")]

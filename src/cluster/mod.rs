@@ -4,6 +4,7 @@ mod builder;
 #[cfg(feature = "bridge")]
 mod connecting;
 mod defaults;
+mod exit;
 
 use std::fmt;
 use std::sync::{Arc, mpsc};
@@ -145,7 +146,7 @@ impl Cluster {
     /// An [output callback](ClusterBuilder::on_output) must not call this.
     pub fn flush_output(&self) {
         #[cfg(feature = "bridge")]
-        self.network.flush_output();
+        self.network.flush_output(None);
         self.supervisor.flush_output();
     }
 

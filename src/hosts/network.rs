@@ -3,6 +3,7 @@
 
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
+use std::time::Instant;
 
 use ringleader_bridge::hub::Hub;
 use ringleader_bridge::{Recipe, Wares};
@@ -69,9 +70,9 @@ impl Network {
             .clone())
     }
 
-    pub fn flush_output(&self) {
+    pub fn flush_output(&self, deadline: Option<Instant>) {
         let hub = lock(&self.hub).clone();
-        hub.into_iter().flatten().for_each(|hub| hub.flush());
+        hub.into_iter().flatten().for_each(|hub| hub.flush(deadline));
     }
 
     pub fn shut_down(&self) {

@@ -41,6 +41,8 @@ struct Stream {
     /// Read, and not yet taken as lines.
     unread: Vec<u8>,
     tail: VecDeque<u8>,
+    /// Whether part of the current line has been passed on as progress.
+    is_drawing: bool,
     is_over: bool,
 }
 
@@ -94,21 +96,37 @@ impl Pipes {
     }
 
     /// Passes each whole line to `emit`, without its newline. Returns false when no more will come.
-    pub fn take_lines(&self, which: OutputStream, mut emit: impl FnMut(&[u8])) -> bool {
+    ///
+    /// An unfinished line with a carriage return is progress that is being drawn. It is passed on as
+    /// it comes, with `true` as the second argument. With `ends_line` no unfinished line is held back.
+    pub fn take_lines(
+        &self,
+        which: OutputStream,
+        ends_line: bool,
+        mut emit: impl FnMut(&[u8], bool),
+    ) -> bool {
         let mut stream = lock(&self.streams[which as usize]);
-        let ended = stream.unread.iter().rposition(|&byte| byte == b'\n').map_or(0, |at| at + 1);
-        // Of an unfinished line, at least a byte stays, so that its newline never comes alone.
-        let pieces = (stream.unread.len() - ended).saturating_sub(1) / MAX_LINE;
-        let whole = if stream.is_over { stream.unread.len() } else { ended + pieces * MAX_LINE };
-        let rest = stream.unread.split_off(whole);
-        let (text, goes_on) = (std::mem::replace(&mut stream.unread, rest), !stream.is_over);
+        let (goes_on, mut text) = (!stream.is_over, std::mem::take(&mut stream.unread));
+        let mut ended = text.iter().rposition(|&byte| byte == b'\n').map_or(0, |at| at + 1);
+        stream.is_drawing = (stream.is_drawing && ended == 0) || text[ended..].contains(&b'\r');
+        if (ends_line || !goes_on) && (stream.is_drawing || ended < text.len()) {
+            text.push(b'\n');
+            (ended, stream.is_drawing) = (text.len(), false);
+        }
+        if !stream.is_drawing {
+            // Of an unfinished line, at least a byte stays, so that its newline never comes alone.
+            ended += (text.len() - ended).saturating_sub(1) / MAX_LINE * MAX_LINE;
+            stream.unread = text.split_off(ended);
+        }
         drop(stream);
-        for line in text.split_inclusive(|&byte| byte == b'\n') {
+        let (lines, progress) = text.split_at(ended);
+        for line in lines.split_inclusive(|&byte| byte == b'\n') {
             match line.strip_suffix(b"\n").unwrap_or(line) {
-                [] => emit(&[]),
-                line => line.chunks(MAX_LINE).for_each(&mut emit),
+                [] => emit(&[], false),
+                line => line.chunks(MAX_LINE).for_each(|piece| emit(piece, false)),
             }
         }
+        progress.chunks(MAX_LINE).for_each(|piece| emit(piece, true));
         goes_on
     }
 }

@@ -7,6 +7,7 @@ mod leaving;
 mod local;
 mod output;
 mod poller;
+mod prefix;
 mod recruiting;
 mod roll;
 mod sites;

@@ -2,7 +2,8 @@
 //! block, and deaths must be noticed meanwhile.
 
 use std::borrow::Cow;
-use std::io::{self, Write};
+use std::cell::Cell;
+use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Condvar, Mutex};
 use std::time::Duration;
@@ -10,11 +11,16 @@ use std::time::Duration;
 use ringleader_shm::lock;
 
 use super::poller::Poller;
+use super::prefix::Prefixer;
 use crate::launch::{OutputStream, Pipes};
 use crate::{Error, WorkerId, log};
 
 /// While the log blocks, warnings and workers' events past this many are dropped.
 const MAX_WARNINGS: usize = 1 << 16;
+
+thread_local! {
+    static IS_OUTPUT_THREAD: Cell<bool> = const { Cell::new(false) };
+}
 
 /// A line that a worker printed.
 #[derive(Debug, Clone, Copy)]
@@ -26,6 +32,9 @@ pub struct OutputLine<'a> {
     pub stream: OutputStream,
     /// The line without its newline. One longer than 64 KiB comes in pieces.
     pub bytes: &'a [u8],
+    /// Whether the line is unfinished and is being redrawn with `\r`, as a progress bar is. Such a
+    /// line comes in pieces as it is written; for the last one, which may be empty, this is false.
+    pub is_progress: bool,
 }
 
 impl<'a> OutputLine<'a> {
@@ -62,6 +71,8 @@ struct Rounds {
     asked: u64,
     done: u64,
     is_last: bool,
+    /// Whether the next round passes on unfinished lines too.
+    ends_lines: bool,
     /// To be logged in the next round.
     warnings: Vec<Error>,
     /// The user's code, to be run in the next round.
@@ -122,6 +133,15 @@ impl Relay {
         drop(self.round_done.wait_timeout_while(rounds, timeout, |rounds| rounds.done < round));
     }
 
+    /// Like [`Self::flush`], with unfinished lines too, for a process that is exiting.
+    pub fn flush_unfinished(&self, timeout: Duration) {
+        // A callback that exits would wait for itself.
+        if !IS_OUTPUT_THREAD.get() {
+            lock(&self.rounds).ends_lines = true;
+            self.flush(timeout);
+        }
+    }
+
     /// Ends the thread after one more round.
     pub fn stop(&self, timeout: Duration) {
         lock(&self.rounds).is_last = true;
@@ -129,20 +149,26 @@ impl Relay {
     }
 
     fn run(&self, mut destination: Destination) {
+        IS_OUTPUT_THREAD.set(true);
+        let mut prefixers = <[Prefixer; 2]>::default();
+        let mut relay = |source: &Source, ends_line| {
+            self.relay(source, ends_line, &mut destination, &mut prefixers[source.1 as usize]);
+        };
         loop {
             let (ready, is_nudged) = self.poller.wait();
             if !is_nudged {
-                ready.iter().for_each(|source| self.relay(source, &mut destination));
+                ready.iter().for_each(|source| relay(source, false));
                 continue;
             }
             let mut rounds = lock(&self.rounds);
             let (round, is_last, warnings) =
                 (rounds.asked, rounds.is_last, std::mem::take(&mut rounds.warnings));
             let chores = std::mem::take(&mut rounds.chores);
+            let ends_lines = std::mem::take(&mut rounds.ends_lines);
             drop(rounds);
             warnings.into_iter().for_each(log::warn);
             chores.into_iter().for_each(|chore| drop(catch_unwind(AssertUnwindSafe(chore))));
-            self.poller.all().iter().for_each(|source| self.relay(source, &mut destination));
+            self.poller.all().iter().for_each(|source| relay(source, ends_lines));
             if is_last {
                 break;
             }
@@ -157,21 +183,22 @@ impl Relay {
         self.round_done.notify_all();
     }
 
-    fn relay(&self, source: &Source, destination: &mut Destination) {
+    fn relay(
+        &self,
+        source: &Source,
+        ends_line: bool,
+        destination: &mut Destination,
+        prefixer: &mut Prefixer,
+    ) {
         let &Source(worker, stream, ref pipes) = source;
         pipes.read(stream);
         let mut text = Vec::new();
-        let goes_on = pipes.take_lines(stream, |bytes| match destination {
+        let goes_on = pipes.take_lines(stream, ends_line, |bytes, is_progress| match destination {
             Destination::Callback(callback) => {
-                let _ = catch_unwind(AssertUnwindSafe(|| {
-                    callback(OutputLine { worker, stream, bytes })
-                }));
+                let line = OutputLine { worker, stream, bytes, is_progress };
+                let _ = catch_unwind(AssertUnwindSafe(|| callback(line)));
             }
-            Destination::Prefixed => {
-                let _ = write!(text, "[worker {worker}] ");
-                text.extend_from_slice(bytes);
-                text.push(b'\n');
-            }
+            Destination::Prefixed => prefixer.write(&mut text, worker, bytes, is_progress),
         });
         match stream {
             OutputStream::Stdout => log::write_all(rustix::stdio::stdout(), &text),

@@ -254,6 +254,10 @@ impl Supervisor {
         self.output.flush(Duration::MAX);
     }
 
+    pub fn flush_output_at_exit(&self, timeout: Duration) {
+        self.output.flush_unfinished(timeout);
+    }
+
     pub(super) fn retired(&self, worker: WorkerId) {
         let mut state = self.state();
         let order = state.keeper.retired(worker);

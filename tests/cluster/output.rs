@@ -66,3 +66,24 @@ fn a_death_is_noticed_while_the_callback_is_stuck() {
     let _held = gate.arrival();
     fails(worker.call(crash::job()), ErrorKind::WorkerDied, &["stuck on this"]);
 }
+
+#[test]
+fn progress_comes_as_it_is_drawn() {
+    let (sender, lines) = mpsc::channel();
+    let (cluster, worker) = with_worker(builder(1).on_output(move |line| {
+        sender.send((line.text().into_owned(), line.is_progress)).unwrap();
+    }));
+    let passed_on = |text: &str| {
+        worker.call(print::job(b"", text.as_bytes())).unwrap();
+        cluster.flush_output();
+        lines.try_iter().collect::<Vec<_>>()
+    };
+    assert_eq!(passed_on("1%\r"), [("1%\r".into(), true)]);
+    assert_eq!(passed_on("2%"), [("2%".into(), true)]);
+    assert_eq!(passed_on("\r3%"), [("\r3%".into(), true)]);
+    assert_eq!(passed_on("\nnext "), [("".into(), false)]);
+    assert_eq!(passed_on("line\r\n"), [("next line\r".into(), false)]);
+    assert_eq!(passed_on("\rlast"), [("\rlast".into(), true)]);
+    drop(cluster);
+    assert_eq!(lines.try_iter().collect::<Vec<_>>(), [("".into(), false)]);
+}

@@ -101,9 +101,11 @@ impl Hub {
         Ok((Lifeline::new(lifeline, End::Lost(ENDED.into())), [stdout, stderr]))
     }
 
-    /// Waits until all that the workers have printed so far is in their pipes.
-    pub fn flush(&self) {
-        let _ = self.ask(&Request::Flush, &[]).map(|socket| socket.next());
+    /// Waits until all that the workers have printed so far is in their pipes, or until `deadline`.
+    pub fn flush(&self, deadline: Option<Instant>) {
+        if let Ok(socket) = self.ask(&Request::Flush, &[]) {
+            wait_readable(&[socket.as_fd()], deadline);
+        }
     }
 
     /// Ends its process, and so every session, and waits for that.

@@ -42,6 +42,12 @@ pub fn flush_c_output_by_line() {
     unsafe { libc::setvbuf(stdout, std::ptr::null_mut(), libc::_IOLBF, 0) };
 }
 
+/// Has `handler` run when this process calls `exit` or returns from `main`. Forked children inherit it.
+pub fn at_exit(handler: extern "C" fn()) {
+    // SAFETY: the handler is a safe function without arguments. It fails only if memory runs out.
+    unsafe { libc::atexit(handler) };
+}
+
 /// The version of the GNU C library that this process runs with, if it runs with one.
 pub fn glibc_version() -> Option<String> {
     #[cfg(target_env = "gnu")]

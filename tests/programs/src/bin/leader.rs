@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+use std::io::Write;
 use std::process::Command;
 
 use ringleader::{Cluster, ClusterBuilder, Host, Key, Result, data, task};
@@ -44,6 +45,19 @@ fn speak() -> std::result::Result<(), &'static str> {
     Err("nobody is listening")
 }
 
+#[task]
+fn say(text: &str) -> std::io::Result<()> {
+    let mut stdout = std::io::stdout();
+    stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush())
+}
+
+/// Exits with 7 straight after a task has printed `lines` lines and a half.
+fn print_and_exit(builder: ClusterBuilder, lines: &str) -> Result<()> {
+    let cluster = builder.start()?;
+    cluster.pool().call(say::job("line\n".repeat(lines.parse().unwrap()) + "half"))?;
+    std::process::exit(7)
+}
+
 fn wait_for_line() {
     let _ = std::io::stdin().read_line(&mut String::new());
 }
@@ -74,6 +88,29 @@ fn main() -> Result<()> {
         ["linger"] => linger()?,
         ["speak"] => one_worker().start()?.pool().cast(speak::job())?,
         ["silenced"] => drop(one_worker().silence_output().start()?.pool().call(speak::job())),
+        ["exit", lines] => print_and_exit(one_worker(), lines)?,
+        ["exit", lines, address, key_file] => {
+            let host = Host::bridge(address, &Key::read(key_file)?).workers(1);
+            print_and_exit(Cluster::builder().connect(host), lines)?;
+        }
+        ["exit-with-stuck-callback"] => {
+            print_and_exit(one_worker().on_output(|_| stay_busy()), "1")?;
+        }
+        ["exit-in-callback"] => {
+            let cluster = one_worker().on_output(|_| std::process::exit(7)).start()?;
+            cluster.pool().call(say::job("line\n"))?;
+            cluster.flush_output();
+        }
+        ["take-turns", ref turns @ ..] => {
+            let cluster = Cluster::builder().workers(2).start()?;
+            for (worker, text) in turns.iter().filter_map(|it| it.split_once(':')) {
+                cluster.worker(worker.parse::<u64>().unwrap())?.call(say::job(text))?;
+                cluster.flush_output();
+            }
+        }
+        ["never-greeted"] => {
+            drop(one_worker().program("sh").args(["-c", "exec sleep 1000"]).start()?)
+        }
         ["local"] => drop(Cluster::builder().workers(0).start()?.pool().call(whose::job())),
         ["same-build", program] => drop(one_worker().program(program).start()?),
         ["other-build", program] => {

@@ -76,6 +76,17 @@ fn nothing_of_a_killed_leader_stays_on_any_host() {
 }
 
 #[test]
+fn what_tasks_have_printed_on_another_host_outlives_an_exit() {
+    let stand = Stand::new(LEADER);
+    for lines in [1, 1, 1, 100_000] {
+        let arguments = ["exit", &lines.to_string(), &stand.address, &stand.key_file];
+        let (code, stdout, _) = run(&mut command(LEADER, &arguments));
+        assert_eq!((code, stdout.lines().count()), (Some(7), lines + 1));
+        assert!(stdout.ends_with("[worker 2] line\n[worker 2] half\n"));
+    }
+}
+
+#[test]
 fn a_program_that_is_asked_to_stand_without_a_key_says_so() {
     let (code, _, complaint) = run(command(LEADER, &[]).env("RINGLEADER_BRIDGE", "0"));
     assert_eq!(code, Some(1));

@@ -74,6 +74,34 @@ fn output_is_prefixed_or_silenced_and_a_failed_cast_is_logged() {
 }
 
 #[test]
+fn what_tasks_have_printed_outlives_an_exit() {
+    for lines in [1, 1, 1, 100_000] {
+        let (code, stdout, _) = run(&mut command(LEADER, &["exit", &lines.to_string()]));
+        assert_eq!((code, stdout.lines().count()), (Some(7), lines + 1));
+        assert!(stdout.ends_with("[worker 2] line\n[worker 2] half\n"));
+    }
+}
+
+#[test]
+fn an_output_callback_cannot_prevent_an_exit() {
+    for case in ["exit-with-stuck-callback", "exit-in-callback"] {
+        assert_eq!(run(&mut command(LEADER, &[case])).0, Some(7), "{case}");
+    }
+}
+
+#[test]
+fn progress_keeps_its_prefix_and_spoils_no_other_line() {
+    let shown = |turns: &[&str]| run(command(LEADER, &["take-turns"]).args(turns)).1;
+    assert_eq!(shown(&["2:\r1", "2:%", "2:\r2%\n"]), "\r[worker 2] 1%\r[worker 2] 2%\n");
+    assert_eq!(shown(&["2:1%\r", "2:2%\r"]), "[worker 2] 1%\r[worker 2] 2%\r\n");
+    assert_eq!(
+        shown(&["2:\r1%", "3:5%\r", "2:\r2%", "3:done\n", "2:\n"]),
+        "\r[worker 2] 1%\r[worker 3] 5%\r\r[worker 2] 2%\n[worker 3] done\n[worker 2] \n"
+    );
+    assert_eq!(shown(&["2:a\r\n\r\n\n"]), "[worker 2] a\r\n[worker 2] \r\n[worker 2] \n");
+}
+
+#[test]
 fn a_leader_with_closed_stdio_still_works() {
     let script = r#"exec "$0" speak <&- >&- 2>&-"#;
     assert_eq!(run(&mut command("sh", &["-c", script, LEADER])).0, Some(0));
