@@ -86,7 +86,8 @@ pub fn lines(cluster: &ClusterStatus, width: Option<usize>) -> Vec<(Kind, String
             let cells: Vec<_> = cluster.workers.iter().map(column.cell).collect();
             let steady = match column.title {
                 "TASK" => 32,
-                "STATE" | "FOR" | "P50" | "P99" => 7,
+                "STATE" => 7,
+                "FOR" | "P50" | "P99" => 8,
                 "MEMORY" | "SHARED" => 9,
                 _ => 0,
             };
@@ -131,8 +132,8 @@ pub fn lines(cluster: &ClusterStatus, width: Option<usize>) -> Vec<(Kind, String
 
 fn heading(cluster: &ClusterStatus) -> String {
     let (name, count) = (plain(cluster.name.as_deref().unwrap_or_default()), cluster.workers.len());
-    let stale = (cluster.age > STALE).then(|| format!("silent for {}, ", units::span(cluster.age)));
-    let (uptime, plural) = (units::span(cluster.uptime), if count == 1 { "" } else { "s" });
+    let stale = (cluster.age > STALE).then(|| format!("silent for {}, ", units::time(cluster.age)));
+    let (uptime, plural) = (units::time(cluster.uptime), if count == 1 { "" } else { "s" });
     format!(
         "{name}: {}pid {}, up {uptime}, {count} worker{plural}",
         stale.unwrap_or_default(),

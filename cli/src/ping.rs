@@ -28,7 +28,7 @@ pub fn run(options: Options) -> Result {
         ("cores", info.cores.to_string()),
         ("memory", units::size(info.memory)),
         ("load", format!("{:.2}", info.load)),
-        ("uptime", units::span(info.uptime)),
+        ("uptime", units::time(info.uptime)),
         ("jobs served", info.jobs_served.to_string()),
         ("clients", info.clients.to_string()),
         ("programs", if info.accepts_programs { "accepted" } else { "not accepted" }.into()),

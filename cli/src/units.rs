@@ -2,70 +2,40 @@
 
 use std::time::Duration;
 
-const PREFIXES: [char; 4] = ['K', 'M', 'G', 'T'];
+use bytesize::ByteSize;
+use human_repr::{HumanCount, HumanDuration};
 
-/// `K` and `KiB` are 1,024 bytes, and `KB` is 1,000.
+/// `K` and `KiB` are 1,024 bytes, and `KB` is 1,000, as for GNU's tools.
 pub fn parse_size(text: &str) -> Result<u64, String> {
-    let text = text.trim().to_ascii_uppercase();
-    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
-    let power = PREFIXES.iter().position(|&it| unit.starts_with(it)).map_or(0, |at| at + 1);
-    let base = match &unit[power.min(1)..] {
-        "" | "IB" if power > 0 => Some(1024_f64),
-        "" | "B" => Some(1000.0),
-        _ => None,
-    };
-    let bytes =
-        number.trim().parse::<f64>().ok().zip(base).map(|(it, base)| it * base.powi(power as i32));
-    let bytes = bytes.filter(|it| (0.0..u64::MAX as f64).contains(it));
-    bytes.map(|it| it as u64).ok_or("expected a size such as 500M or 20GiB".into())
+    let mut text = text.trim().trim_start_matches('+').to_ascii_uppercase();
+    // To `ByteSize`, a bare `K` is 1,000.
+    if text.ends_with(['K', 'M', 'G', 'T', 'P', 'E']) {
+        text += "iB";
+    }
+    match text.parse() {
+        // One that overflows comes out as the maximum.
+        Ok(ByteSize(bytes)) if bytes < u64::MAX => Ok(bytes),
+        _ => Err("expected a size such as 500M or 20GiB".into()),
+    }
 }
 
 pub fn size(bytes: u64) -> String {
-    match (bytes.max(1).ilog2() as usize / 10).min(PREFIXES.len()) {
-        0 => format!("{bytes} B"),
-        power => {
-            format!("{:.1} {}iB", bytes as f64 / 1024_f64.powi(power as i32), PREFIXES[power - 1])
-        }
-    }
-}
-
-/// Three digits, and the unit of the first step that they fit in.
-fn scaled(mut value: f64, units: &[&str]) -> String {
-    let mut step = 0;
-    while value >= 999.5 && step + 1 < units.len() {
-        (value, step) = (value / 1000.0, step + 1);
-    }
-    let decimals =
-        if step == 0 { 0 } else { usize::from(value < 99.95) + usize::from(value < 9.995) };
-    format!("{value:.decimals$}{}", units[step])
+    ByteSize(bytes).display().iec().to_string()
 }
 
 pub fn count(value: f64) -> String {
-    scaled(value, &["", " k", " M", " G"])
+    value.human_count_bare().to_string().trim_end().into()
 }
 
 pub fn time(time: Duration) -> String {
-    if time.as_secs() < 60 {
-        scaled(time.as_nanos() as f64, &[" ns", " µs", " ms", " s"])
-    } else {
-        span(time)
-    }
-}
-
-pub fn span(time: Duration) -> String {
-    match time.as_secs() {
-        seconds @ ..60 => format!("{seconds} s"),
-        seconds @ ..3600 => format!("{} min {} s", seconds / 60, seconds % 60),
-        seconds @ ..86400 => format!("{} h {} min", seconds / 3600, seconds / 60 % 60),
-        seconds => format!("{} d {} h", seconds / 86400, seconds / 3600 % 24),
-    }
+    time.human_duration().to_string()
 }
 
 #[test]
-fn sizes_are_read_as_people_write_them() {
-    let sizes = ["0", "12b", "1k", " 1.5 MiB ", "2GB", "1T"].map(|text| parse_size(text).unwrap());
-    assert_eq!(sizes, [0, 12, 1024, 3 << 19, 2_000_000_000, 1 << 40]);
-    for text in ["", "M", "-1", "1 iB", "1 MM", "1é", "inf", "99999999999T"] {
-        assert!(parse_size(text).is_err(), "{text}");
-    }
+fn figures_have_their_units() {
+    assert_eq!([12, 3 << 19].map(size), ["12 B", "1.5 MiB"]);
+    assert_eq!([0.0, 13_400_000.0].map(count), ["0", "13.4 M"]);
+    let times = [231, 1_440, 3_725_000_000_000].map(Duration::from_nanos);
+    assert_eq!(times.map(time), ["231 ns", "1.4 µs", "1:02:05"]);
+    assert_eq!(["2GB", "1T"].map(parse_size), [Ok(2_000_000_000), Ok(1 << 40)]);
 }

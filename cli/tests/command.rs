@@ -5,6 +5,8 @@ mod programs;
 #[path = "../../tests/support/mod.rs"]
 mod support;
 
+mod released;
+
 use std::path::Path;
 use std::process::Command;
 
@@ -202,19 +204,6 @@ fn top_fits_a_wide_and_a_narrow_terminal() {
         assert!(top.0.wait().unwrap().success());
     }
     assert_mentions(run(&mut ringleader(Path::new("/"), "top")).2, &["needs a terminal"]);
-}
-
-#[test]
-fn bench_gives_every_figure_and_advice() {
-    let (code, text, _) = run(&mut ringleader(Path::new("/"), "bench --json"));
-    let figures: serde_json::Value = serde_json::from_str(&text).unwrap();
-    assert_eq!(code, Some(0));
-    for place in
-        ["/latency/floor/p50", "/latency/call/p99.9", "/throughput/map", "/bandwidth/5/slice"]
-    {
-        assert!(figures.pointer(place).unwrap().as_f64().unwrap() > 0.0, "{place}");
-    }
-    assert_mentions(&figures["advice"], &["WaitPolicy", "pin"]);
 }
 
 #[test]

@@ -9,6 +9,7 @@ mod examples;
 mod hosts;
 mod launchers;
 mod leaders;
+mod released;
 mod watching;
 
 use programs::{Running, command, run};

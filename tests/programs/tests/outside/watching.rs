@@ -67,10 +67,3 @@ fn a_full_or_missing_dev_shm_only_turns_the_page_off() {
         }
     });
 }
-
-#[test]
-fn the_environment_asks_for_a_timeline() {
-    let file = tempfile::NamedTempFile::new().unwrap();
-    assert_eq!(run(leader("").env("RINGLEADER_TRACE", file.path())).0, Some(0));
-    assert_mentions(std::fs::read_to_string(file).unwrap(), &["start_sleep", "worker 2"]);
-}
