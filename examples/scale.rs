@@ -7,6 +7,8 @@
 
 use std::process::{Command, ExitCode, Stdio};
 
+use nix::sys::resource::{UsageWho, getrusage};
+use nix::sys::time::TimeValLike;
 use ringleader::{BufferMut, Cluster, Receiver, task};
 
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
@@ -112,17 +114,10 @@ fn buffer(cluster: &Cluster, len: u64) -> Result<u64> {
 
 /// The CPU seconds of this process and its ended workers, and the MiB of the largest of them.
 fn usage() -> [f64; 2] {
-    let [own, workers] = [libc::RUSAGE_SELF, libc::RUSAGE_CHILDREN].map(|who| {
-        // SAFETY: zeros are a valid `rusage`, and the call only writes to it.
-        unsafe {
-            let mut usage: libc::rusage = std::mem::zeroed();
-            libc::getrusage(who, &mut usage);
-            usage
-        }
-    });
-    let times = [own.ru_utime, own.ru_stime, workers.ru_utime, workers.ru_stime];
-    let seconds = times.iter().map(|it| it.tv_sec as f64 + it.tv_usec as f64 / 1e6).sum();
-    [seconds, own.ru_maxrss.max(workers.ru_maxrss) as f64 / 1024.0]
+    let [own, workers] =
+        [UsageWho::RUSAGE_SELF, UsageWho::RUSAGE_CHILDREN].map(|who| getrusage(who).unwrap());
+    let time = own.user_time() + own.system_time() + workers.user_time() + workers.system_time();
+    [time.num_microseconds() as f64 / 1e6, own.max_rss().max(workers.max_rss()) as f64 / 1024.0]
 }
 
 /// Does one run, and prints its usage.

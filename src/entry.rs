@@ -1,7 +1,6 @@
 //! How a program turns into a worker, or a bridge, when it is started as one.
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::thread::JoinHandle;
 
 use ringleader_shm::sys::{Socket, leave_terminal};
 
@@ -25,7 +24,10 @@ pub fn init() {
 /// Like [`init`], for the test harness, whose threads have small stacks.
 pub fn serve_if_test_worker() {
     let thread = std::thread::Builder::new().name("rl-executor".into()).stack_size(STACK_BYTES);
-    let _ = thread.spawn(play_part).map(JoinHandle::join);
+    match thread.spawn(play_part) {
+        Ok(thread) => thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
+        Err(_) => play_part(),
+    }
 }
 
 /// Returns only if this process has none.

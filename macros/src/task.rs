@@ -112,6 +112,8 @@ pub fn expand(options: TokenStream, item: TokenStream) -> syn::Result<TokenStrea
             },
         ))
     });
+    let takes_state = parameters.iter().any(|it| matches!(it, Parameter::State(_)));
+    let stateful = takes_state.then(|| quote!(.stateful()));
     let stage_doc = format!(" A stage of a pipeline that calls `{name}` on each item.");
     let stage = item_type.map(|item| {
         quote! {
@@ -148,7 +150,7 @@ pub fn expand(options: TokenStream, item: TokenStream) -> syn::Result<TokenStrea
                 (::core::file!(), ::core::line!(), ::core::column!()),
                 #wire_signature,
                 |__payload, __reply| #private::reply::<#value, #wrapper>(__call(__payload)?, __reply),
-            )#staged;
+            )#staged #stateful;
             ::ringleader::__link!(TASKS, &__TASK);
 
             impl #jobs {

@@ -18,7 +18,6 @@ use crate::supervision::{Destination, Plan, Supervisor};
 use crate::task::Request;
 use crate::{Error, Job, OutputLine, Pool, Result, Topology, WaitPolicy, tracer};
 
-const SHUTDOWN_GRACE: Duration = Duration::from_secs(5);
 const MAX_QUEUE_LIMIT: usize = 1 << 24;
 const MAX_NAME: usize = 256;
 
@@ -46,7 +45,6 @@ pub struct ClusterBuilder {
     cpus: Vec<usize>,
     init_jobs: Vec<Result<Request>>,
     startup_timeout: Option<Duration>,
-    shutdown_grace: Option<Duration>,
     leaves_the_dead: bool,
     output: Option<Destination>,
     artifacts: Vec<(String, PathBuf)>,
@@ -132,7 +130,8 @@ impl ClusterBuilder {
         THREAD_COUNT_VARIABLES.into_iter().fold(self, |builder, name| builder.env(name, "1"))
     }
 
-    /// The workers' working folder. The default is the leader's, or on another host its bridge's.
+    /// The workers' working folder. The default is the leader's at the start, or on another host
+    /// its bridge's.
     pub fn current_dir(mut self, folder: impl Into<PathBuf>) -> Self {
         self.folder = Some(folder.into());
         self
@@ -208,6 +207,9 @@ impl ClusterBuilder {
 
     /// Replaces a worker when it has run this many jobs. Pool jobs queued on it move on;
     /// those given to its `Worker` still run, and later ones are `Closed`.
+    ///
+    /// The worker of a stage counts items, and hands over those that it has not started. A stage
+    /// with state is recycled only if it [allows](crate::Stage::allow_recycling) that.
     pub fn recycle_after(mut self, jobs: u64) -> Self {
         self.settings.recycle_after = Some(jobs);
         self
@@ -240,9 +242,20 @@ impl ClusterBuilder {
         self
     }
 
-    /// How long a shutdown or a removal lets jobs finish, before it kills. The default is 5 s.
+    /// How long a shutdown or a removal lets workers finish their jobs and exit, before it kills.
+    /// A recycled worker has as long to drop its state. The default is 5 s.
     pub fn shutdown_grace(mut self, grace: Duration) -> Self {
-        self.shutdown_grace = Some(grace);
+        self.settings.shutdown_grace = grace;
+        self
+    }
+
+    /// Makes the workers, and the bridges that are started for this cluster, take no notice of
+    /// SIGTERM and SIGINT. Slurm and systemd send these to every process, and with this setting a
+    /// leader that handles them can still finish its jobs. Workers end with their leader as ever.
+    ///
+    /// Programs that tasks start get the default dispositions.
+    pub fn leave_signals_to_leader(mut self) -> Self {
+        self.settings.leaves_signals = true;
         self
     }
 
@@ -296,7 +309,14 @@ impl ClusterBuilder {
             let may_spin = rules.wait_policy != WaitPolicy::Sleep;
             (
                 !hosts.is_empty(),
-                crate::hosts::Provisions { command, recipe, agreement, artifacts, may_spin },
+                crate::hosts::Provisions {
+                    command,
+                    recipe,
+                    agreement,
+                    artifacts,
+                    may_spin,
+                    leaves_signals: self.settings.leaves_signals,
+                },
             )
         };
         #[cfg(not(feature = "bridge"))]
@@ -311,7 +331,6 @@ impl ClusterBuilder {
             cpus: self.cpus,
             init_jobs: self.init_jobs.into_iter().collect::<Result<_>>()?,
             startup_timeout: self.startup_timeout.map_or_else(defaults::startup_timeout, Ok)?,
-            shutdown_grace: self.shutdown_grace.unwrap_or(SHUTDOWN_GRACE),
             replaces_the_dead: !self.leaves_the_dead,
         };
         let supervisor = Supervisor::start(plan, self.output.unwrap_or(Destination::Prefixed))?;

@@ -1,6 +1,7 @@
 //! Runs the jobs that peers send.
 
 mod context;
+mod exit_timer;
 mod panics;
 mod readings;
 mod retirement;
@@ -9,11 +10,12 @@ mod run;
 pub(crate) mod shared;
 
 use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::{Acquire, Release};
-use std::sync::{Arc, Mutex, Once};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::{Arc, Mutex, Once, OnceLock, mpsc};
 use std::time::{Duration, Instant};
 
 pub use context::Context;
+pub(crate) use exit_timer::ExitTimer;
 pub(crate) use panics::catch;
 pub(crate) use readings::{Reading, Reporter};
 pub(crate) use retirement::{Retirement, resident};
@@ -24,7 +26,7 @@ pub(crate) use run::{find_task, run_nested};
 use crate::node::{Callers, Node, Peer, Work, cannot};
 use crate::protocol::flag;
 use crate::task::state;
-use crate::{Result, WorkerId, log};
+use crate::{Error, Result, WorkerId, log};
 
 /// The most threads that a process runs jobs on.
 pub(crate) const MAX_THREADS: usize = 64;
@@ -41,6 +43,12 @@ pub(crate) struct Executor {
     turn: Mutex<()>,
     /// The threads beside the first that have not ended. Until they have, it does not leave.
     other_threads: AtomicUsize,
+    /// Those of them that still take jobs, and so have not begun to drop their state.
+    serving_threads: AtomicUsize,
+    /// How long dropping the state may take. `None` in a leader, which cannot be killed for it.
+    grace: Option<Duration>,
+    /// The first panic in a state's `Drop`.
+    failure: OnceLock<Error>,
     warning: Once,
 }
 
@@ -49,9 +57,18 @@ type FirstJob = (Arc<Peer>, Frame);
 
 impl Executor {
     /// The caller must have [claimed](Node::claim_executor) the node's jobs.
-    pub fn new(node: Arc<Node>, retirement: Retirement) -> Self {
-        let other_threads = AtomicUsize::new(node.rules.threads - 1);
-        Self { node, retirement, other_threads, turn: Mutex::new(()), warning: Once::new() }
+    pub fn new(node: Arc<Node>, retirement: Retirement, grace: Option<Duration>) -> Self {
+        let others = node.rules.threads - 1;
+        Self {
+            node,
+            retirement,
+            turn: Mutex::new(()),
+            other_threads: others.into(),
+            serving_threads: others.into(),
+            grace,
+            failure: OnceLock::new(),
+            warning: Once::new(),
+        }
     }
 
     /// Like [`Self::serve`], on a new thread of a leader.
@@ -60,18 +77,18 @@ impl Executor {
         init_jobs: usize,
         then: impl FnOnce() + Send + 'static,
     ) -> Result<()> {
-        let executor = Self::new(node.clone(), Retirement::default());
+        let executor = Self::new(node.clone(), Retirement::default(), None);
         let thread = std::thread::Builder::new().name("rl-executor".into()).stack_size(STACK_BYTES);
         let run = move || {
-            executor.serve(init_jobs);
+            executor.serve(init_jobs).unwrap_or_else(log::warn);
             then();
         };
         thread.spawn(run).map(drop).map_err(|cause| cannot("start a thread", cause))
     }
 
     /// Runs jobs on this thread and as many more as the rules ask for, until it is told to stop.
-    /// Each thread first gets `init_jobs` jobs of its own.
-    pub fn serve(&self, init_jobs: usize) {
+    /// Each thread first gets `init_jobs` jobs of its own. It fails if a state's `Drop` has panicked.
+    pub fn serve(&self, init_jobs: usize) -> Result<()> {
         panics::install_hook();
         let mut first_jobs: Vec<Vec<_>> = (0..self.node.rules.threads)
             .map(|thread| (0..init_jobs).filter_map(|_| self.put_aside(thread)).collect())
@@ -83,21 +100,38 @@ impl Executor {
                     self.work(thread, first);
                     continue;
                 }
+                // A thread that does not start would take its jobs with it, unanswered.
+                let (give, take) = mpsc::channel();
                 let builder = std::thread::Builder::new().stack_size(STACK_BYTES);
                 let started = builder.spawn_scoped(scope, move || {
-                    self.work(thread, first);
+                    self.work(thread, take.recv().unwrap_or_default());
                     // Release: [thread ended]
                     self.other_threads.fetch_sub(1, Release);
                 });
-                if let Err(cause) = started
-                    && let Some(leader) = self.node.member(WorkerId::LEADER)
-                {
-                    // Its init jobs would never be answered.
-                    leader.kill(cannot("start a thread", cause));
+                match started {
+                    Ok(_) => drop(give.send(first)),
+                    Err(cause) => self.do_without(thread, first, cannot("start a thread", cause)),
                 }
             }
         });
         self.node.peers().iter().for_each(Peer::wait_until_sent);
+        self.failure.get().cloned().map_or(Ok(()), Err)
+    }
+
+    /// A worker that lacks a thread exits and is replaced. A leader goes on with those that it has.
+    #[cold]
+    fn do_without(&self, thread: usize, first_jobs: Vec<FirstJob>, error: Error) {
+        if self.node.id != WorkerId::LEADER {
+            self.node.member(WorkerId::LEADER).inspect(|leader| leader.kill(error.clone()));
+        }
+        for (peer, job) in &first_jobs {
+            peer.answer(thread, job, Err(error.clone()));
+        }
+        self.serving_threads.fetch_sub(1, Relaxed);
+        self.other_threads.fetch_sub(1, Relaxed);
+        if first_jobs.is_empty() {
+            self.node.warn(error.during("the leader runs its jobs on one thread fewer"));
+        }
     }
 
     fn put_aside(&self, thread: usize) -> Option<FirstJob> {
@@ -136,8 +170,26 @@ impl Executor {
                 }
             }
         }
-        state::clear();
+        if thread > 0 {
+            self.serving_threads.fetch_sub(1, Relaxed);
+        }
+        self.drop_state();
         context::serve(None);
+    }
+
+    /// A panic is kept for the end, because others may still need this process.
+    fn drop_state(&self) {
+        let dropped = catch(|| {
+            state::clear();
+            Ok(())
+        });
+        if let Err(error) = dropped {
+            self.failure.get_or_init(|| error.during("cannot drop its state"));
+        }
+    }
+
+    fn time_state_drop(&self) -> Option<ExitTimer> {
+        self.grace.map(|grace| ExitTimer::start(&self.node, grace, "dropped its state"))
     }
 
     #[cold]
@@ -178,16 +230,25 @@ impl Executor {
     #[cold]
     fn linger(&self, callers: &mut Callers, thread: usize, job: &mut Frame) -> bool {
         let node = &self.node;
-        let mut pause = Duration::ZERO;
+        let (mut pause, mut others_timer) = (Duration::ZERO, None);
         while !node.late_job(callers, thread, job, Instant::now() + pause) {
             node.catch_up();
             // Acquire: [thread ended]
-            let has_calls = self.other_threads.load(Acquire) > 0
+            let has_threads = self.other_threads.load(Acquire) > 0;
+            // Only while no thread runs a job, which the kill would cost.
+            others_timer = match has_threads && self.serving_threads.load(Relaxed) == 0 {
+                true => others_timer.or_else(|| self.time_state_drop()),
+                false => None,
+            };
+            let has_calls = has_threads
                 || node.peers().iter().any(|peer| peer.load() > 0)
                 || !lock(&node.busy_pools).is_empty();
             if node.is_closing() || !has_calls {
                 // Its state may hold handles.
-                state::clear();
+                if !state::is_empty() {
+                    let _timer = self.time_state_drop();
+                    self.drop_state();
+                }
                 if node.is_closing() || !(node.complete_retirement() && node.holds_data()) {
                     return false;
                 }

@@ -24,7 +24,7 @@ impl Retirement {
     }
 
     #[inline]
-    pub(super) fn is_due_after_job(&self) -> bool {
+    pub fn is_due_after_job(&self) -> bool {
         self.max_jobs.is_some_and(|max| self.jobs_done.fetch_add(1, Relaxed) + 1 >= max)
             || self.max_resident.as_ref().is_some_and(|(max, statm)| resident(statm) > Some(*max))
     }

@@ -27,6 +27,7 @@ pub(crate) struct Provisions {
     pub agreement: Agreement,
     pub artifacts: Artifacts,
     pub may_spin: bool,
+    pub leaves_signals: bool,
 }
 
 pub(crate) struct Network {
@@ -64,7 +65,8 @@ impl Network {
             return Ok(hub.clone());
         }
         let command = Command::new(None, Vec::new(), Vec::new(), None)?;
-        let new = Hub::start(&self.heap, self.provisions.may_spin, |socket| command.spawn(socket));
+        let Provisions { may_spin, leaves_signals, .. } = self.provisions;
+        let new = Hub::start(&self.heap, may_spin, leaves_signals, |socket| command.spawn(socket));
         Ok(hub
             .insert(Arc::new(new.map_err(|it| it.during("cannot start the leader's own bridge"))?))
             .clone())

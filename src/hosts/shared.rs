@@ -36,8 +36,12 @@ pub(crate) fn serve_clients(socket: Socket) -> Result<()> {
         Arc::new(House { arrivals, executor: std::thread::current(), clusters: Mutex::default() });
     let admit = move || {
         while let Some(lifeline) = socket.next().ok().and_then(|mut it| it.descriptors.pop()) {
-            let house = house.clone();
-            drop(spawn_thread("rl-client", move || house.lodge(&lifeline.into())));
+            let (house, lifeline) = (house.clone(), Arc::new(Socket::from(lifeline)));
+            let client = lifeline.clone();
+            if let Err(cause) = spawn_thread("rl-client", move || house.lodge(&client)) {
+                let why = cannot("start a thread", cause).to_string();
+                End::Failed(ringleader_bridge::Error::refused(why)).tell(&lifeline);
+            }
         }
         std::process::exit(0)
     };

@@ -7,14 +7,14 @@ use ringleader_shm::crash::Point;
 use ringleader_shm::heap::Heap;
 use ringleader_shm::link::Introduction;
 use ringleader_shm::roster::Key;
-use ringleader_shm::sys::{Message, Socket, limit_data_size};
+use ringleader_shm::sys::{Message, Socket, limit_data_size, survive_termination_signals};
 use rustix::process::getpid;
 use rustix::thread::{sched_getaffinity, sched_setaffinity};
 use tracing::level_filters::LevelFilter;
 
 use super::WorkerSettings;
 use crate::artifact::Artifacts;
-use crate::executor::{Executor, Retirement};
+use crate::executor::{Executor, ExitTimer, Retirement};
 use crate::node::{Identity, Node, Overseer, cannot};
 use crate::protocol::greeting::Greeting;
 use crate::protocol::identity::{self, Agreement};
@@ -50,6 +50,9 @@ pub(crate) fn serve(socket: Socket, greeting: Message) -> Result<()> {
     let invitation = Invitation::read(socket, greeting)?;
     Point::GreetingRead.pass();
     let settings = invitation.settings.clone();
+    if settings.leaves_signals {
+        survive_termination_signals().map_err(|cause| cannot("handle signals", cause))?;
+    }
     heap::install(invitation.heap.clone())?;
     let node = invitation.make_node()?;
     let retirement = Retirement::new(settings.recycle_after, settings.recycle_above)?;
@@ -58,8 +61,11 @@ pub(crate) fn serve(socket: Socket, greeting: Message) -> Result<()> {
         forwarding::install(&node, settings.log_level);
     }
     invitation.accept(&node, Leader(|why: &Error| give_up(why)))?;
-    Executor::new(node, retirement).serve(settings.init_jobs);
-    Ok(())
+    let grace = settings.shutdown_grace;
+    let outcome = Executor::new(node.clone(), retirement, Some(grace)).serve(settings.init_jobs);
+    // Exit handlers and thread-local destructors are still to run.
+    std::mem::forget(ExitTimer::start(&node, grace, "exited"));
+    outcome
 }
 
 /// A leader's greeting, and what has come with it.

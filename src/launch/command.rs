@@ -5,7 +5,7 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use ringleader_shm::sys::{Program, Socket, Spawned, own_executable};
+use ringleader_shm::sys::{Program, Socket, Spawned, WorkingDir, own_executable};
 
 use super::readiness;
 use crate::node::cannot;
@@ -19,6 +19,7 @@ pub(crate) struct Command {
     /// All of them, starting with the program's name.
     pub arguments: Vec<OsString>,
     environment: Vec<OsString>,
+    base: WorkingDir,
     folder: Option<PathBuf>,
     /// The test harness prints a preamble before the worker starts.
     pub is_test: bool,
@@ -61,6 +62,7 @@ impl Command {
             program,
             arguments: [name.into()].into_iter().chain(harness).chain(user_arguments).collect(),
             environment: variables.into_iter().map(assign).collect(),
+            base: WorkingDir::current(),
             folder: folder.map(absolute),
             is_test: test.is_some(),
         })
@@ -87,11 +89,12 @@ impl Command {
     pub fn spawn(&self, socket: &Socket) -> Result<Spawned> {
         let spawn = || {
             let path = self.program.clone().map_or_else(own_executable, Ok)?;
-            let Self { arguments, environment, folder, .. } = self;
+            let Self { arguments, environment, base, folder, .. } = self;
             Program {
                 path: path.as_os_str(),
                 arguments,
                 environment,
+                base,
                 folder: folder.as_deref(),
                 socket,
             }

@@ -10,6 +10,8 @@ use crate::protocol::Post;
 use crate::protocol::greeting::Greeting;
 use crate::{Result, Topology, WorkerId};
 
+const SHUTDOWN_GRACE: Duration = Duration::from_secs(5);
+
 #[derive(Debug, Clone)]
 pub(crate) struct WorkerSettings {
     pub id: WorkerId,
@@ -25,6 +27,9 @@ pub(crate) struct WorkerSettings {
     pub memory_limit: Option<u64>,
     pub recycle_after: Option<u64>,
     pub recycle_above: Option<u64>,
+    pub shutdown_grace: Duration,
+    /// Whether it outlives SIGTERM and SIGINT.
+    pub leaves_signals: bool,
     /// Whether it measures its jobs from the start, and whether it tells the timeline of each.
     pub is_measured: bool,
     pub has_timeline: bool,
@@ -46,6 +51,8 @@ impl Default for WorkerSettings {
             memory_limit: None,
             recycle_after: None,
             recycle_above: None,
+            shutdown_grace: SHUTDOWN_GRACE,
+            leaves_signals: false,
             is_measured: false,
             has_timeline: false,
             log_level: LevelFilter::OFF,
@@ -78,6 +85,8 @@ impl WorkerSettings {
             .with("wait", format_args!("{:?}", self.rules.wait_policy))
             .with("threads", self.rules.threads)
             .with("init_jobs", self.init_jobs)
+            .with("shutdown_grace", self.shutdown_grace.as_nanos().min(u64::MAX.into()))
+            .with("leave_signals", self.leaves_signals)
             .with("measured", self.is_measured)
             .with("timeline", self.has_timeline)
             .with("log_level", self.log_level)
@@ -112,6 +121,10 @@ impl WorkerSettings {
             memory_limit: greeting.get("memory_limit"),
             recycle_after: greeting.get("recycle_after"),
             recycle_above: greeting.get("recycle_above"),
+            shutdown_grace: greeting
+                .get("shutdown_grace")
+                .map_or(SHUTDOWN_GRACE, Duration::from_nanos),
+            leaves_signals: greeting.get("leave_signals").unwrap_or(false),
             is_measured: greeting.require("measured")?,
             has_timeline: greeting.require("timeline")?,
             log_level: greeting.require("log_level")?,

@@ -164,6 +164,17 @@ impl Peer {
         let _ = send(failure::encode(error)).or_else(|_| send(failure::encode_short(error)));
     }
 
+    /// Answers every job that has not started with `error`. It never waits.
+    #[cold]
+    pub(super) fn fail_queued_jobs(&self, error: &Error) {
+        let mut session = self.lock();
+        session.queue_jobs();
+        let jobs = std::mem::take(&mut session.state.inbound.queued);
+        session.measure_queue();
+        drop(session);
+        jobs.into_iter().map(|job| job.header.call).for_each(|call| self.send_failure(call, error));
+    }
+
     /// Sends a frame about a running job.
     pub fn notify(self: &Arc<Self>, header: &Header, payload: &Payload) -> Result<()> {
         self.lock().send(header, payload, Urgency::Urgent)?;

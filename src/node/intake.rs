@@ -17,7 +17,7 @@ use crate::WorkerId;
 use crate::protocol::flag;
 
 /// How long after an executor has failed to start it is tried again.
-const RETRY_PAUSE: Duration = Duration::from_secs(1);
+const RETRY_PAUSE: Duration = Duration::from_millis(100);
 
 /// What an executor thread does next.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -79,13 +79,18 @@ impl Node {
 
     pub(super) fn need_executor(self: &Arc<Self>) {
         self.intake.shared_executor.get().into_iter().for_each(Thread::unpark);
-        if !self.intake.has_executor.load(Relaxed)
-            && self.claim_executor()
-            && let Err(error) = (self.hooks.start_executor)(self)
-        {
-            self.warn(error);
-            self.intake.has_executor.store(false, Relaxed);
-            self.schedule(Instant::now() + RETRY_PAUSE, || {});
+        if !self.intake.has_executor.load(Relaxed) && self.claim_executor() {
+            self.start_executor();
+        }
+    }
+
+    /// For as long as that fails, so do the jobs that come. Only a peer's first job wakes the service
+    /// thread, so it is the timer that finds the later ones.
+    fn start_executor(self: &Arc<Self>) {
+        if let Err(error) = (self.hooks.start_executor)(self) {
+            self.peers().iter().for_each(|peer| peer.fail_queued_jobs(&error));
+            let node = self.clone();
+            self.schedule(Instant::now() + RETRY_PAUSE, move || node.start_executor());
         }
     }
 

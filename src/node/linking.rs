@@ -157,6 +157,11 @@ impl Node {
         leader.map(|it| it.send_notice(topic, about, &failure::encode_short(error)));
     }
 
+    /// Has the leader kill this worker, and report `why` as the cause.
+    pub fn ask_to_be_killed(self: &Arc<Self>, why: &Error) {
+        self.tell_leader(topic::KILL, self.id, why);
+    }
+
     /// The leader hands a proposal on, to a worker or to its bridge.
     pub(super) fn pass_proposal(self: &Arc<Self>, proposal: &Frame) {
         let pass = || {

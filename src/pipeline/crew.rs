@@ -1,6 +1,6 @@
 //! The workers of a pipeline: their assignments, their timeouts and their deaths.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -25,7 +25,11 @@ pub(super) struct Hand {
 }
 
 #[derive(Default)]
-pub(super) struct Crew(pub BTreeMap<WorkerId, Hand>);
+pub(super) struct Crew {
+    pub hands: BTreeMap<WorkerId, Hand>,
+    /// Those that have left their stages to be recycled. They may live on, and take no parcel.
+    pub retired: BTreeSet<WorkerId>,
+}
 
 impl Crew {
     /// Gives each new holder of a post its assignment, whose end goes to `on_end`. It fails if a
@@ -36,6 +40,7 @@ impl Crew {
         (pipeline, layout, journal): (ObjectId, &Layout, &Journal),
         on_end: impl Fn(Outcome) + Clone + Send + 'static,
     ) -> Result<()> {
+        self.retired.retain(|&id| node.member(id).is_some());
         for (stage, plan) in layout.stages.iter().enumerate() {
             let in_stage = |error: Error| error.in_task(plan.task.name());
             for &post in &plan.posts {
@@ -48,12 +53,13 @@ impl Crew {
                         )));
                     }
                     Some(Standing::Hopeless(error)) => return Err(in_stage(error)),
+                    Some(Standing::Held(holder)) if self.retired.contains(&holder) => None,
                     Some(Standing::Held(holder)) => node.member(holder).filter(|it| it.is_alive()),
                     Some(Standing::Vacant) => None,
                 };
                 // Where a replacement begins is known only when its predecessor has been mourned.
                 let Some(peer) =
-                    holder.filter(|_| self.0.values().all(|hand| hand.peer.card.post != post))
+                    holder.filter(|_| self.hands.values().all(|hand| hand.peer.card.post != post))
                 else {
                     continue;
                 };
@@ -66,7 +72,7 @@ impl Crew {
                     Receiver::Callback(Box::new(on_end.clone())),
                 ) {
                     Ok(_) => drop(
-                        self.0
+                        self.hands
                             .insert(peer.id, Hand { peer, stage, step: plan.step, stopping: None }),
                     ),
                     Err(Refusal::Gone(_)) => {}
@@ -77,9 +83,15 @@ impl Crew {
         Ok(())
     }
 
+    /// Lets a worker go that has stopped between items. All its records must have been entered.
+    pub fn retire(&mut self, worker: WorkerId) {
+        self.hands.remove(&worker);
+        self.retired.insert(worker);
+    }
+
     /// Fails the item that a dead worker was working on. All its records must have been entered.
     pub fn mourn(&mut self, worker: WorkerId, layout: &Layout, journal: &mut Journal) {
-        let Some(Hand { peer, stage, stopping, .. }) = self.0.remove(&worker) else { return };
+        let Some(Hand { peer, stage, stopping, .. }) = self.hands.remove(&worker) else { return };
         let (plan, death) = (&layout.stages[stage], peer.end().unwrap_or_else(shut_down));
         journal.progress[stage].deaths += 1;
         if death.is_outcome_unknown() {
@@ -126,11 +138,11 @@ impl Crew {
             }
             grace_end.filter(|&end| end > now).into_iter().chain(next_item).min()
         };
-        self.0.values_mut().filter_map(check).min()
+        self.hands.values_mut().filter_map(check).min()
     }
 
     /// Tells the tasks that are running to stop.
     pub fn cancel_items(&self) {
-        self.0.values().for_each(|hand| hand.peer.cancel_any_item());
+        self.hands.values().for_each(|hand| hand.peer.cancel_any_item());
     }
 }

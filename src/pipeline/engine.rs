@@ -100,9 +100,9 @@ impl Engine {
     fn move_on(&self, State { flow, time_check, .. }: &mut State) -> Result<bool> {
         let must_restaff =
             self.must_restaff.load(Relaxed) && self.must_restaff.swap(false, Relaxed);
-        let hands = flow.crew.0.len();
+        let hands = flow.crew.hands.len();
         let has_news = flow.catch_up(&self.mailbox)?;
-        if must_restaff || flow.crew.0.len() < hands {
+        if must_restaff || flow.crew.hands.len() < hands {
             // A replacement may have a shorter timeout than any that was being watched.
             *time_check = Reminder::default();
             let me = self.me.clone();
@@ -162,7 +162,7 @@ impl Engine {
     fn dismiss_crew(&self, flow: &mut Flow) {
         flow.ended = Some(Instant::now());
         flow.crew.cancel_items();
-        for hand in flow.crew.0.values() {
+        for hand in flow.crew.hands.values() {
             let finish = Message { object: self.id, verb: verb::FINISH, number: 0 };
             let _ = hand.peer.tell(finish, &mut Payload::default(), Urgency::Urgent);
         }

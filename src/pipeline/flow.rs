@@ -110,38 +110,49 @@ impl Flow {
         launched
     }
 
-    /// Reads the records and acts on the deaths. Returns whether there was anything.
+    /// Reads the records and acts on deaths and retirements. Returns whether there was anything.
     pub fn catch_up(&mut self, mailbox: &Mailbox) -> Result<bool> {
         // The rings of these have been read to the end.
         let dead: Vec<_> = self
             .crew
-            .0
+            .hands
             .values()
             .filter(|hand| !hand.peer.is_alive())
             .map(|it| it.peer.id)
             .collect();
-        let step_of = |letter: &Letter| self.crew.0.get(&letter.from).map(|hand| hand.step);
+        let step_of = |letter: &Letter| self.crew.hands.get(&letter.from).map(|hand| hand.step);
         // From the back, so that for each record the one that led to it is here too.
         for step in (0..self.layout.modes.len()).rev() {
-            self.crew.0.values().filter(|hand| hand.step == step).for_each(|hand| hand.peer.pump());
+            self.crew
+                .hands
+                .values()
+                .filter(|hand| hand.step == step)
+                .for_each(|hand| hand.peer.pump());
             mailbox.take(&mut self.letters, |letter| step_of(letter).is_none_or(|it| it == step));
         }
         self.letters.sort_by_key(step_of);
         let has_news = !(self.letters.is_empty() && dead.is_empty());
+        let mut retired = Vec::new();
         for Letter { from, message, payload } in self.letters.drain(..) {
-            let Some(step) = self.crew.0.get(&from).map(|hand| hand.step) else { continue };
+            let Some(step) = self.crew.hands.get(&from).map(|hand| hand.step) else { continue };
             if message.verb == verb::RECEIPT {
                 self.outflows[0].receipt(from, message.number);
+                continue;
+            }
+            if message.verb == verb::FINISH {
+                retired.push(from);
                 continue;
             }
             let parcel =
                 Parcel::read(payload).map_err(|it| it.during("cannot keep track of an item"))?;
             self.has_strays |=
-                step + 1 < self.outflows.len() && !self.crew.0.contains_key(&parcel.target);
+                step + 1 < self.outflows.len() && !self.crew.hands.contains_key(&parcel.target);
             let time = (message.number > 0).then(|| Duration::from_nanos(message.number));
             self.journal.record(&self.layout, step, parcel, time);
         }
-        for worker in dead {
+        // Mourning them then costs no item, but what they held goes on as after a death.
+        retired.iter().for_each(|&worker| self.crew.retire(worker));
+        for worker in dead.into_iter().chain(retired) {
             self.crew.mourn(worker, &self.layout, &mut self.journal);
             self.repeat_parcels_of(worker)?;
             self.has_strays = true;
@@ -152,12 +163,12 @@ impl Flow {
     /// Takes on the replacements.
     pub fn restaff(&mut self, on_end: impl Fn(Outcome) + Clone + Send + 'static) -> Result<()> {
         self.crew.recruit(&self.node, (self.id, &self.layout, &self.journal), on_end)?;
-        let is_hand = |id| self.crew.0.contains_key(&id);
+        let is_hand = |id| self.crew.hands.contains_key(&id);
         self.outflows.iter_mut().for_each(|outflow| outflow.refresh(&self.node, is_hand));
         let last = self.outflows.len() - 1;
         let of_steps = |steps: [usize; 2]| {
             self.crew
-                .0
+                .hands
                 .values()
                 .filter(|hand| steps.contains(&hand.step))
                 .map(|it| it.peer.clone())
@@ -210,8 +221,11 @@ impl Flow {
         for (&(step, _), entry) in &mut self.journal.entries {
             let parcel = &mut entry.parcel;
             // A new worker can be sent a parcel before the leader has given it its assignment.
-            let is_coming = || self.node.member(parcel.target).is_some_and(|it| it.is_alive());
-            if self.crew.0.contains_key(&parcel.target) {
+            let is_coming = || {
+                !self.crew.retired.contains(&parcel.target)
+                    && self.node.member(parcel.target).is_some_and(|it| it.is_alive())
+            };
+            if self.crew.hands.contains_key(&parcel.target) {
                 continue;
             }
             self.has_strays = true;
@@ -250,7 +264,7 @@ impl Flow {
             .for_each(|(step, at)| queued[self.layout.stage_at(*step, at)] += 1);
         let stages = self.journal.progress.iter().enumerate().map(|(stage, progress)| {
             let hands =
-                self.crew.0.values().filter(|hand| hand.stage == stage && hand.peer.is_alive());
+                self.crew.hands.values().filter(|hand| hand.stage == stage && hand.peer.is_alive());
             StageStatus {
                 task: self.layout.stages[stage].task.name().into(),
                 workers: hands.map(|hand| hand.peer.id).collect(),

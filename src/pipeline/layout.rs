@@ -23,6 +23,7 @@ pub(super) struct StagePlan {
     cpus: Vec<usize>,
     hosts: Vec<String>,
     init_jobs: Arc<[Request]>,
+    is_recyclable: bool,
 }
 
 pub(super) struct Layout {
@@ -30,11 +31,14 @@ pub(super) struct Layout {
     pub modes: Vec<Mode>,
     pub stages: Vec<StagePlan>,
     pub is_ordered: bool,
+    /// The cluster's `recycle_after` and `recycle_above`.
+    recycling_limits: (Option<u64>, Option<u64>),
 }
 
 impl StagePlan {
     fn new(step: usize, settings: Settings) -> Result<Self> {
-        let Settings { task, workers, bound, cpus, hosts, timeout, init_jobs } = settings;
+        let Settings { task, workers, bound, cpus, hosts, timeout, init_jobs, allows_recycling } =
+            settings;
         let refuse = |why: String| Err(Error::invalid(why).in_task(task.name()));
         if workers == 0 {
             return refuse("a stage needs a worker".into());
@@ -42,18 +46,34 @@ impl StagePlan {
         if !(1..=MAX_BOUND).contains(&bound) {
             return refuse(format!("a stage's `bound` must be from 1 to {MAX_BOUND}, not {bound}"));
         }
+        let is_recyclable = allows_recycling || !task.takes_state && init_jobs.is_empty();
         let init_jobs = init_jobs.into_iter().collect::<Result<_>>()?;
-        Ok(Self { step, task, timeout, posts: Vec::new(), workers, bound, cpus, hosts, init_jobs })
+        Ok(Self {
+            step,
+            task,
+            timeout,
+            posts: Vec::new(),
+            workers,
+            bound,
+            cpus,
+            hosts,
+            init_jobs,
+            is_recyclable,
+        })
     }
 }
 
 impl Layout {
-    pub fn new(steps: Vec<(Mode, Vec<Settings>)>, is_ordered: bool) -> Result<Self> {
+    pub fn new(
+        steps: Vec<(Mode, Vec<Settings>)>,
+        is_ordered: bool,
+        recycling_limits: (Option<u64>, Option<u64>),
+    ) -> Result<Self> {
         if steps.len() > MAX_STEPS {
             return Err(Error::invalid(format!("a pipeline has at most {MAX_STEPS} steps")));
         }
         let (mut layout, mut fan_outs) =
-            (Self { modes: Vec::new(), stages: Vec::new(), is_ordered }, 0);
+            (Self { modes: Vec::new(), stages: Vec::new(), is_ordered, recycling_limits }, 0);
         for (step, (mode, stages)) in steps.into_iter().enumerate() {
             fan_outs += i32::from(mode == Mode::FanOut) - i32::from(mode == Mode::JoinParts);
             if fan_outs < 0 {
@@ -133,7 +153,10 @@ impl Layout {
 
     /// `next` is the position after the last that the stage has finished.
     pub fn assignment(&self, pipeline: ObjectId, stage: usize, next: &Position) -> Assignment {
-        let StagePlan { step, task, timeout, workers, bound, .. } = self.stages[stage];
+        let StagePlan { step, task, timeout, workers, bound, is_recyclable, .. } =
+            self.stages[stage];
+        let (recycle_after, recycle_above) =
+            if is_recyclable { self.recycling_limits } else { (None, None) };
         let upstream = self.posts_before(step);
         Assignment {
             pipeline: pipeline.0,
@@ -141,6 +164,8 @@ impl Layout {
             mode: self.modes[step],
             shape: self.shape_into(step + 1),
             timeout,
+            recycle_after,
+            recycle_above,
             first: self.works_in_order(stage).then(|| next.clone()),
             // Among several workers, the receipts also tell who is least busy.
             receipt_lot: if workers == 1 { (bound / upstream.len() / 2).max(1) as u64 } else { 1 },

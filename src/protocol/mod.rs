@@ -103,7 +103,7 @@ pub(crate) mod verb {
     pub const RECEIPT: u8 = 17;
     /// A copy of a parcel that a stage has made, for the leader.
     pub const RECORD: u8 = 18;
-    /// The pipeline is over.
+    /// To a stage: the pipeline is over. From one: it is being recycled, and has sent its last record.
     pub const FINISH: u8 = 19;
     /// Withdraws a `TAKE`. A `PUT_BACK` follows, with an item or without.
     pub const RETRACT: u8 = 20;

@@ -22,6 +22,8 @@ pub(crate) struct Letter {
 pub(crate) struct Mailbox {
     state: Mutex<(Vec<Letter>, Waiters)>,
     has_letters: AtomicBool,
+    /// It is set before `state` is locked to empty it, and read under that lock.
+    is_closed: AtomicBool,
     /// Counts the changes that are not letters.
     changes: AtomicU64,
 }
@@ -41,9 +43,11 @@ impl Mailbox {
         }
     }
 
-    /// Drops the letters that are left.
+    /// Drops the letters that are left, and all that come later.
     pub fn close(&self) {
-        self.take(&mut Vec::new(), |_| true);
+        self.is_closed.store(true, Relaxed);
+        let _letters = std::mem::take(&mut lock(&self.state).0);
+        self.has_letters.store(false, Relaxed);
     }
 
     pub fn has_letters(&self) -> bool {
@@ -80,6 +84,9 @@ impl Mailbox {
 impl Object for Mailbox {
     fn handle(&self, from: &Peer, message: Message, payload: &mut Payload, effects: &mut Effects) {
         let (letters, waiters) = &mut *lock(&self.state);
+        if self.is_closed.load(Relaxed) {
+            return;
+        }
         letters.push(Letter { from: from.id, message, payload: std::mem::take(payload) });
         self.has_letters.store(true, Relaxed);
         if !waiters.is_empty() {

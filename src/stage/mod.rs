@@ -48,6 +48,7 @@ pub(crate) struct Settings {
     pub hosts: Vec<String>,
     pub timeout: Option<Duration>,
     pub init_jobs: Vec<Result<Request>>,
+    pub allows_recycling: bool,
 }
 
 impl<I, O> Stage<I, O> {
@@ -60,6 +61,7 @@ impl<I, O> Stage<I, O> {
             hosts: Vec::new(),
             timeout: None,
             init_jobs: Vec::new(),
+            allows_recycling: false,
         };
         Self { settings, encode, decode }
     }
@@ -96,6 +98,15 @@ impl<I, O> Stage<I, O> {
     /// [`Cluster::add_workers`](crate::Cluster::add_workers) would put them.
     pub fn on(mut self, hosts: impl IntoIterator<Item: Into<String>>) -> Self {
         self.settings.hosts = hosts.into_iter().map(Into::into).collect();
+        self
+    }
+
+    /// Lets a stage that has state be [recycled](crate::ClusterBuilder::recycle_after), as other
+    /// stages are. Each replacement makes the state anew.
+    ///
+    /// A stage has state if its task takes some, or if it has an [`init`](Self::init) job.
+    pub fn allow_recycling(mut self) -> Self {
+        self.settings.allows_recycling = true;
         self
     }
 

@@ -9,7 +9,7 @@ use ringleader_shm::frame::{Header, Payload};
 use rkyv::{Archive, Deserialize, Serialize};
 
 use super::{Content, Few, Letter, Mailbox, Outflow, Parcel, Position, Reorder, Route, Shape};
-use crate::executor::{self, find_task};
+use crate::executor::{self, Retirement, find_task};
 use crate::node::{Level, Message, Node, Peer, Peers, Standing, Stop};
 use crate::protocol::{ObjectId, Post, failure, flag, verb};
 use crate::task::Task;
@@ -50,6 +50,8 @@ pub(crate) struct Assignment {
     pub mode: Mode,
     pub shape: Shape,
     pub timeout: Option<Duration>,
+    pub recycle_after: Option<u64>,
+    pub recycle_above: Option<u64>,
     /// Where it begins, if it must work in order.
     pub first: Option<Position>,
     pub upstream: Vec<u64>,
@@ -74,6 +76,7 @@ pub(crate) fn run_stage(assignment: Assignment, context: &Context) -> Result<()>
         leader: node.find_member(WorkerId::LEADER)?,
         slot: level.next_slot(node),
         task: find_task(assignment.task)?,
+        retirement: Retirement::new(assignment.recycle_after, assignment.recycle_above)?,
         mailbox,
         changes_seen: u64::MAX,
         letters: Vec::new(),
@@ -107,6 +110,7 @@ struct Runner<'a> {
     slot: usize,
     task: &'static Task,
     assignment: Assignment,
+    retirement: Retirement,
     mailbox: Arc<Mailbox>,
     changes_seen: u64,
     letters: Vec<Letter>,
@@ -127,12 +131,27 @@ impl Runner<'_> {
             self.read_mail()?;
             match self.ready.pop_front() {
                 _ if self.is_finished => return Ok(()),
-                Some(unit) => self.work_on(unit)?,
+                Some(unit) => {
+                    let has_called = self.work_on(unit)?;
+                    if has_called && !self.is_finished && self.retirement.is_due_after_job() {
+                        return self.retire();
+                    }
+                }
                 None => {
                     self.node.wait_for(self.mailbox.news(self.upstream.clone(), self.changes_seen))
                 }
             }
         }
+    }
+
+    /// Leaves the stage between two items. The leader has a copy of every parcel that waits here or
+    /// is still to come, and sends those to other workers, as it does after a death.
+    fn retire(&self) -> Result<()> {
+        self.mailbox.close();
+        let last_word = self.message(verb::FINISH, 0);
+        self.leader.tell(last_word, &mut Payload::default(), Urgency::Urgent)?;
+        self.leader.announce_retirement();
+        Ok(())
     }
 
     fn message(&self, verb: u8, number: u64) -> Message {
@@ -232,7 +251,8 @@ impl Runner<'_> {
         }
     }
 
-    fn work_on(&mut self, mut unit: Unit) -> Result<()> {
+    /// Returns whether the task was called.
+    fn work_on(&mut self, mut unit: Unit) -> Result<bool> {
         let flags = if self.assignment.timeout.is_some() { flag::TIMED } else { 0 };
         let header = Header { flags, call: unit[0].note().0, ..Header::default() };
         let input = self.assignment.mode.input_of(&unit[0].position);
@@ -249,7 +269,7 @@ impl Runner<'_> {
         };
         self.leader.note_end(self.slot);
         self.send_receipts(&mut unit);
-        forwarded
+        forwarded.map(|()| time > 0)
     }
 
     /// Also returns the nanoseconds that the task took, or zero if it was not called.

@@ -22,6 +22,8 @@ pub(super) struct Child {
     pub has_joined: AtomicBool,
     pub site: Arc<dyn Site>,
     process: Box<dyn Life>,
+    /// Whether the leader has killed it, which an unknown exit status would not show.
+    was_killed: AtomicBool,
     seat: Mutex<Option<Seat>>,
 }
 
@@ -36,7 +38,10 @@ impl<F: Fn(Happening) + Send + Sync> Overseer for ChildOverseer<F> {
     }
 
     fn kill(&self, _: &Error) {
-        self.child.upgrade().into_iter().for_each(|child| child.process.kill());
+        if let Some(child) = self.child.upgrade() {
+            child.was_killed.store(true, Relaxed);
+            child.process.kill();
+        }
     }
 
     fn note(&self, happening: Happening) {
@@ -61,6 +66,7 @@ impl Child {
                 has_joined: AtomicBool::new(false),
                 site,
                 process,
+                was_killed: AtomicBool::new(false),
                 seat: Mutex::new(Some(seat)),
             }
         })
@@ -83,7 +89,7 @@ impl Child {
             .into_iter()
             .for_each(Seat::hand_over);
         let is_orderly = match &end {
-            End::Exited(status) => status.is_none_or(|it| it.success()),
+            End::Exited(status) => status.map_or(!self.was_killed.load(Relaxed), |it| it.success()),
             End::Left => true,
             End::Gone(_) => false,
         };

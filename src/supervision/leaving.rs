@@ -23,6 +23,17 @@ fn closed(why: &str) -> Error {
     Error::new(ErrorKind::Closed, why)
 }
 
+/// Kills a worker whose grace has ended. `event` is what began the grace.
+fn kill_late(peer: &Peer, event: &str, grace: Duration) {
+    peer.pump();
+    peer.kill(closed(&match peer.load() {
+        0 => format!(
+            "{event}, and the worker was killed because it had not exited within the grace of {grace:?}"
+        ),
+        _ => format!("{event} before the job had finished"),
+    }));
+}
+
 impl Supervisor {
     /// Begins to remove all of `workers`, or none.
     pub fn dismiss(&self, workers: &[WorkerId]) -> Result<()> {
@@ -39,6 +50,13 @@ impl Supervisor {
     /// Abolishes a pipeline's posts, and begins to remove their holders.
     pub fn abolish(&self, posts: &[Post]) {
         let mut state = self.state();
+        // One that has been recycled is leaving already, and may stay for its references.
+        let is_recycled =
+            |it: &Child| it.has_joined() && state.keeper.post_of(it.peer.id).is_none();
+        let holders = (state.children.values())
+            .filter(|child| posts.contains(&child.peer.card.post) && !is_recycled(child))
+            .map(|child| child.peer.clone())
+            .collect();
         for post in posts {
             state.keeper.abolish(*post);
             state.roles.remove(post);
@@ -46,19 +64,18 @@ impl Supervisor {
             state.holders.remove(post);
         }
         self.publish(&state, Vec::new());
-        let peers = state.children.values().map(|child| &child.peer);
-        let holders = peers.filter(|peer| posts.contains(&peer.card.post)).cloned().collect();
         drop(state);
         self.send_away(holders);
     }
 
     fn send_away(&self, peers: Vec<Arc<Peer>>) {
         peers.iter().for_each(|peer| peer.stop(closed("the worker was removed")));
-        if let Some(grace_end) = Instant::now().checked_add(self.plan.shutdown_grace) {
+        let grace = self.plan.settings.shutdown_grace;
+        if let Some(grace_end) = Instant::now().checked_add(grace) {
             let peers: Vec<_> = peers.iter().map(Arc::downgrade).collect();
             self.node.schedule(grace_end, move || {
-                let why = closed("the worker was removed before the job had finished");
-                peers.iter().filter_map(|peer| peer.upgrade()).for_each(|it| it.kill(why.clone()));
+                let stragglers = peers.iter().filter_map(|peer| peer.upgrade());
+                stragglers.for_each(|peer| kill_late(&peer, "the worker was removed", grace));
             });
         }
     }
@@ -102,8 +119,8 @@ impl Supervisor {
             return Ok(());
         }
         self.node.close();
-        let began = Instant::now();
-        let grace_left = || self.plan.shutdown_grace.saturating_sub(began.elapsed());
+        let (began, grace) = (Instant::now(), self.plan.settings.shutdown_grace);
+        let grace_left = || grace.saturating_sub(began.elapsed());
         // Until then, workers that die are still replaced, and all can be called by each other.
         while !self.has_run_dry() && !grace_left().is_zero() {
             std::thread::sleep(DRAIN_INTERVAL);
@@ -132,9 +149,16 @@ impl Supervisor {
             state.children.is_empty() && !state.has_local_executor
         });
 
+        let is_lingering = self.state().has_local_executor;
+        if is_lingering && self.node.own_peer().load() == 0 && !grace.is_zero() {
+            let why = format!("it has not dropped its state within the grace of {grace:?}");
+            self.node.warn(closed(&why).on_worker(WorkerId::LEADER));
+        }
         let why = closed("the cluster shut down before the job had finished");
         let stragglers = children_of(&self.state());
-        stragglers.into_iter().for_each(|child| child.peer.kill(why.clone()));
+        stragglers
+            .into_iter()
+            .for_each(|child| kill_late(&child.peer, "the cluster shut down", grace));
         self.wait_until(KILL_TIMEOUT, |state| state.children.is_empty() && state.launches == 0);
 
         let survivors = children_of(&self.state());

@@ -62,6 +62,11 @@ impl Supervisor {
         self.recruit(posts.into_iter().map(|(site, role)| Opening::New(site, role.map(Arc::new))))
     }
 
+    /// The jobs, and the resident bytes, after which a worker is recycled.
+    pub fn recycling_limits(&self) -> (Option<u64>, Option<u64>) {
+        (self.plan.settings.recycle_after, self.plan.settings.recycle_above)
+    }
+
     pub fn check_room(&self, count: usize) -> Result<()> {
         self.node.check_open()?;
         self.state().check_room(count)
@@ -182,6 +187,7 @@ impl Supervisor {
         };
         if role.is_some() || site.is_shared() {
             (settings.cpu, settings.rules.threads) = (role.as_ref().and_then(|it| it.cpu), 1);
+            // A stage gets these with its assignment, and counts items instead of jobs.
             (settings.recycle_after, settings.recycle_above) = (None, None);
         }
         settings

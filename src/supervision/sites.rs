@@ -6,7 +6,6 @@ use std::time::Instant;
 
 use super::Supervisor;
 use crate::launch::{Hook, LOCAL, Patience, Site, Venue};
-use crate::node::cannot;
 use crate::{Error, Result, WorkerId};
 
 impl Supervisor {
@@ -88,7 +87,7 @@ pub(crate) fn reach_all(
     places.into_iter().map(|at| venues[at].clone()).collect()
 }
 
-/// Each but the last has a thread of its own.
+/// Each but the last has a thread of its own, or else waits for its turn on this one.
 pub(crate) fn in_parallel<T: Sync, R: Send>(
     items: &[T],
     work: impl Fn(&T) -> Result<R> + Sync,
@@ -99,9 +98,9 @@ pub(crate) fn in_parallel<T: Sync, R: Send>(
             .iter()
             .map(|item| std::thread::Builder::new().spawn_scoped(scope, || work(item)));
         let (threads, last) = (threads.collect::<Vec<_>>(), work(last));
-        let joined = threads.into_iter().map(|thread| {
-            let thread = thread.map_err(|cause| cannot("start a thread", cause))?;
-            thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        let joined = threads.into_iter().zip(others).map(|(thread, item)| match thread {
+            Ok(thread) => thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
+            Err(_) => work(item),
         });
         joined.chain([last]).collect()
     })

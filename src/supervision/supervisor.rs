@@ -31,7 +31,8 @@ pub enum Membership {
     Joined(Worker),
     /// A worker exited because it was removed or recycled, or the cluster shut down.
     Left(WorkerId),
-    /// A worker ended in any other way.
+    /// A worker ended in any other way. That includes one that was to leave, and crashed or was
+    /// killed after the [grace](crate::ClusterBuilder::shutdown_grace).
     Died(WorkerId, Error),
 }
 
@@ -46,7 +47,6 @@ pub(crate) struct Plan {
     pub cpus: Vec<usize>,
     pub init_jobs: Vec<Request>,
     pub startup_timeout: Duration,
-    pub shutdown_grace: Duration,
     pub replaces_the_dead: bool,
 }
 
@@ -268,8 +268,13 @@ impl Supervisor {
     pub(super) fn ended(&self, child: &Child) {
         let (id, (last_days, is_orderly)) = (child.peer.id, child.bury());
         let mut state = self.state();
-        let has_left = state.keeper.post_of(id).is_none()
-            && (is_orderly || last_days.error.kind() == ErrorKind::Closed);
+        let was_leaving = state.keeper.post_of(id).is_none();
+        let has_left = was_leaving && is_orderly;
+        // A job's error would tell the cause, and whoever gives no grace expects the kill.
+        let is_news = !last_days.left_jobs_waiting && !self.plan.settings.shutdown_grace.is_zero();
+        if was_leaving && !is_orderly && child.has_joined() && is_news {
+            self.node.warn(last_days.error.clone());
+        }
         let order = state.keeper.died(id, &last_days, Instant::now());
         state.children.remove(&id);
         if !state.keeper.has(child.peer.card.post) {

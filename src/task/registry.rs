@@ -27,6 +27,7 @@ pub struct Task {
     pub(crate) run: Run,
     pub(crate) scatter: Option<Scatter>,
     pub(crate) gather: Option<Gather>,
+    pub(crate) takes_state: bool,
     /// Zero until the registry is built.
     id: AtomicU64,
 }
@@ -44,12 +45,26 @@ impl Task {
         signature: &'static str,
         run: Run,
     ) -> Self {
-        Self { name, place, signature, run, scatter: None, gather: None, id: AtomicU64::new(0) }
+        Self {
+            name,
+            place,
+            signature,
+            run,
+            scatter: None,
+            gather: None,
+            takes_state: false,
+            id: AtomicU64::new(0),
+        }
     }
 
     /// Adds what it needs to be a stage that filters, fans out or joins.
     pub const fn staged(self, scatter: Scatter, gather: Option<Gather>) -> Self {
         Self { scatter: Some(scatter), gather, ..self }
+    }
+
+    /// Notes that it has a `#[state]` parameter.
+    pub const fn stateful(self) -> Self {
+        Self { takes_state: true, ..self }
     }
 
     pub(crate) fn name(&self) -> &'static str {

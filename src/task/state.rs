@@ -30,6 +30,10 @@ pub fn keep<T: 'static>(value: T) {
     });
 }
 
+pub(crate) fn is_empty() -> bool {
+    VALUES.with_borrow(Vec::is_empty)
+}
+
 /// Drops all values.
 pub(crate) fn clear() {
     drop(VALUES.take());

@@ -7,11 +7,11 @@ use std::path::{Path, PathBuf};
 
 use std::time::Duration;
 
+use nix::sys::resource::{Resource, UsageWho, getrusage, setrlimit};
 pub use ringleader::{
     Buffer, BufferMut, Cluster, ClusterBuilder, Context, Error, ErrorKind, Job, Worker, data, task,
 };
 pub use rustix::process::Signal;
-use rustix::process::{Resource, Rlimit, setrlimit};
 
 pub use crate::support::*;
 
@@ -60,15 +60,10 @@ pub fn capped_at<F: FnOnce()>(mebibytes: u64, test: F) {
         return alone(test);
     }
     // This stops a runaway. It is wider than the cap, because it counts untouched stacks too.
-    let most = Some((8 * mebibytes) << 20);
-    setrlimit(Resource::Data, Rlimit { current: most, maximum: most }).unwrap();
+    let most = (8 * mebibytes) << 20;
+    setrlimit(Resource::RLIMIT_DATA, most, most).unwrap();
     alone(test);
-    // SAFETY: zeros are a valid `rusage`, and the call only writes to it.
-    let descendants = unsafe {
-        let mut usage = std::mem::zeroed();
-        assert_eq!(libc::getrusage(libc::RUSAGE_CHILDREN, &mut usage), 0);
-        usage.ru_maxrss as u64
-    };
+    let descendants = getrusage(UsageWho::RUSAGE_CHILDREN).unwrap().max_rss() as u64;
     // Its own `ru_maxrss` would include the peak of the harness that started it.
     let own: u64 = status_of(std::process::id(), "VmHWM").parse().unwrap();
     let peak = own.max(descendants) >> 10;
@@ -279,7 +274,7 @@ pub fn filter_system_calls(calls: &[libc::c_long], for_those: u32, for_others: u
     }
     steps.push(step(libc::BPF_RET, 0, for_others));
     let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.leak().as_mut_ptr() };
-    rustix::thread::set_no_new_privs(true).unwrap();
+    nix::sys::prctl::set_no_new_privs().unwrap();
     // SAFETY: the program and its steps outlive the call.
     let code = unsafe { libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &program) };
     assert_eq!(code, 0);

@@ -340,8 +340,7 @@ fn nested_tasks_share_state_but_do_not_alias_it() {
 
 #[task]
 fn use_up_descriptors() {
-    let limit = rustix::process::Rlimit { current: Some(3), maximum: Some(3) };
-    rustix::process::setrlimit(rustix::process::Resource::Nofile, limit).unwrap();
+    nix::sys::resource::setrlimit(nix::sys::resource::Resource::RLIMIT_NOFILE, 3, 3).unwrap();
 }
 
 #[test]

@@ -1,8 +1,10 @@
 //! Sandboxes, containers and small limits.
 
-use std::ptr::{null, null_mut};
+use std::os::fd::AsRawFd;
 
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::signal::{self, SigHandler};
+use nix::unistd::{Uid, geteuid, setsid, setuid};
 
 use crate::common::*;
 
@@ -18,9 +20,9 @@ fn works() {
 fn a_leader_can_have_given_up_root() {
     alone(|| {
         const NOBODY: u32 = 65534;
-        // SAFETY: it takes no pointer. It fails for a user that is not root anyway.
-        unsafe { libc::setuid(NOBODY) };
-        assert!(!rustix::process::geteuid().is_root());
+        // It fails for a user that is not root anyway.
+        let _ = setuid(Uid::from_raw(NOBODY));
+        assert!(!geteuid().is_root());
         works();
     });
 }
@@ -67,14 +69,14 @@ fn a_missing_or_forbidden_system_call_is_a_clear_error() {
 #[test]
 fn many_workers_raise_the_soft_limit_on_descriptors_or_name_the_hard_one() {
     alone(|| {
-        let hard = getrlimit(Resource::Nofile).maximum;
-        setrlimit(Resource::Nofile, Rlimit { current: Some(1024), maximum: hard }).unwrap();
+        let hard = getrlimit(Resource::RLIMIT_NOFILE).unwrap().1;
+        setrlimit(Resource::RLIMIT_NOFILE, 1024, hard).unwrap();
         let cluster = start(256);
         let results = cluster.pool().broadcast(add::job(1, 2));
         assert_eq!(results.into_iter().map(Result::unwrap).sum::<u64>(), 3 * 256);
         drop(cluster);
 
-        setrlimit(Resource::Nofile, Rlimit { current: Some(1024), maximum: Some(1024) }).unwrap();
+        setrlimit(Resource::RLIMIT_NOFILE, 1024, 1024).unwrap();
         assert_mentions(local(256).start().unwrap_err(), &["ulimit -n"]);
         assert!(children_of(std::process::id()).is_empty());
     });
@@ -89,14 +91,13 @@ fn has_terminal() -> bool {
 #[test]
 fn a_worker_lacks_its_leaders_terminal() {
     alone(|| {
-        let (mut master, mut slave) = (0, 0);
-        rustix::process::setsid().unwrap();
-        // SAFETY: `openpty` writes the two numbers, and the other pointers may be null. The pair
-        // stays open until the process ends.
+        nix::ioctl_write_int_bad!(take_terminal, libc::TIOCSCTTY);
+        let terminal = nix::pty::openpty(None, None).unwrap();
+        setsid().unwrap();
+        // SAFETY: the request takes an integer, and ignoring a signal installs no handler.
         unsafe {
-            assert_eq!(libc::openpty(&mut master, &mut slave, null_mut(), null(), null()), 0);
-            assert_eq!(libc::ioctl(slave, libc::TIOCSCTTY, 0), 0);
-            libc::signal(libc::SIGHUP, libc::SIG_IGN);
+            take_terminal(terminal.slave.as_raw_fd(), 0).unwrap();
+            signal::signal(signal::SIGHUP, SigHandler::SigIgn).unwrap();
         }
         let (_cluster, worker) = one_worker();
         assert!(has_terminal() && !worker.call(has_terminal::job()).unwrap());

@@ -42,11 +42,15 @@ impl Hub {
     pub fn start<E: From<Error>>(
         heap: &Arc<Heap>,
         may_spin: bool,
+        leaves_signals: bool,
         spawn: impl FnOnce(&Socket) -> std::result::Result<Spawned, E>,
     ) -> std::result::Result<Self, E> {
         let prepare = || Ok::<_, Error>((heap.admit()?, Socket::pair()?));
         let (seat, (requests, theirs)) = prepare()?;
-        let fields = format!("\nkey={}\nmay_spin={may_spin}\n", seat.key().0);
+        let fields = format!(
+            "\nkey={}\nmay_spin={may_spin}\nleave_signals={leaves_signals}\n",
+            seat.key().0
+        );
         let Spawned { process, output } = spawn(&theirs)?;
         let process = Arc::new(process);
         let (watched, tidied) = (process.clone(), heap.clone());
@@ -55,7 +59,12 @@ impl Hub {
             drop((seat, output));
             tidied.tidy();
         });
-        let watcher = Mutex::new(Some(watcher.map_err(Error::from)?));
+        let watcher = watcher.map_err(|cause| {
+            process.kill();
+            process.reap();
+            Error::from(cause).during("cannot start a thread")
+        })?;
+        let watcher = Mutex::new(Some(watcher));
         let hub = Self { process, requests, watcher };
         let opening = [OPENING, fields.as_bytes()].concat();
         hub.requests.send(&opening, &[heap.roster_file()]).map_err(Error::from)?;

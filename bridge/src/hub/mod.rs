@@ -11,7 +11,7 @@ mod requests;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 
 pub use calling::ping;
 use calling::{Begun, Entrance};
@@ -23,7 +23,7 @@ pub use requests::{Access, Attach, Attached};
 use ringleader_shm::crash::Point;
 use ringleader_shm::heap::Heap;
 use ringleader_shm::roster::Key;
-use ringleader_shm::sys::{Message, Socket, spawn_thread};
+use ringleader_shm::sys::{Message, Socket, spawn_thread, survive_termination_signals};
 
 use crate::lifeline::End;
 use crate::message::{Contact, Control, HUB, HostId, HostNews, field_of};
@@ -35,6 +35,9 @@ pub const OPENING: &[u8] = b"ringleader hub";
 
 /// Runs a hub, until the leader closes `requests`.
 pub fn serve(requests: Socket, mut opening: Message) -> Result<()> {
+    if field_of(&opening.bytes, "leave_signals") == Some(true) {
+        survive_termination_signals()?;
+    }
     let key = field_of(&opening.bytes, "key").map(Key);
     let (key, roster) = key.zip(opening.descriptors.pop()).ok_or_else(Error::malformed)?;
     let mut relay = Relay::new(HUB, Heap::join(roster, key)?, handshake::TIMEOUT)?;
@@ -103,10 +106,19 @@ impl Switchboard {
         match request {
             Request::Attach(attach) => {
                 let (postbox, wares) = (self.attachments.postbox(), self.wares.clone());
+                // The thread gets the socket once it runs. Until then a failure is told from here.
+                let (give, take) = mpsc::channel();
                 let begin = move || {
+                    let Ok(answer) = take.recv() else { return };
                     postbox.post((attach.host, answer, calling::begin(*attach, fds.pop(), &wares)))
                 };
-                drop(spawn_thread("rl-attach", begin));
+                match spawn_thread("rl-attach", begin) {
+                    Ok(_) => drop(give.send(answer)),
+                    Err(cause) => {
+                        let why = Error::from(cause).during("cannot start a thread");
+                        let _ = requests::send(&answer, &Err::<Attached, _>(why), &[]);
+                    }
+                }
             }
             Request::Spawn { host, id } => {
                 let socket = fds.first().ok_or_else(Error::malformed)?;

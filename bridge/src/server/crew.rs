@@ -13,7 +13,9 @@ use std::time::Duration;
 use ringleader_shm::crash::Point;
 use ringleader_shm::link::{HalfLink, Introduction, RelayEnd};
 use ringleader_shm::roster::{Key, Seat};
-use ringleader_shm::sys::{Flag, Process, Program, Socket, Spawned};
+use ringleader_shm::sys::{
+    Flag, Process, Program, Socket, Spawned, WorkingDir, survive_termination_signals,
+};
 use rustix::io::Errno;
 
 use super::House;
@@ -73,6 +75,7 @@ pub(super) struct Crew<'a> {
     house: &'a House,
     program: PathBuf,
     recipe: Recipe,
+    base: WorkingDir,
     hands: BTreeMap<u32, Hand>,
 }
 
@@ -94,7 +97,7 @@ pub(super) fn environment(changes: &[(OsString, Option<OsString>)]) -> Vec<OsStr
 
 impl<'a> Crew<'a> {
     pub fn new(house: &'a House, program: PathBuf, recipe: Recipe) -> Self {
-        Self { house, program, recipe, hands: BTreeMap::new() }
+        Self { house, program, recipe, base: WorkingDir::current(), hands: BTreeMap::new() }
     }
 
     pub fn hear(&mut self, relay: &mut Relay, id: u32, news: WorkerNews) -> Result<()> {
@@ -120,6 +123,10 @@ impl<'a> Crew<'a> {
 
     fn start(&mut self, relay: &mut Relay, id: u32, mut greeting: Vec<u8>) -> Result<()> {
         relay.allow_for_line(self.hands.len());
+        // A standing bridge has other clients, and ends when its owner says so.
+        if self.house.launcher.is_some() && field_of(&greeting, "leave_signals") == Some(true) {
+            survive_termination_signals()?;
+        }
         let standing = self.house.standing.as_ref().filter(|_| self.recipe.is_shared);
         let heap = relay.endpoint.heap();
         // A shared worker may keep what it has been sent for longer than the session lasts.
@@ -154,8 +161,14 @@ impl<'a> Crew<'a> {
     fn spawn(&self, socket: &Socket) -> Result<Spawned> {
         let Recipe { arguments, environment: changes, folder, .. } = &self.recipe;
         let (environment, folder) = (&environment(changes), folder.as_ref().map(Path::new));
-        let program =
-            Program { path: self.program.as_os_str(), arguments, environment, folder, socket };
+        let program = Program {
+            path: self.program.as_os_str(),
+            arguments,
+            environment,
+            base: &self.base,
+            folder,
+            socket,
+        };
         let mut spawned = program.spawn();
         for _ in 0..BUSY_TRIES {
             if spawned.as_ref().is_err_and(|it| it.kind() == ErrorKind::ExecutableFileBusy) {

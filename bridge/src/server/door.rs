@@ -33,6 +33,14 @@ struct State {
     logged: Option<Instant>,
 }
 
+impl State {
+    fn may_log(&mut self) -> bool {
+        let is_due = self.logged.is_none_or(|it| it.elapsed() >= LOG_PAUSE);
+        self.logged = if is_due { Some(Instant::now()) } else { self.logged };
+        is_due
+    }
+}
+
 impl Door {
     pub fn new(house: Arc<House>, key: Key) -> Arc<Self> {
         Arc::new(Self { house, key, state: Mutex::default() })
@@ -46,10 +54,14 @@ impl Door {
         }
         state.serial += 1;
         let (door, number) = (self.clone(), state.serial);
-        if ringleader_shm::sys::spawn_thread("rl-session", move || door.greet(stream, from, number))
-            .is_ok()
-        {
-            state.strangers.insert(number, copy);
+        let greet = move || door.greet(stream, from, number);
+        match ringleader_shm::sys::spawn_thread("rl-session", greet) {
+            Ok(_) => drop(state.strangers.insert(number, copy)),
+            Err(cause) if state.may_log() => {
+                drop(state);
+                log::note(format_args!("turned {from} away: cannot start a thread: {cause}"))
+            }
+            Err(_) => {}
         }
     }
 
@@ -62,8 +74,7 @@ impl Door {
         let outcome = handshake::answer(stream.into(), self.house.is_plain, key_for);
         let mut state = lock(&self.state);
         state.strangers.remove(&number);
-        let may_log = outcome.is_err() && state.logged.is_none_or(|it| it.elapsed() >= LOG_PAUSE);
-        state.logged = if may_log { Some(Instant::now()) } else { state.logged };
+        let may_log = outcome.is_err() && state.may_log();
         drop(state);
         match outcome {
             Ok((wire, purpose)) if purpose == Purpose::default() => {

@@ -8,7 +8,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-use ringleader_shm::sys::{own_executable, spawn_thread};
+use ringleader_shm::sys::{keep_exit_statuses, own_executable, spawn_thread};
 
 use super::{House, Server, Settings, reception};
 use crate::launch::{STORE_VARIABLE, Terms, marks};
@@ -29,6 +29,7 @@ pub(super) enum Event {
 
 /// Returns when the leader has gone. The process must then exit, which ends its workers.
 pub fn serve_launcher() -> Result<()> {
+    keep_exit_statuses()?;
     // From here on, nothing else in this process can read or write the launcher's streams.
     let [input, output] = [io::stdin().as_fd(), io::stdout().as_fd()]
         .map(|it| it.try_clone_to_owned().map(File::from));

@@ -6,10 +6,10 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::path::PathBuf;
-use std::sync::Mutex;
+use std::sync::{Mutex, mpsc};
 
 use ringleader_shm::lock;
-use ringleader_shm::sys::{Program, Socket, Spawned, spawn_thread, wait_readable};
+use ringleader_shm::sys::{Program, Socket, Spawned, WorkingDir, spawn_thread, wait_readable};
 use rustix::io::Errno;
 use rustix::net::{self, SocketAddrUnix, SocketFlags};
 
@@ -20,13 +20,14 @@ use crate::{Error, Result, log};
 pub(super) struct Standing {
     program: PathBuf,
     arguments: Vec<OsString>,
+    base: WorkingDir,
     /// Where the worker is sent its clients.
     socket: Mutex<Option<Socket>>,
 }
 
 impl Standing {
     pub fn new(program: PathBuf, arguments: Vec<OsString>) -> Self {
-        Self { program, arguments, socket: Mutex::new(None) }
+        Self { program, arguments, base: WorkingDir::current(), socket: Mutex::new(None) }
     }
 
     /// For a session of this bridge.
@@ -61,15 +62,12 @@ impl Standing {
     fn start(&self) -> io::Result<Socket> {
         let (ours, socket) = Socket::pair()?;
         let (path, arguments) = (self.program.as_os_str(), &self.arguments);
-        let spawned = Program {
-            path,
-            arguments,
-            environment: &environment(&[]),
-            folder: None,
-            socket: &socket,
-        }
-        .spawn()?;
-        spawn_thread("rl-standing", move || watch(spawned))?;
+        // The thread comes first, so that no process is left without one to reap it.
+        let (started, starting) = mpsc::channel();
+        spawn_thread("rl-standing", move || starting.into_iter().for_each(watch))?;
+        let (environment, base) = (&environment(&[]), &self.base);
+        let program = Program { path, arguments, environment, base, folder: None, socket: &socket };
+        let _ = started.send(program.spawn()?);
         ours.send(STANDING, &[]).map(|()| ours)
     }
 }

@@ -21,9 +21,9 @@ pub use memory::{Mapping, MemoryFile};
 #[cfg(feature = "page")]
 pub use page::{Page, PageReader};
 pub use process::Process;
-pub use signal::kill_self;
+pub use signal::{keep_exit_statuses, kill_self, survive_termination_signals};
 pub use socket::{Message, Socket, wait_readable};
-pub use spawn::{Program, Spawned, leave_terminal, output_pipe, own_executable};
+pub use spawn::{Program, Spawned, WorkingDir, leave_terminal, output_pipe, own_executable};
 pub(crate) use thread::preemptions;
 pub use thread::{spawn_thread, thread_id, unblock_signals_of};
 

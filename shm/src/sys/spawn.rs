@@ -9,12 +9,12 @@
 
 use std::ffi::{CStr, CString, OsStr, OsString, c_int};
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
-use nix::fcntl::{FcntlArg, OFlag, fcntl, open};
+use nix::fcntl::{FcntlArg, FdFlag, OFlag, fcntl, open, openat};
 use nix::spawn::{PosixSpawnAttr, PosixSpawnFileActions, PosixSpawnFlags, posix_spawnp};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::stat::Mode;
@@ -24,14 +24,15 @@ use super::socket::VARIABLE;
 use super::{Process, Socket};
 use crate::crash::Point;
 
-/// The descriptor at which a program finds its socket.
-const SOCKET_FD: c_int = 3;
+/// The descriptor at which a program finds its socket, unless it inherits another file there.
+const SOCKET_FD: RawFd = 3;
 const OWN_DESCRIPTORS: &str = "/proc/self/fd";
+
+static EXECUTABLE: OnceLock<OwnedFd> = OnceLock::new();
 
 /// A path to the running executable, even after its file has been replaced or removed.
 /// `/proc/self/exe` itself would be valgrind under valgrind.
 pub fn own_executable() -> io::Result<PathBuf> {
-    static EXECUTABLE: OnceLock<OwnedFd> = OnceLock::new();
     let fd = match EXECUTABLE.get() {
         Some(fd) => fd,
         None => {
@@ -44,6 +45,25 @@ pub fn own_executable() -> io::Result<PathBuf> {
     Ok(format!("{OWN_DESCRIPTORS}/{}", fd.as_raw_fd()).into())
 }
 
+/// This process's working folder at one moment, whatever it is called later.
+#[derive(Debug)]
+pub struct WorkingDir(Option<OwnedFd>);
+
+impl WorkingDir {
+    const FLAGS: OFlag = OFlag::O_PATH.union(OFlag::O_CLOEXEC);
+
+    /// The present one.
+    pub fn current() -> Self {
+        Self(open(".", Self::FLAGS, Mode::empty()).ok())
+    }
+
+    /// `None` if this process may not enter it, as after giving up root. A child can then only
+    /// inherit its working folder.
+    fn enterable(&self) -> Option<&OwnedFd> {
+        self.0.as_ref().filter(|fd| openat(fd, ".", Self::FLAGS, Mode::empty()).is_ok())
+    }
+}
+
 /// What to start. Its stdin is `/dev/null`.
 #[derive(Debug)]
 pub struct Program<'a> {
@@ -53,7 +73,9 @@ pub struct Program<'a> {
     pub arguments: &'a [OsString],
     /// The whole environment, as `NAME=value`.
     pub environment: &'a [OsString],
-    /// The working folder, if not the parent's.
+    /// Its working folder.
+    pub base: &'a WorkingDir,
+    /// Another one instead, which may be relative to `base`.
     pub folder: Option<&'a Path>,
     /// What it will find as [`Socket::inherited`].
     pub socket: &'a Socket,
@@ -77,7 +99,8 @@ impl Program<'_> {
         let prefix = format!("{VARIABLE}=");
         let inherited =
             self.environment.iter().filter(|it| !it.as_bytes().starts_with(prefix.as_bytes()));
-        let place = format!("{prefix}{SOCKET_FD}:{}", self.socket.inode()?);
+        let socket_fd = spare_descriptor();
+        let place = format!("{prefix}{socket_fd}:{}", self.socket.inode()?);
         let environment = c_strings(inherited.chain([&place.into()]))?;
         let folder = self.folder.map(|folder| c_string(folder.as_os_str())).transpose()?;
         let (stdout, child_stdout) = output_pipe()?;
@@ -85,13 +108,12 @@ impl Program<'_> {
         let passed = above_stdio(self.socket.as_fd().try_clone_to_owned()?)?;
 
         let mut actions = PosixSpawnFileActions::init()?;
+        // First, because the others may overwrite the folder's descriptor.
+        add_chdir(&mut actions, self.base, folder.as_deref())?;
         actions.add_dup2(child_stdout.as_raw_fd(), 1)?;
         actions.add_dup2(child_stderr.as_raw_fd(), 2)?;
-        actions.add_dup2(passed.as_raw_fd(), SOCKET_FD)?;
+        actions.add_dup2(passed.as_raw_fd(), socket_fd)?;
         actions.add_open(0, c"/dev/null", OFlag::O_RDONLY, Mode::empty())?;
-        if let Some(folder) = &folder {
-            add_chdir(&mut actions, folder)?;
-        }
         let attributes = self.attributes()?;
         let pid = posix_spawnp(&path, &actions, &attributes, &arguments, &environment)?;
         Point::ChildStarted.pass();
@@ -109,23 +131,49 @@ impl Program<'_> {
         let mut attributes = PosixSpawnAttr::init()?;
         attributes.set_flags(apart | signals)?;
         attributes.set_sigmask(&SigSet::empty())?;
-        // Rust programs ignore SIGPIPE, which other programs do not expect to inherit.
-        attributes.set_sigdefault(&Signal::SIGPIPE.into())?;
+        // Rust programs ignore SIGPIPE, which other programs do not expect to inherit. With
+        // SIGCHLD ignored, the program could not wait for children of its own.
+        attributes.set_sigdefault(&(Signal::SIGPIPE | Signal::SIGCHLD))?;
         Ok(attributes)
     }
 }
 
-/// `nix` lacks this action.
-fn add_chdir(actions: &mut PosixSpawnFileActions, folder: &CStr) -> io::Result<()> {
+/// The lowest number at which a child would inherit nothing, such as the pipes of make's jobserver.
+fn spare_descriptor() -> RawFd {
+    let is_needed = |number| {
+        // SAFETY: it is not -1, and `F_GETFD` only fails on a number that is not open.
+        let flags = fcntl(unsafe { BorrowedFd::borrow_raw(number) }, FcntlArg::F_GETFD);
+        flags.is_ok_and(|flags| flags & FdFlag::FD_CLOEXEC.bits() == 0)
+            || EXECUTABLE.get().is_some_and(|it| it.as_raw_fd() == number)
+    };
+    let mut number = SOCKET_FD;
+    while is_needed(number) {
+        number += 1;
+    }
+    number
+}
+
+/// `nix` lacks these actions.
+fn add_chdir(
+    actions: &mut PosixSpawnFileActions,
+    base: &WorkingDir,
+    folder: Option<&CStr>,
+) -> io::Result<()> {
     const _: () = assert!(
         size_of::<PosixSpawnFileActions>() == size_of::<libc::posix_spawn_file_actions_t>()
     );
     let actions = std::ptr::from_mut(actions).cast();
-    // SAFETY: the type is a transparent wrapper of the initialised C object, which copies the path.
-    match unsafe { libc::posix_spawn_file_actions_addchdir_np(actions, folder.as_ptr()) } {
-        0 => Ok(()),
-        code => Err(io::Error::from_raw_os_error(code)),
+    let check =
+        |code: c_int| if code == 0 { Ok(()) } else { Err(io::Error::from_raw_os_error(code)) };
+    if let Some(base) = base.enterable() {
+        // SAFETY: the type is a transparent wrapper of the initialised C object.
+        check(unsafe { libc::posix_spawn_file_actions_addfchdir_np(actions, base.as_raw_fd()) })?;
     }
+    if let Some(folder) = folder {
+        // SAFETY: as above, and the object keeps a copy of the path.
+        check(unsafe { libc::posix_spawn_file_actions_addchdir_np(actions, folder.as_ptr()) })?;
+    }
+    Ok(())
 }
 
 fn terminal() -> Option<OwnedFd> {

@@ -196,9 +196,10 @@ fn the_tail_of_stderr_survives_floods_bad_bytes_and_half_a_line() {
 
 #[test]
 fn a_death_is_seen_in_a_program_that_ignores_sigchld() {
+    use nix::sys::signal::{SIGCHLD, SigHandler, signal};
     alone(|| {
         // SAFETY: ignoring a signal installs no handler.
-        unsafe { libc::signal(libc::SIGCHLD, libc::SIG_IGN) };
+        unsafe { signal(SIGCHLD, SigHandler::SigIgn) }.unwrap();
         let (cluster, worker) = one_worker();
         fails(via(&worker).call(crash::job()), ErrorKind::WorkerDied, &["status unknown"]);
         assert_eq!(cluster.pool().call(add::job(1, 2)).unwrap(), 3);
