@@ -45,7 +45,7 @@ impl Facts {
             target: format!("{}-linux-{libc}", std::env::consts::ARCH),
             cores: usable_cpus(),
             memory: ringleader_shm::sys::memory_limit() as u64,
-            load: rustix::system::sysinfo().loads[0] as f64 / 65536.0,
+            load: ringleader_shm::sys::load_average(),
             uptime: Duration::ZERO,
             jobs_served: 0,
             clients: 0,

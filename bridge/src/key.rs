@@ -19,12 +19,8 @@ const MAX_FILE: u64 = 4096;
 pub struct Key([u8; 32]);
 
 pub(crate) fn random<const N: usize>() -> Result<[u8; N]> {
-    let mut bytes = [0; N];
-    // Up to 256 bytes are never cut short.
-    let fill = || rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty());
-    rustix::io::retry_on_intr(fill)
-        .map_err(|it| Error::from(it).during("cannot get random bytes"))?;
-    Ok(bytes)
+    ringleader_shm::sys::random_bytes()
+        .map_err(|it| Error::from(it).during("cannot get random bytes"))
 }
 
 /// Not so for a Kubernetes Secret, which is root's and is mounted read-only.

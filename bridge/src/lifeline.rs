@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 use std::sync::OnceLock;
 
-use ringleader_shm::sys::Socket;
+use ringleader_shm::sys::{Socket, is_same_user};
 use rustix::net::{self, AddressFamily, Shutdown, SocketAddrUnix, SocketFlags, SocketType};
 use serde::{Deserialize, Serialize};
 
@@ -48,10 +48,6 @@ pub struct Lifeline {
 
 pub(crate) fn packet_socket() -> io::Result<OwnedFd> {
     Ok(net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?)
-}
-
-pub(crate) fn is_same_user(socket: impl AsFd) -> bool {
-    net::sockopt::socket_peercred(socket).is_ok_and(|it| it.uid == rustix::process::geteuid())
 }
 
 impl Lifeline {

@@ -74,28 +74,7 @@ impl<A: Word> Deref for Atomics<A> {
 }
 
 #[cfg(not(loom))]
-pub mod futex {
-    use rustix::thread::futex::{self, Flags, Timespec};
-
-    /// Sleeps while `word` holds `expected`. It may return early.
-    pub fn wait(word: &super::AtomicU32, expected: u32, timeout: Option<std::time::Duration>) {
-        let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
-        let _ = futex::wait(word, Flags::empty(), expected, timeout.as_ref());
-    }
-
-    pub fn wake(word: &super::AtomicU32) {
-        let _ = futex::wake(word, Flags::empty(), 1);
-    }
-
-    /// Like [`wait`], for a word that no other process maps.
-    pub fn nap(word: &super::AtomicU32, expected: u32, timeout: std::time::Duration) {
-        let _ = futex::wait(word, Flags::PRIVATE, expected, timeout.try_into().ok().as_ref());
-    }
-
-    pub fn end_nap(word: &super::AtomicU32) {
-        let _ = futex::wake(word, Flags::PRIVATE, 1);
-    }
-}
+pub(crate) use crate::sys::futex;
 
 /// Asks for the cache line of `word` early, in a state that allows writing if `for_writing`.
 #[inline(always)]

@@ -18,8 +18,6 @@
 use std::cell::Cell;
 use std::time::{Duration, Instant};
 
-use rustix::thread::{sched_getaffinity, sched_getcpu, sched_setaffinity};
-
 use crate::contention;
 
 /// How long a thread stays awake for one wait.
@@ -106,15 +104,8 @@ fn is_in_long_trial(long_waits: u32) -> bool {
 fn count_crowded_wait(crowded: bool) {
     let Some(count) = CROWDED_WAITS.get() else { return };
     CROWDED_WAITS.set(Some(if crowded { (count + 1) % MOVE_AFTER } else { 0 }));
-    if crowded
-        && count + 1 == MOVE_AFTER
-        && let Ok(allowed) = sched_getaffinity(None)
-    {
-        let mut others = allowed;
-        others.unset(sched_getcpu());
-        if others.count() > 0 && sched_setaffinity(None, &others).is_ok() {
-            let _ = sched_setaffinity(None, &allowed);
-        }
+    if crowded && count + 1 == MOVE_AFTER {
+        crate::sys::leave_cpu();
     }
 }
 

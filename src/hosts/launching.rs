@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::fmt;
 use std::io::{Read, Write};
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Child, Command, ExitStatus, Stdio};
@@ -12,8 +12,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ringleader_bridge::launch::Plan;
-use ringleader_shm::sys::{unblock_signals_of, wait_readable};
-use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+use ringleader_shm::sys::{Pidfd, unblock_signals_of, wait_readable};
 
 use super::semaphore::Semaphore;
 use super::terminal::Prompts;
@@ -189,7 +188,7 @@ pub(super) struct Streams {
 pub struct Shell {
     pub(super) streams: Option<Streams>,
     /// With its pidfd, which stays its own whoever reaps it.
-    process: Option<(Child, OwnedFd)>,
+    process: Option<(Child, Pidfd)>,
 }
 
 impl Shell {
@@ -207,13 +206,11 @@ impl Shell {
             stdout: Box::new(stdout),
             stderr: child.stderr.take().map(|it| Box::new(it) as _),
         });
-        match pidfd_open(Pid::from_child(&child), PidfdFlags::empty()) {
-            Ok(pidfd) => Ok(Self { streams, process: Some((child, pidfd)) }),
-            // Something else in this program has reaped it.
-            Err(rustix::io::Errno::SRCH) => Ok(Self { streams, process: None }),
+        match Pidfd::of(&child) {
+            Ok(pidfd) => Ok(Self { streams, process: pidfd.map(|pidfd| (child, pidfd)) }),
             Err(cause) => {
                 let _ = child.kill().and_then(|()| child.wait());
-                Err(failed(cause.into()))
+                Err(failed(cause))
             }
         }
     }
@@ -255,9 +252,9 @@ impl Shell {
 impl Drop for Shell {
     fn drop(&mut self) {
         self.streams = None;
-        for signal in [Signal::TERM, Signal::KILL] {
+        for signal in [Pidfd::terminate, Pidfd::kill] {
             if !self.has_ended_soon() {
-                self.process.iter().for_each(|it| _ = pidfd_send_signal(&it.1, signal));
+                self.process.iter().for_each(|it| signal(&it.1));
             }
         }
         self.status();

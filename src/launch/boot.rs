@@ -8,8 +8,6 @@ use ringleader_shm::heap::Heap;
 use ringleader_shm::link::Introduction;
 use ringleader_shm::roster::Key;
 use ringleader_shm::sys::{Message, Socket, limit_data_size, survive_termination_signals};
-use rustix::process::getpid;
-use rustix::thread::{sched_getaffinity, sched_setaffinity};
 use tracing::level_filters::LevelFilter;
 
 use super::WorkerSettings;
@@ -152,7 +150,7 @@ fn confine(settings: &WorkerSettings) -> Result<()> {
     ringleader_shm::sys::flush_c_output_by_line();
     if let Some(cpu) = settings.cpu {
         crate::pin_current_thread(cpu)?;
-        let _ = sched_getaffinity(None).and_then(|set| sched_setaffinity(Some(getpid()), &set));
+        let _ = ringleader_shm::sys::pin_main_thread_alike();
     }
     if let Some(cap) = settings.memory_limit {
         limit_data_size(cap).map_err(|cause| cannot("cap its memory", cause))?;

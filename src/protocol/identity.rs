@@ -8,8 +8,6 @@ use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
 use std::sync::OnceLock;
 
-use rustix::fs::{MemfdFlags, memfd_create};
-
 use super::greeting::Greeting;
 use crate::log::printable;
 use crate::task::registry;
@@ -88,7 +86,7 @@ impl Agreement {
 
 /// This program's tasks in a nameless file, because they may not fit in a packet.
 pub(crate) fn task_table() -> io::Result<OwnedFd> {
-    let mut file = File::from(memfd_create("ringleader-tasks", MemfdFlags::CLOEXEC)?);
+    let mut file = ringleader_shm::sys::nameless_file("ringleader-tasks")?;
     let lines =
         registry::all().iter().map(|(id, task)| format!("{id:x} {}\n", task.full_signature()));
     file.write_all(lines.collect::<String>().as_bytes())?;

@@ -7,8 +7,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use ringleader_shm::crash::Point;
 use ringleader_shm::link::{HalfLink, Introduction, RelayEnd};
 use ringleader_shm::roster::Key;
-use ringleader_shm::sys::{Flag, Socket};
-use rustix::event::epoll::EventFlags;
+use ringleader_shm::sys::{EventFlags, Flag, Socket};
 use rustix::io::Errno;
 
 use super::requests::file_of;
@@ -150,7 +149,7 @@ impl Proxy {
     pub fn finish(mut self, relay: &mut Relay) {
         for stream in 0..2 {
             if !self.spouts[stream].unwritten.is_empty() {
-                let _ = rustix::pipe::fcntl_setpipe_size(&self.spouts[stream].pipe, MAX_PIPE);
+                let _ = ringleader_shm::sys::grow_pipe(&self.spouts[stream].pipe, MAX_PIPE);
                 self.write_output(relay, stream);
             }
             relay.poller.remove(&self.spouts[stream].pipe);

@@ -9,7 +9,6 @@ use std::time::{Duration, Instant};
 
 use ringleader_shm::sys::{Message, Socket};
 use rustix::event::PollFlags;
-use rustix::fs::{MemfdFlags, memfd_create};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -70,7 +69,7 @@ pub(super) enum Request {
 }
 
 pub(super) fn file_of(bytes: &[u8]) -> io::Result<File> {
-    let mut file = File::from(memfd_create("ringleader-request", MemfdFlags::CLOEXEC)?);
+    let mut file = ringleader_shm::sys::nameless_file("ringleader-request")?;
     file.write_all(bytes).map(|()| file)
 }
 

@@ -8,9 +8,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use ringleader_shm::crash::Point;
 use ringleader_shm::frame::{Frame, Header, Payload};
 use ringleader_shm::link::{Lane, RelayEnd, kind, pop_file};
-use ringleader_shm::sys::Flag;
+use ringleader_shm::sys::{EventFlags, Flag};
 use ringleader_shm::wait::Vigil;
-use rustix::event::epoll::EventFlags;
 
 use super::line::{Arrival, Chore, Line};
 use super::{Relay, Source, frames, tokens};

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use rustix::event::epoll::EventFlags;
+use ringleader_shm::sys::EventFlags;
 
 use super::poller::{Poller, Postbox, Source};
 use crate::handshake::{self, Purpose};

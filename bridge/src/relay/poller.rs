@@ -1,13 +1,11 @@
 //! The epoll set of a relay, and the way in for other threads.
 
 use std::io;
-use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-use ringleader_shm::sys::Flag;
-use rustix::event::epoll::{self, EventData, EventFlags};
+use ringleader_shm::sys::{Epoll, EventFlags, Flag};
 
 /// What a descriptor is to the relay. Each comes with a number of up to 56 bits.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -46,15 +44,15 @@ impl Source {
     pub const OUTPUT: [Self; 2] = [Self::Stdout, Self::Stderr];
 }
 
-pub struct Poller(OwnedFd);
+pub struct Poller(Epoll);
 
-fn data(source: Source, number: u64) -> EventData {
-    EventData::new_u64((source as u64) << 56 | number)
+fn token(source: Source, number: u64) -> u64 {
+    (source as u64) << 56 | number
 }
 
 impl Poller {
     pub fn new() -> io::Result<Self> {
-        Ok(Self(epoll::create(epoll::CreateFlags::CLOEXEC)?))
+        Epoll::new().map(Self)
     }
 
     pub fn add(
@@ -64,7 +62,7 @@ impl Poller {
         number: u64,
         events: EventFlags,
     ) -> io::Result<()> {
-        Ok(epoll::add(&self.0, fd, data(source, number), events)?)
+        self.0.add(fd, token(source, number), events)
     }
 
     pub fn watch(&self, fd: impl AsFd, source: Source, number: impl Into<u64>) -> io::Result<()> {
@@ -72,22 +70,17 @@ impl Poller {
     }
 
     pub fn change(&self, fd: impl AsFd, source: Source, number: u64, events: EventFlags) {
-        let _ = epoll::modify(&self.0, fd, data(source, number), events);
+        self.0.modify(fd, token(source, number), events);
     }
 
     /// Closing is not enough while another process has the same file.
     pub fn remove(&self, fd: impl AsFd) {
-        let _ = epoll::delete(&self.0, fd);
+        self.0.remove(fd);
     }
 
     pub fn wait(&self, timeout: Option<Duration>, ready: &mut Vec<(Source, u64)>) {
-        let mut space = [MaybeUninit::uninit(); 64];
-        // A longer one would need a newer kernel.
-        let timeout = timeout.and_then(|it| it.min(Duration::from_secs(3600)).try_into().ok());
-        if let Ok((events, _)) = epoll::wait(&self.0, &mut space, timeout.as_ref()) {
-            let words = events.iter().map(|event| event.data.u64());
-            ready.extend(words.map(|word| (Source::ALL[(word >> 56) as usize], word << 8 >> 8)));
-        }
+        self.0
+            .wait(timeout, |word| ready.push((Source::ALL[(word >> 56) as usize], word << 8 >> 8)));
     }
 }
 

@@ -9,12 +9,14 @@ use std::path::PathBuf;
 use std::sync::{Mutex, mpsc};
 
 use ringleader_shm::lock;
-use ringleader_shm::sys::{Program, Socket, Spawned, WorkingDir, spawn_thread, wait_readable};
+use ringleader_shm::sys::{
+    Program, Socket, Spawned, WorkingDir, is_same_user, spawn_thread, wait_readable,
+};
 use rustix::io::Errno;
 use rustix::net::{self, SocketAddrUnix, SocketFlags};
 
 use super::crew::environment;
-use crate::lifeline::{End, Lifeline, STANDING, is_same_user, packet_socket};
+use crate::lifeline::{End, Lifeline, STANDING, packet_socket};
 use crate::{Error, Result, log};
 
 pub(super) struct Standing {

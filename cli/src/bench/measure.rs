@@ -155,8 +155,7 @@ fn floor(worker: &Worker) -> Result<Percentiles> {
 
 /// On a thread of its own, which stays pinned.
 fn pinned(cpus: usize) -> Result<Option<Percentiles>> {
-    let allowed = rustix::thread::sched_getaffinity(None).map_err(std::io::Error::from)?;
-    let mut usable = (0..rustix::thread::CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu));
+    let mut usable = ringleader_shm::sys::allowed_cpus()?.into_iter();
     let Some((ours, theirs)) = usable.next().zip(usable.next()).filter(|_| cpus > 1) else {
         return Ok(None);
     };
@@ -166,7 +165,8 @@ fn pinned(cpus: usize) -> Result<Option<Percentiles>> {
     let run = move || {
         with_worker(builder(1).wait_policy(WaitPolicy::Spin).pin_workers([theirs]), measure)
     };
-    std::thread::spawn(run)
+    std::thread::Builder::new()
+        .spawn(run)?
         .join()
         .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
         .map(Some)

@@ -87,7 +87,7 @@ impl Port {
     /// Tells the peer which CPU this thread waits on, and says whether the peer last waited there.
     #[inline]
     pub fn shares_cpu(&self) -> bool {
-        let cpu = rustix::thread::sched_getcpu() as u64 + 1;
+        let cpu = crate::sys::current_cpu() as u64 + 1;
         if self.board[CPU].load(Relaxed) != cpu {
             self.board[CPU].store(cpu, Relaxed);
         }

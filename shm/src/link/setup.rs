@@ -107,7 +107,7 @@ pub(super) enum PeerBells {
 
 impl PeerBells {
     pub fn open(file: OwnedFd) -> Result<Self> {
-        if rustix::fs::fcntl_get_seals(&file).is_err() {
+        if !crate::sys::is_memory_file(&file) {
             return Ok(Self::Bridge(file));
         }
         let words = Atomics::over(MemoryFile::adopt(file, BELL_BYTES)?.map_all()?);

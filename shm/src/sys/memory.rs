@@ -10,6 +10,16 @@ use rustix::mm::{MprotectFlags, mprotect};
 use super::limits::file_size_limit;
 use crate::{Error, Result};
 
+/// An empty file in memory. `name` shows only in `/proc`.
+pub fn nameless_file(name: &str) -> std::io::Result<File> {
+    Ok(fs::memfd_create(name, MemfdFlags::CLOEXEC)?.into())
+}
+
+/// Whether it is a memfd, and not an eventfd, say.
+pub(crate) fn is_memory_file(file: impl AsFd) -> bool {
+    fs::fcntl_get_seals(file).is_ok()
+}
+
 /// A memfd whose size can no longer change, so that no mapping of it can fault.
 #[derive(Debug)]
 pub struct MemoryFile {

@@ -1,12 +1,17 @@
 //! Linux system calls behind safe types.
 
 mod build_id;
+mod cpu;
+mod epoll;
 mod flag;
+#[cfg(not(loom))]
+pub(crate) mod futex;
 mod limits;
 mod mapped_file;
 mod memory;
 #[cfg(feature = "page")]
 mod page;
+mod pidfd;
 mod process;
 mod signal;
 mod socket;
@@ -14,16 +19,23 @@ mod spawn;
 mod thread;
 
 pub use build_id::gnu_build_id;
+pub use cpu::{allowed_cpus, load_average, pin_main_thread_alike, pin_thread};
+pub(crate) use cpu::{current_cpu, leave_cpu};
+pub use epoll::{Epoll, EventFlags};
 pub use flag::Flag;
 pub use limits::{allow_descriptors, limit_data_size, memory_limit};
 pub use mapped_file::MappedFile;
-pub use memory::{Mapping, MemoryFile};
+pub(crate) use memory::is_memory_file;
+pub use memory::{Mapping, MemoryFile, nameless_file};
 #[cfg(feature = "page")]
 pub use page::{Page, PageReader};
+pub use pidfd::Pidfd;
 pub use process::Process;
 pub use signal::{keep_exit_statuses, kill_self, survive_termination_signals};
-pub use socket::{Message, Socket, wait_readable};
-pub use spawn::{Program, Spawned, WorkingDir, leave_terminal, output_pipe, own_executable};
+pub use socket::{Message, Socket, is_same_user, wait_readable};
+pub use spawn::{
+    Program, Spawned, WorkingDir, grow_pipe, leave_terminal, output_pipe, own_executable,
+};
 pub(crate) use thread::preemptions;
 pub use thread::{spawn_thread, thread_id, unblock_signals_of};
 
@@ -31,6 +43,16 @@ pub use thread::{spawn_thread, thread_id, unblock_signals_of};
 pub fn monotonic_nanos() -> u64 {
     let time = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
     time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
+}
+
+/// Up to 256 bytes that are fit for a key.
+pub fn random_bytes<const N: usize>() -> std::io::Result<[u8; N]> {
+    // So few are never cut short.
+    const { assert!(N <= 256) };
+    let mut bytes = [0; N];
+    let fill = || rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty());
+    rustix::io::retry_on_intr(fill)?;
+    Ok(bytes)
 }
 
 /// Makes C's `stdout` write each line at once. On a pipe it would keep them, and a crash lose them.

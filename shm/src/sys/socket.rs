@@ -32,6 +32,11 @@ pub fn wait_readable(fds: &[BorrowedFd<'_>], deadline: Option<Instant>) -> Optio
     }
 }
 
+/// Whether the process that connected a Unix socket runs as this one's user.
+pub fn is_same_user(socket: impl AsFd) -> bool {
+    net::sockopt::socket_peercred(socket).is_ok_and(|it| it.uid == rustix::process::geteuid())
+}
+
 /// One end of a pair of packet sockets. Only [`Self::next`] blocks.
 #[derive(Debug)]
 pub struct Socket(OwnedFd);

@@ -197,6 +197,12 @@ pub fn output_pipe() -> io::Result<(OwnedFd, OwnedFd)> {
     Ok((reader, above_stdio(writer)?))
 }
 
+/// Lets a pipe hold `bytes`.
+pub fn grow_pipe(pipe: impl AsFd, bytes: usize) -> io::Result<()> {
+    fcntl(pipe, FcntlArg::F_SETPIPE_SZ(bytes.try_into().unwrap_or(c_int::MAX)))?;
+    Ok(())
+}
+
 /// In a parent that has closed its stdio, a new descriptor can get one of those numbers, and
 /// setting up the child's stdio would overwrite it.
 fn above_stdio(fd: OwnedFd) -> io::Result<OwnedFd> {

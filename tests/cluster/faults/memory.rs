@@ -2,8 +2,8 @@
 
 use std::os::unix::fs::MetadataExt;
 
+use nix::sys::resource::{Resource, setrlimit};
 use ringleader::{heap_usage, set_heap_limit};
-use rustix::process::{Resource, Rlimit, setrlimit};
 
 use super::via;
 use crate::common::*;
@@ -18,8 +18,7 @@ fn segment_bytes() -> usize {
 }
 
 fn limit(resource: Resource, value: usize) {
-    setrlimit(resource, Rlimit { current: Some(value as u64), maximum: Some(value as u64) })
-        .unwrap();
+    setrlimit(resource, value as u64, value as u64).unwrap();
 }
 
 #[task]
@@ -97,7 +96,7 @@ fn a_hundred_thousand_views_fit_in_256_descriptors() {
         format!("{n:8}").repeat(300)
     }
     alone(|| {
-        limit(Resource::Nofile, 256);
+        limit(Resource::RLIMIT_NOFILE, 256);
         let (_cluster, worker) = one_worker();
         let target = via(&worker);
         let pending: Vec<_> = (0..100_000).map(|n| target.spawn(page::job(n))).collect();
@@ -139,7 +138,7 @@ fn large_payloads_never_touch_dev_shm() {
 #[test]
 fn a_limit_on_file_size_is_an_error_and_not_a_signal() {
     alone(|| {
-        limit(Resource::Fsize, 2 * MIB);
+        limit(Resource::RLIMIT_FSIZE, 2 * MIB);
         let (_cluster, worker) = one_worker();
         assert_eq!(via(&worker).view(echo_bytes::job(vec![1; MIB])).unwrap().len(), MIB);
         fails(
@@ -147,7 +146,7 @@ fn a_limit_on_file_size_is_an_error_and_not_a_signal() {
             ErrorKind::OutOfMemory,
             &["ulimit -f"],
         );
-        limit(Resource::Fsize, 1000);
+        limit(Resource::RLIMIT_FSIZE, 1000);
         fails(builder(1).start(), ErrorKind::OutOfMemory, &["ulimit -f"]);
     });
 }
@@ -157,7 +156,7 @@ fn a_limit_on_address_space_is_an_error_on_either_side() {
     #[task]
     fn tighten() {
         let used: usize = status_of(std::process::id(), "VmSize").parse().unwrap();
-        limit(Resource::As, used * 1024 + 300 * MIB);
+        limit(Resource::RLIMIT_AS, used * 1024 + 300 * MIB);
     }
     alone(|| {
         let (_cluster, worker) = one_worker();
@@ -179,7 +178,7 @@ fn a_limit_on_address_space_is_an_error_on_either_side() {
 fn running_out_of_descriptors_fails_one_call_and_no_later_one() {
     alone(|| {
         let (_cluster, worker) = one_worker();
-        limit(Resource::Nofile, 64);
+        limit(Resource::RLIMIT_NOFILE, 64);
         let files: Vec<_> = std::iter::from_fn(|| std::fs::File::open("/dev/null").ok()).collect();
         fails(via(&worker).call(filled::job(5000, 1)), ErrorKind::OutOfMemory, &["ulimit -n"]);
         drop(files);

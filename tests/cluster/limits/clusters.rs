@@ -3,8 +3,8 @@
 use std::cell::Cell;
 use std::io::Write;
 
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use ringleader::{Result, Topology};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::common::*;
 use crate::peers::relay_through;
@@ -15,7 +15,7 @@ fn the_4097th_worker_is_refused_before_any_is_started() {
         fails(local(4097).start(), ErrorKind::TooLarge, &["4097", "4096"]);
         let (cluster, worker) = one_worker();
         // A count that is allowed gets as far as this limit.
-        setrlimit(Resource::Nofile, Rlimit { current: Some(40), maximum: Some(40) }).unwrap();
+        setrlimit(Resource::RLIMIT_NOFILE, 40, 40).unwrap();
         fails(cluster.add_workers(4096), ErrorKind::TooLarge, &["limit of 4096"]);
         fails(cluster.add_workers(4095), ErrorKind::Launch, &["ulimit -n"]);
         assert_eq!(children_of(std::process::id()), [worker.pid()]);
@@ -28,7 +28,7 @@ fn workers_that_are_still_starting_count_toward_the_limit() {
         let gate = Gate::new();
         let wait = ["-c", "read line <\"$0\"", gate.path().to_str().unwrap()].map(String::from);
         let cluster = local(0).program("sh").args(wait).start().unwrap();
-        setrlimit(Resource::Nofile, Rlimit { current: Some(40), maximum: Some(40) }).unwrap();
+        setrlimit(Resource::RLIMIT_NOFILE, 40, 40).unwrap();
         std::thread::scope(|scope| {
             let first = scope.spawn(|| cluster.add_workers(1));
             let held = gate.arrival();
@@ -45,7 +45,7 @@ fn workers_that_are_still_starting_count_toward_the_limit() {
 fn a_cluster_has_4096_workers() {
     capped_at(1024, || {
         const WORKERS: usize = 4096;
-        let hard = getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX);
+        let hard = getrlimit(Resource::RLIMIT_NOFILE).unwrap().1;
         assert!(hard >= 6 * WORKERS as u64 + 400, "`ulimit -Hn` is only {hard}");
         let cluster = builder(WORKERS).startup_timeout(NEVER).start().unwrap();
         fails(cluster.add_workers(4097 - WORKERS), ErrorKind::TooLarge, &["limit of 4096"]);
