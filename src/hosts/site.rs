@@ -76,7 +76,8 @@ impl FarSite {
             host: Host { name, is_shared, is_plain, heartbeat_timeout, way, .. },
             ..
         } = self;
-        let Provisions { command, recipe, agreement, artifacts, may_spin, .. } = &network.provisions;
+        let Provisions { command, recipe, agreement, artifacts, may_spin, .. } =
+            &network.provisions;
         let (hub, launched, (access, stream)) = match way {
             Way::Socket(path) => {
                 let venue = Arc::new(self.socket_venue(path.clone()));
