@@ -241,7 +241,7 @@ fn a_stalled_worker_holds_up_no_other_and_fills_no_bridge() {
     last.cancel();
     fails(last.wait(), ErrorKind::Cancelled, &[]);
 
-    signal(slow.pid(), Signal::CONT);
+    signal(slow.pid(), Signal::SIGCONT);
     assert!(large.into_iter().all(|it| it.wait().unwrap()));
     assert!(small.into_iter().map(Pending::wait).all(|it| it.unwrap().len() == 2000));
     until(|| megabytes("RssShmem") < 8);

@@ -216,7 +216,7 @@ fn a_launched_host_that_is_lost_is_launched_again() {
         let (first, changes) = (worker.call(bridge::job()).unwrap(), cluster.subscribe());
         let running = worker.spawn(gate.job());
         let _held = gate.arrival();
-        signal(first, Signal::KILL);
+        signal(first, Signal::SIGKILL);
         is_lost(running.wait(), &["host `box`"]);
         assert_ne!(next_to_join(&changes).call(bridge::job()).unwrap(), first);
     }

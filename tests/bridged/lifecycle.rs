@@ -46,7 +46,7 @@ fn bridges_of_the_cluster_leave_signals_to_the_leader_too() {
 fn a_client_cannot_make_a_standing_bridge_deaf_to_signals() {
     let stand = Stand::new(&[]);
     let _cluster = local(0).leave_signals_to_leader().connect(stand.host()).start().unwrap();
-    signal(stand.pid(), Signal::TERM);
+    signal(stand.pid(), Signal::SIGTERM);
     until(|| has_ended(stand.pid()));
 }
 

@@ -93,7 +93,7 @@ fn the_leaders_own_bridge_is_started_again() {
         let hub = children_of(std::process::id())
             .into_iter()
             .find(|it| ![here.pid(), stand.pid()].contains(it));
-        signal(hub.unwrap(), Signal::KILL);
+        signal(hub.unwrap(), Signal::SIGKILL);
         is_lost(queued.wait(), &["the leader's own bridge has ended"]);
         assert!(nested.wait().unwrap_err().origin().is_outcome_unknown());
         until(|| has_ended(far.pid()));

@@ -34,9 +34,9 @@ fn leaves_no_orphan(parent: u32) {
     let name = name_of(child);
     let is_greeted = name.starts_with("rl-") || name.contains(":w");
     if is_greeted {
-        signal(child, Signal::KILL);
+        signal(child, Signal::SIGKILL);
     }
-    signal(parent, Signal::KILL);
+    signal(parent, Signal::SIGKILL);
     assert!(!is_greeted, "{name} was greeted before it was tied to its parent");
     until(|| has_ended(child));
 }

@@ -146,7 +146,7 @@ fn a_client_that_reads_nothing_holds_up_no_other() {
         pause(hub);
         drop(held);
         (0..1000).for_each(|n| assert_eq!(other.call(add::job(n, 1)).unwrap(), n + 1));
-        signal(hub, Signal::CONT);
+        signal(hub, Signal::SIGCONT);
         assert!(running.wait().is_ok() && pending.into_iter().all(|it| it.wait().is_ok()));
     });
 }

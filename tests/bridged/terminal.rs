@@ -29,7 +29,7 @@ impl Terminal {
             INTERRUPTED.store(true, SeqCst);
         }
         let pair = nix::pty::openpty(None, None).unwrap();
-        rustix::process::setsid().unwrap();
+        nix::unistd::setsid().unwrap();
         rustix::process::ioctl_tiocsctty(&pair.slave).unwrap();
         rustix::stdio::dup2_stdin(&pair.slave).unwrap();
         // SAFETY: the handler only stores to an atomic.

@@ -308,7 +308,7 @@ fn a_stopped_owner_delays_no_timeout_for_long_and_loses_nothing() {
     [1, 2].into_iter().for_each(|n| sender.send(n).unwrap());
     pause(owner.pid());
     assert_eq!(receiver.try_recv().unwrap(), None);
-    signal(owner.pid(), Signal::CONT);
+    signal(owner.pid(), Signal::SIGCONT);
     assert_eq!([(); 2].map(|()| receiver.recv().unwrap()), [1, 2]);
 }
 

@@ -8,10 +8,10 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use nix::sys::resource::{Resource, UsageWho, getrusage, setrlimit};
+pub use nix::sys::signal::Signal;
 pub use ringleader::{
     Buffer, BufferMut, Cluster, ClusterBuilder, Context, Error, ErrorKind, Job, Worker, data, task,
 };
-pub use rustix::process::Signal;
 
 pub use crate::support::*;
 
@@ -84,7 +84,7 @@ pub fn signal_of(error: &Error) -> Option<i32> {
 
 /// Kills a worker, and waits until the cluster knows.
 pub fn kill(worker: &Worker) {
-    signal(worker.pid(), Signal::KILL);
+    signal(worker.pid(), Signal::SIGKILL);
     until(|| !worker.is_alive());
 }
 

@@ -82,7 +82,7 @@ fn a_task_finds_the_jobserver_of_make() {
 
 /// Sends SIGTERM and SIGINT, and waits until each has been taken.
 pub fn ask_to_end(pid: u32) {
-    for ending in [Signal::TERM, Signal::INT] {
+    for ending in [Signal::SIGTERM, Signal::SIGINT] {
         signal(pid, ending);
         until(|| has_ended(pid) || status_of(pid, "ShdPnd").trim_matches('0').is_empty());
     }
@@ -110,13 +110,13 @@ fn workers_can_leave_signals_to_the_leader_and_their_children_do_not() {
     [&busy, &idle].map(Worker::pid).into_iter().for_each(ask_to_end);
     drop(open);
     assert_eq!(held.wait().unwrap(), busy.pid());
-    for (script, ending) in [("kill -TERM $$", Signal::TERM), ("kill -INT $$", Signal::INT)] {
-        assert_eq!(idle.call(run::job(words(&["sh"]), script)).unwrap().0, Some(ending.as_raw()));
+    for (script, ending) in [("kill -TERM $$", Signal::SIGTERM), ("kill -INT $$", Signal::SIGINT)] {
+        assert_eq!(idle.call(run::job(words(&["sh"]), script)).unwrap().0, Some(ending as i32));
     }
     assert!(idle.call(forked_child_dies_of_sigterm::job()).unwrap());
 
     let (_cluster, plain) = one_worker();
     let stuck = started(|job| plain.spawn(job), hang::job());
-    signal(plain.pid(), Signal::TERM);
-    assert_eq!(signal_of(&stuck.wait().unwrap_err()), Some(Signal::TERM.as_raw()));
+    signal(plain.pid(), Signal::SIGTERM);
+    assert_eq!(signal_of(&stuck.wait().unwrap_err()), Some(Signal::SIGTERM as i32));
 }

@@ -33,7 +33,7 @@ fn a_job_cancelled_on_a_stopped_worker_resolves_and_never_runs() {
     let pending = worker.spawn(log.job(1));
     pending.cancel();
     fails(pending.wait(), ErrorKind::Cancelled, &[]);
-    signal(worker.pid(), Signal::CONT);
+    signal(worker.pid(), Signal::SIGCONT);
     assert_eq!(worker.call(log.job(2)).unwrap(), 1);
 }
 

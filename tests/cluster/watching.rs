@@ -70,7 +70,7 @@ fn the_status_shows_a_stopped_worker_and_counts_restarts() {
     let (cluster, worker) = one_worker();
     pause(worker.pid());
     assert_eq!([(); 2].map(|()| cluster.status().workers[0].state), [WorkerState::Silent; 2]);
-    signal(worker.pid(), Signal::CONT);
+    signal(worker.pid(), Signal::SIGCONT);
     until(|| cluster.status().workers[0].state == WorkerState::Idle);
     (0..2).for_each(|_| drop(cluster.pool().call(crash::job())));
     let pid = cluster.pool().call(pid::job()).unwrap();

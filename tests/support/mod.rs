@@ -8,7 +8,8 @@ use std::process::Command;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
-use rustix::process::{Pid, Signal, kill_process};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 
 const PATIENCE: Duration = Duration::from_secs(240);
 
@@ -39,7 +40,9 @@ pub fn until(mut is_so: impl FnMut() -> bool) {
 
 /// Signals a process that the test has started.
 pub fn signal(pid: u32, signal: Signal) {
-    kill_process(Pid::from_raw(pid as i32).unwrap(), signal).unwrap();
+    // Zero and below would name whole groups.
+    assert!(pid as i32 > 0);
+    kill(Pid::from_raw(pid as i32), signal).unwrap();
 }
 
 /// The letter that `ps` shows for a process, if it exists.
@@ -55,7 +58,7 @@ pub fn has_ended(pid: u32) -> bool {
 
 /// Stops a process, and waits until every thread of it has.
 pub fn pause(pid: u32) {
-    signal(pid, Signal::STOP);
+    signal(pid, Signal::SIGSTOP);
     until(|| {
         threads_of(pid).into_iter().all(|thread| matches!(state_of(thread), None | Some('T')))
     });

@@ -59,8 +59,8 @@ fn a_worker_killed_idle_or_in_a_task_reports_the_signal() {
     let [idle, busy] = cluster.workers().try_into().unwrap();
     let pending = via(&busy).spawn(gate.job());
     let _held = gate.arrival();
-    signal(busy.pid(), Signal::KILL);
-    signal(idle.pid(), Signal::TERM);
+    signal(busy.pid(), Signal::SIGKILL);
+    signal(idle.pid(), Signal::SIGTERM);
     assert_eq!(signal_of(&fails(pending.wait(), ErrorKind::WorkerDied, &[])), Some(9));
     until(|| !idle.is_alive());
     assert_eq!(signal_of(&fails(idle.call(pid::job()), ErrorKind::WorkerDied, &[])), Some(15));
@@ -148,7 +148,7 @@ fn a_worker_stopped_while_it_reads_or_writes_loses_nothing() {
     // This would overwrite the argument if its block were taken for free.
     (0..8).for_each(|_| drop(via(&other).view(echo_bytes::job(vec![9; MIB])).unwrap()));
     assert!(reader.is_alive() && !reading.is_ready() && !writing.is_ready());
-    [reader.pid(), writer.pid()].into_iter().for_each(|pid| signal(pid, Signal::CONT));
+    [reader.pid(), writer.pid()].into_iter().for_each(|pid| signal(pid, Signal::SIGCONT));
     assert!(reading.wait().unwrap());
     assert!(read_halting(writing.wait().unwrap()));
 }
@@ -162,7 +162,7 @@ fn a_kill_at_any_moment_of_a_stream_gives_right_results_and_then_errors() {
         let pending: Vec<_> = (0..400)
             .inspect(|&n| {
                 if n == round * 10 {
-                    signal(worker.pid(), Signal::KILL);
+                    signal(worker.pid(), Signal::SIGKILL);
                 }
             })
             .map(|n| via(&worker).spawn(echo_bytes::job(bytes(n))))

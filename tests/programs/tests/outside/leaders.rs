@@ -3,7 +3,8 @@
 use std::io::{Read, Write};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 
-use rustix::process::{Pid, Signal, kill_process_group};
+use nix::sys::signal::{Signal, killpg};
+use nix::unistd::Pid;
 
 use crate::support::*;
 use crate::{Running, command, run};
@@ -32,7 +33,7 @@ fn named_files(pid: u32) -> String {
 
 #[test]
 fn however_the_leader_is_ended_it_goes_quietly_with_all_its_descendants() {
-    for ending in [Signal::KILL, Signal::INT, Signal::TERM, Signal::HUP] {
+    for ending in [Signal::SIGKILL, Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP] {
         // A shell may have started the tests with some signals ignored.
         let mut linger = command("env", &["--default-signal", LEADER, "linger"]);
         let (mut leader, lines) = Running::start(linger.process_group(0));
@@ -46,8 +47,8 @@ fn however_the_leader_is_ended_it_goes_quietly_with_all_its_descendants() {
         assert_eq!([pid, descendants[0]].map(named_files), ["", ""]);
 
         // As a terminal does: to the group that this test has just made.
-        kill_process_group(Pid::from_child(&leader.0), ending).unwrap();
-        assert_eq!(leader.0.wait().unwrap().signal(), Some(ending.as_raw()));
+        killpg(Pid::from_raw(pid as i32), ending).unwrap();
+        assert_eq!(leader.0.wait().unwrap().signal(), Some(ending as i32));
         until(|| descendants.iter().copied().all(has_ended));
         let mut stderr = String::new();
         leader.0.stderr.take().unwrap().read_to_string(&mut stderr).unwrap();
@@ -143,7 +144,7 @@ fn a_replacement_is_the_same_build_after_the_file_was_replaced() {
     let (mut leader, mut lines) = Running::start(&mut command(&path, &["upgrade"]));
     let worker = lines.next().unwrap().parse().unwrap();
     install(AGREEING);
-    signal(worker, Signal::KILL);
+    signal(worker, Signal::SIGKILL);
     until(|| state_of(worker).is_none());
     writeln!(leader.0.stdin.as_mut().unwrap()).unwrap();
     assert_eq!(lines.next().unwrap(), "the leader's build");
