@@ -20,15 +20,34 @@ pub fn working_folder() -> std::io::Result<PathBuf> {
 fn later_workers_run_in_the_folder_of_the_start() {
     alone(|| {
         let root = tempfile::tempdir().unwrap();
-        let [first, renamed] = ["a", "b"].map(|it| root.path().canonicalize().unwrap().join(it));
-        std::fs::create_dir(&first).and_then(|()| std::env::set_current_dir(&first)).unwrap();
+        let first = root.path().canonicalize().unwrap();
+        std::env::set_current_dir(&first).unwrap();
         let cluster = builder(1).recycle_after(1).start().unwrap();
-        std::env::set_current_dir("/").and_then(|()| std::fs::rename(first, &renamed)).unwrap();
+        std::env::set_current_dir("/").unwrap();
         for _ in 0..2 {
-            assert_eq!(cluster.pool().call(working_folder::job()).unwrap(), renamed);
+            assert_eq!(cluster.pool().call(working_folder::job()).unwrap(), first);
         }
         let added = cluster.add_workers(1).unwrap().remove(0);
+        assert_eq!(added.call(working_folder::job()).unwrap(), first);
+    });
+}
+
+#[test]
+fn a_folder_that_is_renamed_serves_until_the_leader_leaves_it() {
+    alone(|| {
+        let root = tempfile::tempdir().unwrap();
+        let [first, renamed] = ["a", "b"].map(|it| root.path().canonicalize().unwrap().join(it));
+        std::fs::create_dir(&first).and_then(|()| std::env::set_current_dir(&first)).unwrap();
+        let cluster = local(1).start().unwrap();
+        std::fs::rename(&first, &renamed).unwrap();
+        let added = cluster.add_workers(1).unwrap().remove(0);
         assert_eq!(added.call(working_folder::job()).unwrap(), renamed);
+        std::env::set_current_dir("/").unwrap();
+        fails(
+            cluster.add_workers(1),
+            ErrorKind::Launch,
+            &["working folder", first.to_str().unwrap()],
+        );
     });
 }
 

@@ -11,10 +11,11 @@ use std::ffi::{CStr, CString, OsStr, OsString, c_int};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
-use nix::fcntl::{FcntlArg, FdFlag, OFlag, fcntl, open, openat};
+use nix::fcntl::{FcntlArg, FdFlag, OFlag, fcntl, open};
 use nix::spawn::{PosixSpawnAttr, PosixSpawnFileActions, PosixSpawnFlags, posix_spawnp};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::stat::Mode;
@@ -45,22 +46,33 @@ pub fn own_executable() -> io::Result<PathBuf> {
     Ok(format!("{OWN_DESCRIPTORS}/{}", fd.as_raw_fd()).into())
 }
 
-/// This process's working folder at one moment, whatever it is called later.
+/// This process's working folder at one moment.
 #[derive(Debug)]
-pub struct WorkingDir(Option<OwnedFd>);
+pub struct WorkingDir {
+    path: PathBuf,
+    /// Its device and inode.
+    id: Option<(u64, u64)>,
+}
 
 impl WorkingDir {
-    const FLAGS: OFlag = OFlag::O_PATH.union(OFlag::O_CLOEXEC);
-
     /// The present one.
     pub fn current() -> Self {
-        Self(open(".", Self::FLAGS, Mode::empty()).ok())
+        // Unlike `.`, this needs no permission on the folder.
+        let id = std::fs::metadata("/proc/self/cwd").ok().map(|it| (it.dev(), it.ino()));
+        Self { path: std::env::current_dir().unwrap_or_default(), id }
     }
 
-    /// `None` if this process may not enter it, as after giving up root. A child can then only
-    /// inherit its working folder.
-    fn enterable(&self) -> Option<&OwnedFd> {
-        self.0.as_ref().filter(|fd| openat(fd, ".", Self::FLAGS, Mode::empty()).is_ok())
+    /// The path by which a child enters it. `None` if that no longer leads there, as after a rename
+    /// or after giving up root, but this process is still inside, so that the child inherits it.
+    fn path_for_child(&self) -> io::Result<Option<&Path>> {
+        match std::fs::metadata(self.path.join(".")) {
+            Ok(_) if self.path.is_absolute() => Ok(Some(&self.path)),
+            _ if Self::current().id == self.id => Ok(None),
+            _ => Err(io::Error::other(format!(
+                "its working folder {:?} can no longer be entered",
+                self.path
+            ))),
+        }
     }
 }
 
@@ -102,18 +114,22 @@ impl Program<'_> {
         let socket_fd = spare_descriptor();
         let place = format!("{prefix}{socket_fd}:{}", self.socket.inode()?);
         let environment = c_strings(inherited.chain([&place.into()]))?;
-        let folder = self.folder.map(|folder| c_string(folder.as_os_str())).transpose()?;
+        let base = match self.folder {
+            Some(folder) if folder.is_absolute() => None,
+            _ => self.base.path_for_child()?,
+        };
         let (stdout, child_stdout) = output_pipe()?;
         let (stderr, child_stderr) = output_pipe()?;
         let passed = above_stdio(self.socket.as_fd().try_clone_to_owned()?)?;
 
         let mut actions = PosixSpawnFileActions::init()?;
-        // First, because the others may overwrite the folder's descriptor.
-        add_chdir(&mut actions, self.base, folder.as_deref())?;
         actions.add_dup2(child_stdout.as_raw_fd(), 1)?;
         actions.add_dup2(child_stderr.as_raw_fd(), 2)?;
         actions.add_dup2(passed.as_raw_fd(), socket_fd)?;
         actions.add_open(0, c"/dev/null", OFlag::O_RDONLY, Mode::empty())?;
+        for folder in base.into_iter().chain(self.folder) {
+            add_chdir(&mut actions, &c_string(folder.as_os_str())?)?;
+        }
         let attributes = self.attributes()?;
         let pid = posix_spawnp(&path, &actions, &attributes, &arguments, &environment)?;
         Point::ChildStarted.pass();
@@ -153,27 +169,17 @@ fn spare_descriptor() -> RawFd {
     number
 }
 
-/// `nix` lacks these actions.
-fn add_chdir(
-    actions: &mut PosixSpawnFileActions,
-    base: &WorkingDir,
-    folder: Option<&CStr>,
-) -> io::Result<()> {
+/// `nix` lacks this action.
+fn add_chdir(actions: &mut PosixSpawnFileActions, folder: &CStr) -> io::Result<()> {
     const _: () = assert!(
         size_of::<PosixSpawnFileActions>() == size_of::<libc::posix_spawn_file_actions_t>()
     );
     let actions = std::ptr::from_mut(actions).cast();
-    let check =
-        |code: c_int| if code == 0 { Ok(()) } else { Err(io::Error::from_raw_os_error(code)) };
-    if let Some(base) = base.enterable() {
-        // SAFETY: the type is a transparent wrapper of the initialised C object.
-        check(unsafe { libc::posix_spawn_file_actions_addfchdir_np(actions, base.as_raw_fd()) })?;
+    // SAFETY: the type is a transparent wrapper of the initialised C object, which copies the path.
+    match unsafe { libc::posix_spawn_file_actions_addchdir_np(actions, folder.as_ptr()) } {
+        0 => Ok(()),
+        code => Err(io::Error::from_raw_os_error(code)),
     }
-    if let Some(folder) = folder {
-        // SAFETY: as above, and the object keeps a copy of the path.
-        check(unsafe { libc::posix_spawn_file_actions_addchdir_np(actions, folder.as_ptr()) })?;
-    }
-    Ok(())
 }
 
 fn terminal() -> Option<OwnedFd> {
