@@ -260,7 +260,9 @@ impl From<ringleader_shm::Error> for Error {
     #[cold]
     fn from(error: ringleader_shm::Error) -> Self {
         match error {
-            ringleader_shm::Error::Exhausted(text) => Self::new(ErrorKind::OutOfMemory, text),
+            ringleader_shm::Error::Exhausted(text) | ringleader_shm::Error::NoDescriptors(text) => {
+                Self::new(ErrorKind::OutOfMemory, text)
+            }
             ringleader_shm::Error::TooLarge(text) => Self::new(ErrorKind::TooLarge, text),
             ringleader_shm::Error::Malformed(text) => Self::invalid(text),
         }

@@ -111,6 +111,7 @@ struct Forwarder(Weak<Node>, LevelFilter);
 impl Forwarder {
     fn forward(&self, event: &Event<'_>) -> Option<()> {
         let (node, about, context) = (self.0.upgrade()?, event.metadata(), Context::current());
+        node.check_process().ok()?;
         let site = Site {
             name: about.name().into(),
             target: about.target().into(),

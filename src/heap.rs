@@ -4,10 +4,11 @@ use std::cell::RefCell;
 use std::sync::{Arc, OnceLock};
 
 use ringleader_shm::heap::{Heap, HeapUsage};
+use ringleader_shm::sys::PerProcess;
 
 use crate::{Error, Result};
 
-static HEAP: OnceLock<Arc<Heap>> = OnceLock::new();
+static HEAP: PerProcess<OnceLock<Arc<Heap>>> = PerProcess::new();
 
 thread_local! {
 /// In a shared worker, the heap of the client whose job this thread runs.
@@ -15,10 +16,10 @@ static CLIENTS: RefCell<Option<Arc<Heap>>> = const { RefCell::new(None) };
 }
 
 pub(crate) fn get() -> Result<Arc<Heap>> {
-    match CLIENTS.try_with(|it| it.borrow().clone()).ok().flatten().or_else(|| HEAP.get().cloned())
-    {
+    let clients = CLIENTS.try_with(|it| it.borrow().clone()).ok().flatten();
+    match clients.filter(|heap| !heap.is_inherited()).or_else(|| HEAP.get().get().cloned()) {
         Some(heap) => Ok(heap),
-        None => Ok(Heap::found().map(|new| HEAP.get_or_init(|| new).clone())?),
+        None => Ok(Heap::found().map(|new| HEAP.get().get_or_init(|| new).clone())?),
     }
 }
 
@@ -30,7 +31,7 @@ pub(crate) fn switch_to(heap: Option<Arc<Heap>>) {
 
 /// Gives a worker the heap that its leader admitted.
 pub(crate) fn install(heap: Arc<Heap>) -> Result<()> {
-    HEAP.set(heap).map_err(|_| {
+    HEAP.get().set(heap).map_err(|_| {
         Error::invalid("a buffer was made before `ringleader::init()`, which must come first")
     })
 }

@@ -114,6 +114,7 @@ impl<'a> Select<'a> {
         let mut nodes = self.0.iter().map(|source| source.node());
         let first =
             nodes.next().ok_or_else(|| Error::invalid("there is nothing to select from"))?;
+        first.check_process()?;
         match nodes.all(|node| Arc::ptr_eq(node, first)) {
             true => Ok(first),
             false => Err(Error::invalid("a select cannot wait in two clusters")),

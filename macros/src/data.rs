@@ -18,6 +18,7 @@ pub fn expand(options: TokenStream, item: TokenStream) -> syn::Result<TokenStrea
     }
     let name = input.ident.clone();
     let generics: Vec<_> = input.generics.type_params().map(|it| it.ident.clone()).collect();
+    let is_struct = matches!(input.data, Data::Struct(_));
     let (layout, fields): (_, Vec<_>) = match &mut input.data {
         Data::Struct(data) => (describe(&data.fields), data.fields.iter_mut().collect()),
         Data::Enum(data) => {
@@ -28,8 +29,10 @@ pub fn expand(options: TokenStream, item: TokenStream) -> syn::Result<TokenStrea
         }
         Data::Union(data) => return Err(misplaced(data.union_token.span)),
     };
-    let recursive_fields =
-        fields.into_iter().map(|it| adapt(it, &name, &generics)).filter(|&it| it).count();
+    // Rkyv copies a struct of plain fields in one piece, unless one of them has a wrapper.
+    let may_be_plain = is_struct && !fields.iter().any(|it| spelling::is_container(&it.ty));
+    let adapt = |field| adapt(field, &name, &generics, may_be_plain);
+    let recursive_fields = fields.into_iter().map(adapt).filter(|&it| it).count();
 
     // Rkyv's bounds on fields would be circular, so they are put on the context and, where a
     // generic field has lost its own, on the type's parameters.
@@ -66,7 +69,7 @@ pub fn expand(options: TokenStream, item: TokenStream) -> syn::Result<TokenStrea
 }
 
 /// Adds rkyv's attributes to a field, and returns whether it contains the type itself.
-fn adapt(field: &mut Field, name: &Ident, generics: &[Ident]) -> bool {
+fn adapt(field: &mut Field, name: &Ident, generics: &[Ident], may_be_plain: bool) -> bool {
     let is_set =
         |option| field.attrs.iter().any(|it| it.path().is_ident("rkyv") && mentions(it, option));
     let (has_wrapper, omits_bounds) = (is_set("with"), is_set("omit_bounds"));
@@ -78,7 +81,10 @@ fn adapt(field: &mut Field, name: &Ident, generics: &[Ident]) -> bool {
         field.attrs.push(parse_quote!(#[rkyv(omit_bounds)]));
     }
     let mut wrapper = spelling::path_wrapper(&field.ty);
-    if is_recursive {
+    // Only a field that has no bounds can be part of a circle of types.
+    let may_lead_back =
+        (omits_bounds || !is_generic) && !may_be_plain && !spelling::is_leaf(&field.ty);
+    if is_recursive || may_lead_back {
         let inner = wrapper.unwrap_or_else(spelling::identity);
         wrapper = Some(quote!(::ringleader::__private::Recursive<#inner>));
     }

@@ -1,6 +1,6 @@
 //! What can be told about a type from how it is written.
 
-use proc_macro2::{Delimiter, TokenStream, TokenTree};
+use proc_macro2::{Delimiter, Ident, TokenStream, TokenTree};
 use quote::{ToTokens, quote};
 use syn::{GenericArgument, PathArguments, Type};
 
@@ -25,6 +25,20 @@ pub fn name_and_arguments(ty: &Type) -> Option<(String, Vec<&Type>)> {
         }));
     }
     Some((last.ident.to_string(), types))
+}
+
+/// Whether a type has type arguments or is a `String`, and so is no plain struct or number.
+pub fn is_container(ty: &Type) -> bool {
+    mentions(ty, "String")
+        || find(ty, &|token| matches!(token, TokenTree::Punct(it) if it.as_char() == '<')).is_some()
+}
+
+/// Whether a type is spelled only with standard names, and so holds none of the user's types.
+pub fn is_leaf(ty: &Type) -> bool {
+    const STANDARD: &str = "bool char f32 f64 i8 i16 i32 i64 i128 isize u8 u16 u32 u64 u128 usize \
+        str String PathBuf Box Option Vec VecDeque HashMap BTreeMap Buffer BufferMut";
+    let is_standard = |name: &Ident| STANDARD.split(' ').any(|it| name == it);
+    find(ty, &|token| matches!(token, TokenTree::Ident(name) if !is_standard(name))).is_none()
 }
 
 pub fn identity() -> TokenStream {

@@ -61,6 +61,12 @@ impl Due {
         self.0 |= bell.bit();
     }
 
+    /// Adds all of `other`.
+    #[inline]
+    pub fn merge(&mut self, other: Self) {
+        self.0 |= other.0;
+    }
+
     /// Whether there is none.
     #[inline]
     pub fn is_empty(self) -> bool {

@@ -8,8 +8,10 @@ pub type Result<T> = std::result::Result<T, Error>;
 /// A failure of the transport, with a sentence that names its cause.
 #[derive(Debug, Clone)]
 pub enum Error {
-    /// Memory, address space or descriptors ran out, or a limit on them was reached.
+    /// Memory or address space ran out, or a limit was reached.
     Exhausted(String),
+    /// This very process has no free descriptor.
+    NoDescriptors(String),
     /// One thing is larger than its stated limit.
     TooLarge(String),
     /// A peer wrote something that breaks the protocol.
@@ -32,13 +34,18 @@ pub fn explain(cause: &std::io::Error) -> String {
 impl Error {
     /// Describes a system call that failed while it was getting a resource.
     pub(crate) fn denied(action: impl fmt::Display, cause: impl Into<std::io::Error>) -> Self {
-        Self::Exhausted(format!("cannot {action}: {}", explain(&cause.into())))
+        let cause = cause.into();
+        let text = format!("cannot {action}: {}", explain(&cause));
+        match cause.raw_os_error() {
+            Some(libc::EMFILE) => Self::NoDescriptors(text),
+            _ => Self::Exhausted(text),
+        }
     }
 
     /// A byte for its variant, then the start of its text.
     pub fn to_bytes(&self) -> Vec<u8> {
         let variant = match self {
-            Self::Exhausted(_) => 0,
+            Self::Exhausted(_) | Self::NoDescriptors(_) => 0,
             Self::TooLarge(_) => 1,
             Self::Malformed(_) => 2,
         };
@@ -63,7 +70,10 @@ impl Error {
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (Self::Exhausted(text) | Self::TooLarge(text) | Self::Malformed(text)) = self;
+        let (Self::Exhausted(text)
+        | Self::NoDescriptors(text)
+        | Self::TooLarge(text)
+        | Self::Malformed(text)) = self;
         f.write_str(text)
     }
 }

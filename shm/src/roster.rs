@@ -8,7 +8,8 @@
 use std::num::NonZeroU32;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
-use crate::sync::{AtomicU64, Atomics};
+use crate::sync::{AtomicU32, AtomicU64, Atomics};
+use crate::sys::Generation;
 use crate::{Error, Result};
 
 /// The seats in the roster of a tree of processes. A process takes one, and a link two.
@@ -44,13 +45,30 @@ impl Key {
 
 /// A counter of keys, then the seats. A seat holds a key, and its parent in the high half.
 #[derive(Clone)]
-pub struct Roster(Atomics<AtomicU64>);
+pub struct Roster(Atomics<AtomicU64>, Atomics<AtomicU32>, Generation);
 
 impl Roster {
-    /// Lays a roster over `words`: a power of two of seats, and one more.
-    pub fn new(words: Atomics<AtomicU64>) -> Self {
-        assert!((words.len() - 1).is_power_of_two());
-        Self(words)
+    /// Lays a roster over `words`, a power of two of seats and one more, and a futex for each seat.
+    pub fn new(words: Atomics<AtomicU64>, futexes: Atomics<AtomicU32>) -> Self {
+        assert!((words.len() - 1).is_power_of_two() && futexes.len() == words.len() - 1);
+        Self(words, futexes, Generation::current())
+    }
+
+    /// One in private memory, for running a protocol between threads.
+    pub fn private(seats: usize) -> Self {
+        Self::new(Atomics::private(seats + 1), Atomics::private(seats))
+    }
+
+    /// That of the process which has mapped it.
+    #[inline(always)]
+    pub(crate) fn generation(&self) -> Generation {
+        self.2
+    }
+
+    /// The word on which the process `key` waits for others to release its blocks.
+    #[inline]
+    pub(crate) fn futex_of(&self, key: Key) -> &AtomicU32 {
+        &self.1[key.word() as usize & (self.1.len() - 1)]
     }
 
     #[inline]
@@ -150,6 +168,8 @@ impl Seat {
 
 impl Drop for Seat {
     fn drop(&mut self) {
-        self.replace(|_| 0);
+        if !self.roster.generation().is_inherited() {
+            self.replace(|_| 0);
+        }
     }
 }

@@ -14,8 +14,8 @@ use rkyv::rend::u32_le;
 use rkyv::{Archive, Deserialize, Place, Portable, Serialize};
 
 use super::{Buffer, BufferMut};
-use crate::codec::attachments::{Outgoing, attach, find_exposed, with_incoming};
-use crate::codec::refuse;
+use crate::codec::attachments::{Outgoing, attach};
+use crate::codec::{lookup, refuse};
 
 /// A [`Buffer`] inside an archive. It dereferences to the buffer's elements.
 ///
@@ -42,17 +42,21 @@ fn holds<T: Pod>(bytes: &[u8]) -> bool {
     bytemuck::try_cast_slice::<u8, T>(bytes).is_ok()
 }
 
-fn shared<T: Pod>(attachment: &mut Attachment) -> Option<&Bytes> {
+fn shared<T: Pod>(attachment: Attachment) -> Option<Bytes> {
     match attachment {
-        Attachment::Shared(bytes) if holds::<T>(bytes) => Some(bytes),
+        Attachment::Shared(bytes) if holds::<T>(&bytes) => Some(bytes),
         _ => None,
     }
 }
 
+/// Any other attachment stays, because a slice of it may be borrowed.
 fn take_exclusive<T: Pod>(attachment: &mut Attachment) -> Option<BytesMut> {
     match std::mem::replace(attachment, Attachment::Taken) {
-        Attachment::Exclusive(bytes) if holds::<T>(&bytes) => Some(bytes),
-        _ => None,
+        Attachment::Exclusive(bytes) if bytes.check().is_ok() && holds::<T>(&bytes) => Some(bytes),
+        other => {
+            *attachment = other;
+            None
+        }
     }
 }
 
@@ -67,30 +71,31 @@ fn attach_or_refuse<E: Source>(item: Outgoing) -> Result<u32, E> {
 // SAFETY: no invariant of the type is needed for memory safety; this only rejects bad indices.
 unsafe impl<T: Pod, C: Fallible<Error: Source> + ?Sized> Verify<C> for ArchivedBuffer<T> {
     fn verify(&self, _: &mut C) -> Result<(), C::Error> {
-        with_incoming(self.index.into(), |it| shared::<T>(it).map(drop)).ok_or_else(missing)
+        self.find(lookup::find).map(drop).ok_or_else(missing)
     }
 }
 
 impl<T: Pod> ArchivedBuffer<T> {
-    fn exposed(&self) -> Option<Bytes> {
-        let mut attachment = find_exposed(std::ptr::from_ref(self).addr(), self.index.into())?;
-        shared::<T>(&mut attachment).cloned()
+    fn find(&self, how: fn(usize, u32) -> Option<Attachment>) -> Option<Bytes> {
+        shared::<T>(how(std::ptr::from_ref(self).addr(), self.index.into())?)
     }
 
     /// A handle on the same memory, which may outlive the archive.
     pub fn to_buffer(&self) -> Buffer<T> {
-        let bytes = self.exposed();
-        Buffer::new(bytes.expect("an archived buffer is readable only in a task or a view"))
+        Buffer::new(self.find(lookup::find).expect(OUTSIDE))
     }
 }
+
+const OUTSIDE: &str =
+    "an archived buffer is readable only where its frame has it, and not in a copy or after `fork`";
 
 impl<T: Pod> Deref for ArchivedBuffer<T> {
     type Target = [T];
 
     fn deref(&self) -> &[T] {
-        let elements = std::ptr::from_ref::<[T]>(&self.to_buffer());
-        // SAFETY: the bytes are immutable, and are held until the last exposure of this body ends.
-        // The view or task that `self` is borrowed from has one.
+        let buffer = Buffer::<T>::new(self.find(lookup::find_for_borrow).expect(OUTSIDE));
+        let elements = std::ptr::from_ref::<[T]>(&buffer);
+        // SAFETY: the bytes are immutable, and `find_for_borrow` promises that they outlast `self`.
         unsafe { &*elements }
     }
 }
@@ -125,10 +130,7 @@ impl<T: Pod, S: Fallible<Error: Source> + ?Sized> Serialize<S> for Buffer<T> {
 
 impl<T: Pod, D: Fallible<Error: Source> + ?Sized> Deserialize<Buffer<T>, D> for ArchivedBuffer<T> {
     fn deserialize(&self, _: &mut D) -> Result<Buffer<T>, D::Error> {
-        let index = self.index.into();
-        // The second place is for users who deserialize a part of a view.
-        let bytes = with_incoming(index, |it| shared::<T>(it).cloned()).or_else(|| self.exposed());
-        bytes.map(Buffer::new).ok_or_else(missing)
+        self.find(lookup::find).map(Buffer::new).ok_or_else(missing)
     }
 }
 
@@ -152,7 +154,7 @@ impl<T: Pod, D: Fallible<Error: Source> + ?Sized> Deserialize<BufferMut<T>, D>
     for ArchivedBufferMut<T>
 {
     fn deserialize(&self, _: &mut D) -> Result<BufferMut<T>, D::Error> {
-        with_incoming(self.index.into(), take_exclusive::<T>)
+        lookup::with_lent(std::ptr::from_ref(self).addr(), self.index.into(), take_exclusive::<T>)
             .map(BufferMut::new)
             .ok_or_else(missing)
     }

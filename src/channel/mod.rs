@@ -83,8 +83,14 @@ impl End {
         Self { address, local }
     }
 
+    /// The queue, if this process is its owner, and not a fork of that.
+    #[inline(always)]
+    fn owned(&self) -> Option<&Channel> {
+        self.local.as_deref().filter(|_| !self.address.node().is_inherited())
+    }
+
     fn ask(&self, verb: u8, payload: &mut Payload) -> Result<Question> {
-        let Some(channel) = &self.local else { return self.address.ask(verb, payload) };
+        let Some(channel) = self.owned() else { return self.address.ask(verb, payload) };
         channel.read_rings();
         let mut question = self.address.ask(verb, payload)?;
         // A client that comes after this has the question answered with `AGAIN`.

@@ -51,12 +51,12 @@ impl End {
     #[inline(always)]
     fn pop_small<T: Travels>(&self) -> Option<Result<T>> {
         let mut body = SmallBody::default();
-        let len = self.local.as_ref()?.pop_small(&mut body)?;
+        let len = self.owned()?.pop_small(&mut body)?;
         Some(decode_small(len, &body))
     }
 
     fn pop(&self, verb: u8) -> Option<Item> {
-        self.local.as_ref().filter(|_| verb & !verb::AT_ONCE == verb::TAKE)?.pop(verb == verb::TAKE)
+        self.owned().filter(|_| verb & !verb::AT_ONCE == verb::TAKE)?.pop(verb == verb::TAKE)
     }
 
     #[inline]

@@ -32,7 +32,8 @@ struct Shared {
 
 impl Drop for Shared {
     fn drop(&mut self) {
-        if let Some(credit) = self.credit.get() {
+        if let Some(credit) = self.credit.get().filter(|_| !self.end.address.node().is_inherited())
+        {
             let owner = &self.end.address.owner;
             owner.node.remove_object(credit.id);
             let _ =
@@ -56,6 +57,7 @@ impl Shared {
     /// `None` without credit, and otherwise whether the item waits for room in the ring.
     #[inline(always)]
     fn send_on_credit(&self, payload: &Payload) -> Result<Option<bool>> {
+        self.end.address.node().check_process()?;
         let Some(credit) = self.credit.get() else { return Ok(None) };
         self.end.address.owner.tell_on_credit(credit.message(verb::ITEM), payload, &credit.left)
     }

@@ -6,6 +6,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use ringleader_shm::sys::ForkGuard;
+
 use super::{Cluster, defaults};
 use crate::artifact::Artifacts;
 use crate::executor::MAX_THREADS;
@@ -335,21 +337,22 @@ impl ClusterBuilder {
         };
         let supervisor = Supervisor::start(plan, self.output.unwrap_or(Destination::Prefixed))?;
         let mut cluster = Cluster {
-            sampler: Sampler::new(supervisor.clone(), name),
-            publisher: Publisher::default(),
-            timeline: None,
+            sampler: ForkGuard::new(Sampler::new(supervisor.clone(), name)),
+            publisher: ForkGuard::new(Publisher::default()),
+            timeline: ForkGuard::new(None),
             pool: Pool::of_posts(&supervisor.node, Selection::Shared),
             #[cfg(feature = "bridge")]
-            network: crate::hosts::Network::new(
+            network: ForkGuard::new(crate::hosts::Network::new(
                 provisions,
                 supervisor.node.endpoint.heap().clone(),
-            ),
+            )),
             #[cfg(feature = "bridge")]
             failed_hosts: self.skips_failed_hosts.then(Default::default),
-            supervisor,
+            supervisor: ForkGuard::new(supervisor),
         };
         super::exit::flush_output_at_exit(&cluster);
-        cluster.timeline = tracer::listen(&cluster.supervisor, dispatch, timeline.as_deref())?;
+        cluster.timeline =
+            ForkGuard::new(tracer::listen(&cluster.supervisor, dispatch, timeline.as_deref())?);
         match workers {
             #[cfg(feature = "bridge")]
             _ if has_hosts => drop(cluster.start_hosts(workers, hosts)?),

@@ -50,6 +50,7 @@ impl Cluster {
     /// The same for several, in parallel. If one fails, none is connected, unless the cluster
     /// [skips](ClusterBuilder::skip_failed_hosts) such hosts.
     pub fn connect_all(&self, hosts: impl IntoIterator<Item = Host>) -> Result<Vec<Worker>> {
+        self.supervisor.get()?;
         self.start_hosts(0, hosts.into_iter().collect())
     }
 

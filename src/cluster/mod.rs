@@ -11,6 +11,7 @@ use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 pub use builder::ClusterBuilder;
+use ringleader_shm::sys::ForkGuard;
 
 use crate::status::{ClusterStatus, Publisher, Sampler};
 use crate::supervision::{Membership, Supervisor};
@@ -22,13 +23,13 @@ use crate::{Job, PipelineBuilder, Pool, Result, Worker, WorkerId, log};
 /// Dropping the cluster [shuts it down](Self::shutdown); [`Worker`] and [`Pool`] handles do not
 /// keep it alive. A process may hold several clusters.
 pub struct Cluster {
-    supervisor: Arc<Supervisor>,
+    supervisor: ForkGuard<Arc<Supervisor>>,
     pool: Pool,
-    sampler: Arc<Sampler>,
-    publisher: Publisher,
-    timeline: Option<Arc<Timeline>>,
+    sampler: ForkGuard<Arc<Sampler>>,
+    publisher: ForkGuard<Publisher>,
+    timeline: ForkGuard<Option<Arc<Timeline>>>,
     #[cfg(feature = "bridge")]
-    network: Arc<crate::hosts::Network>,
+    network: ForkGuard<Arc<crate::hosts::Network>>,
     /// `None` unless they are skipped.
     #[cfg(feature = "bridge")]
     failed_hosts: Option<std::sync::Mutex<Vec<(String, crate::Error)>>>,
@@ -47,13 +48,13 @@ impl Cluster {
 
     /// The living workers, by id. Those of pipelines are not among them.
     pub fn workers(&self) -> Vec<Worker> {
-        self.supervisor.workers()
+        self.supervisor.get().map_or(Vec::new(), |it| it.workers())
     }
 
     /// The worker with this id. An id that the cluster never had is `Invalid`; that of a worker
     /// that has ended is `WorkerDied`.
     pub fn worker(&self, id: impl Into<WorkerId>) -> Result<Worker> {
-        self.supervisor.worker(id.into())
+        self.supervisor.get()?.worker(id.into())
     }
 
     /// The pool of all workers, which new ones join.
@@ -62,9 +63,9 @@ impl Cluster {
     }
 
     /// A pool of the given workers (or ids) and their replacements.
-    /// It fails as [`worker`](Self::worker) does.
+    /// The [`leader`](Self::leader) may be one of them. Others fail as in [`worker`](Self::worker).
     pub fn pool_of(&self, workers: impl IntoIterator<Item: Into<WorkerId>>) -> Result<Pool> {
-        self.supervisor.pool_of(&workers.into_iter().map(Into::into).collect::<Vec<_>>())
+        self.supervisor.get()?.pool_of(&workers.into_iter().map(Into::into).collect::<Vec<_>>())
     }
 
     /// Begins a [`Pipeline`](crate::Pipeline) that takes items of type `I`. Its stages get workers
@@ -78,12 +79,12 @@ impl Cluster {
     /// They start on this host. In a cluster that was started with no workers here and has other
     /// hosts, they go to those in turn.
     pub fn add_workers(&self, count: usize) -> Result<Vec<Worker>> {
-        self.supervisor.add_workers(None, count)
+        self.supervisor.get()?.add_workers(None, count)
     }
 
     /// Like [`add_workers`](Self::add_workers), on one of the [hosts](Self::hosts), or on `"local"`.
     pub fn add_workers_on(&self, host: &str, count: usize) -> Result<Vec<Worker>> {
-        self.supervisor.add_workers(Some(host), count)
+        self.supervisor.get()?.add_workers(Some(host), count)
     }
 
     /// The names of the other hosts that it has been connected to, also those that are lost for now.
@@ -94,7 +95,7 @@ impl Cluster {
     /// The name of a worker's host, which is `"local"` for the leader's.
     /// It fails as [`worker`](Self::worker) does.
     pub fn host_of(&self, worker: impl Into<WorkerId>) -> Result<String> {
-        self.supervisor.site_name_of(worker.into())
+        self.supervisor.get()?.site_name_of(worker.into())
     }
 
     /// Removes the given workers (or ids) and waits until they have ended.
@@ -112,7 +113,7 @@ impl Cluster {
         workers: impl IntoIterator<Item: Into<WorkerId>>,
     ) -> Result<Removal> {
         let workers: Vec<_> = workers.into_iter().map(Into::into).collect();
-        self.supervisor.dismiss(&workers)?;
+        self.supervisor.get()?.dismiss(&workers)?;
         Ok(Removal { supervisor: self.supervisor.clone(), workers })
     }
 
@@ -120,12 +121,17 @@ impl Cluster {
     /// takes other jobs. A later worker on which it fails does not join. If it fails on any
     /// worker now, it is not replayed.
     pub fn broadcast_and_replay<T>(&self, job: Job<'_, T>) -> Vec<Result<T>> {
-        self.supervisor.broadcast_and_replay(job)
+        match self.supervisor.get() {
+            Ok(supervisor) => supervisor.broadcast_and_replay(job),
+            Err(error) => vec![Err(error.into())],
+        }
     }
 
     /// [Interrupts](Worker::interrupt) every worker, and returns how many jobs that is.
     pub fn interrupt(&self) -> usize {
-        self.supervisor.node.peers().iter().map(|peer| peer.interrupt()).sum()
+        self.supervisor
+            .get()
+            .map_or(0, |it| it.node.peers().iter().map(|peer| peer.interrupt()).sum())
     }
 
     /// What each worker and pipeline is doing. It asks the workers, which answer while they run
@@ -154,7 +160,7 @@ impl Cluster {
     /// [grace](ClusterBuilder::shutdown_grace), and then kills what is left, whose jobs fail with
     /// `Closed`. It fails only if a killed worker does not disappear. A second call does nothing.
     pub fn shutdown(&self) -> Result<()> {
-        let outcome = self.supervisor.shut_down();
+        let outcome = self.supervisor.get()?.shut_down();
         #[cfg(feature = "bridge")]
         self.network.shut_down();
         self.publisher.stop();
@@ -165,7 +171,9 @@ impl Cluster {
 
 impl Drop for Cluster {
     fn drop(&mut self) {
-        self.shutdown().unwrap_or_else(log::warn);
+        if self.supervisor.get().is_ok() {
+            self.shutdown().unwrap_or_else(log::warn);
+        }
     }
 }
 
@@ -189,6 +197,7 @@ impl Removal {
 
     /// Waits for at most `timeout`. The `TimedOut` error names those that are still running.
     pub fn wait_timeout(&self, timeout: Duration) -> Result<()> {
+        self.supervisor.node.check_process()?;
         self.supervisor.wait_until_gone(&self.workers, timeout)
     }
 }

@@ -198,19 +198,28 @@ where
     }
 }
 
-/// Wraps a field through which a type contains itself, and refuses to write it deeper than the
-/// receiver would read, so that the writer's stack cannot overflow.
+/// Wraps a field through which a type may contain itself, directly or by way of other types. It
+/// refuses to write deeper than the receiver would read, so that the writer's stack cannot overflow.
 pub struct Recursive<W>(PhantomData<W>);
 
-thread_local! {
-    static DEPTH: Cell<usize> = const { Cell::new(0) };
+/// The innermost wrapped field that a thread is writing.
+#[derive(Clone, Copy)]
+struct Level {
+    start: usize,
+    len: usize,
+    /// How many of the wrapped fields around it were not inside the one before.
+    depth: usize,
 }
 
-struct Level;
+thread_local! {
+    static LEVEL: Cell<Level> = const { Cell::new(Level { start: 0, len: 0, depth: 0 }) };
+}
 
-impl Drop for Level {
+struct Restore(Level);
+
+impl Drop for Restore {
     fn drop(&mut self) {
-        DEPTH.set(DEPTH.get() - 1);
+        LEVEL.set(self.0);
     }
 }
 
@@ -229,11 +238,13 @@ where
     S: Fallible<Error: Source> + ?Sized,
 {
     fn serialize_with(field: &T, to: &mut S) -> Result<W::Resolver, S::Error> {
-        DEPTH.set(DEPTH.get() + 1);
-        let _level = Level;
-        if DEPTH.get() > MAX_DEPTH {
+        let (outer, start) = (Restore(LEVEL.get()), std::ptr::from_ref(field).addr());
+        // The limit counts pointers, and none leads to a field that lies inside the outer one.
+        let depth = outer.0.depth + usize::from(start.wrapping_sub(outer.0.start) >= outer.0.len);
+        if depth > MAX_DEPTH {
             return Err(refuse_size(super::too_deep()));
         }
+        LEVEL.set(Level { start, len: size_of::<T>(), depth });
         W::serialize_with(field, to)
     }
 }

@@ -1,12 +1,11 @@
-//! Connects the buffers and handles inside a value with the attachments of its frame.
+//! Collects the buffers and handles inside a value that is being written, as its frame's attachments.
 //!
 //! The link goes through the thread and not through rkyv's context, so that a buffer can be a field
 //! of any rkyv type, whatever bounds that type puts on its serializer.
 
 use std::cell::{Cell, RefCell};
-use std::collections::btree_map::{BTreeMap, Entry};
 use std::mem::ManuallyDrop;
-use std::sync::{Arc, Mutex, PoisonError, RwLock};
+use std::sync::{Arc, Mutex};
 
 use ringleader_shm::frame::{Attachment, Payload};
 use ringleader_shm::heap::{Bytes, BytesMut, Token};
@@ -32,10 +31,11 @@ pub(super) fn commit(list: Vec<Outgoing>, payload: &mut Payload) -> Result<()> {
         let shared =
             || Error::invalid("a `BufferMut` cannot travel while something else shares it");
         attachments.push(match item {
-            Outgoing::Shared(bytes) => Attachment::Shared(bytes),
-            Outgoing::Token(token) => Attachment::Token(token),
+            Outgoing::Shared(bytes) => bytes.check().map(|()| Attachment::Shared(bytes))?,
+            Outgoing::Token(token) => token.check().map(|()| Attachment::Token(token))?,
             Outgoing::Moved(drop_box) => {
-                Attachment::Exclusive(lock(&drop_box).take().ok_or_else(shared)?)
+                let bytes = lock(&drop_box).take().ok_or_else(shared)?;
+                bytes.check().map(|()| Attachment::Exclusive(bytes))?
             }
         });
     }
@@ -48,7 +48,6 @@ thread_local! {
     static ATTACHED: Cell<u32> = const { Cell::new(u32::MAX) };
     /// They are at the end; a frame that is written meanwhile puts its own after them.
     static OUTGOING: RefCell<Vec<Outgoing>> = const { RefCell::new(Vec::new()) };
-    static INCOMING: RefCell<Vec<Attachment>> = const { RefCell::new(Vec::new()) };
 }
 
 /// Gathers what this thread [attaches](attach) while it exists.
@@ -94,86 +93,4 @@ pub(crate) fn attach(item: Outgoing) -> Option<u32> {
     OUTGOING.try_with(|list| list.borrow_mut().push(item)).ok()?;
     ATTACHED.set(count);
     Some(index)
-}
-
-/// Makes `attachments` available through [`with_incoming`], until the result is dropped.
-pub(super) fn lend(attachments: &mut Vec<Attachment>) -> impl Drop {
-    struct Loan<'a>(&'a mut Vec<Attachment>);
-    impl Loan<'_> {
-        fn swap(&mut self) {
-            let _ = INCOMING.try_with(|list| std::mem::swap(self.0, &mut list.borrow_mut()));
-        }
-    }
-    impl Drop for Loan<'_> {
-        fn drop(&mut self) {
-            self.swap();
-        }
-    }
-    let mut loan = Loan(attachments);
-    loan.swap();
-    loan
-}
-
-/// Uses an attachment of the frame that this thread is reading.
-pub(crate) fn with_incoming<R>(
-    index: u32,
-    access: impl FnOnce(&mut Attachment) -> Option<R>,
-) -> Option<R> {
-    INCOMING.try_with(|list| list.borrow_mut().get_mut(index as usize).and_then(access)).ok()?
-}
-
-/// The shared attachments of a body that is being read in place.
-///
-/// Several payloads can have the same body, each with its own copies of the attachments. An archived
-/// buffer cannot tell which it is borrowed from, so all use those of the first, until the last ends.
-struct Exposed {
-    exposures: usize,
-    shared: Vec<Option<Attachment>>,
-}
-
-/// Where a body starts and ends.
-type Addresses = (usize, usize);
-
-static EXPOSED: RwLock<BTreeMap<Addresses, Exposed>> = RwLock::new(BTreeMap::new());
-
-/// Lets the archived buffers in a body find their bytes. Drop it before the body moves.
-pub(crate) struct Exposure(Option<Addresses>);
-
-#[inline]
-pub(crate) fn expose(payload: &Payload) -> Exposure {
-    if payload.attachments().is_empty() {
-        return Exposure(None);
-    }
-    let body = payload.body().as_ptr_range();
-    let key = (body.start.addr(), body.end.addr());
-    let mut exposed = EXPOSED.write().unwrap_or_else(PoisonError::into_inner);
-    let shared = || payload.attachments().iter().map(Attachment::try_clone).collect();
-    exposed.entry(key).or_insert_with(|| Exposed { exposures: 0, shared: shared() }).exposures += 1;
-    Exposure(Some(key))
-}
-
-impl Drop for Exposure {
-    #[inline(always)]
-    fn drop(&mut self) {
-        if let Some(key) = self.0 {
-            withdraw(key);
-        }
-    }
-}
-
-#[inline(never)]
-fn withdraw(key: Addresses) {
-    let mut exposed = EXPOSED.write().unwrap_or_else(PoisonError::into_inner);
-    let Entry::Occupied(mut entry) = exposed.entry(key) else { return };
-    entry.get_mut().exposures -= 1;
-    // The attachments are dropped outside the lock.
-    let _last = (entry.get().exposures == 0).then(|| entry.remove());
-    drop(exposed);
-}
-
-/// Attachment `index` of the exposed body that contains `address`.
-pub(crate) fn find_exposed(address: usize, index: u32) -> Option<Attachment> {
-    let exposed = EXPOSED.read().unwrap_or_else(PoisonError::into_inner);
-    let ((_, end), Exposed { shared, .. }) = exposed.range(..=(address, usize::MAX)).next_back()?;
-    shared.get(index as usize).filter(|_| address < *end)?.as_ref()?.try_clone()
 }

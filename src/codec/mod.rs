@@ -4,6 +4,7 @@ pub mod adapters;
 pub(crate) mod attachments;
 pub mod foreign;
 mod lazy;
+pub(crate) mod lookup;
 pub mod parameters;
 pub mod path;
 mod scratch;
@@ -215,7 +216,7 @@ pub(crate) fn to_payload<T: parameters::Travels>(value: T) -> Result<Payload> {
     encode_owned(value, &mut payload).map(|()| payload)
 }
 
-/// Validates a body. Its attachments must be [lent](attachments::lend).
+/// Validates a body. Its attachments must be [lent](lookup::lend).
 #[inline(always)]
 fn access<A: Checked>(body: &[u8]) -> Result<&A, BoxedError> {
     // As rkyv's `access` does, but a root with no pointers in it then needs no validator at all.
@@ -244,8 +245,9 @@ fn access<A: Checked>(body: &[u8]) -> Result<&A, BoxedError> {
 #[inline(always)]
 pub(crate) fn decode<P: Parameter>(payload: &mut Payload) -> Result<P::Value<'_>> {
     payload.check()?;
+    let _view = payload.block().map(|_| lookup::register_view(payload));
     let (body, attachments) = payload.parts();
-    let _loan = attachments.map(attachments::lend);
+    let _loan = attachments.map(|attachments| lookup::lend(body, attachments));
     let mut pool = Lazy::new();
     access(body).and_then(|it| P::read(it, body, Strategy::wrap(&mut pool))).map_err(explain)
 }
@@ -266,7 +268,7 @@ pub(crate) fn decode_plain<T: parameters::Travels>(body: &[u8]) -> Result<T> {
 /// A payload that has been validated as an `A`, to be read in place.
 pub(crate) struct Opened<A> {
     // Declared first, so that it is withdrawn before the body's address can be reused.
-    _exposure: attachments::Exposure,
+    _registration: lookup::Registration,
     /// Boxed, because buffers in the archive are found by their address.
     payload: Box<Payload>,
     archived: PhantomData<fn() -> A>,
@@ -275,13 +277,10 @@ pub(crate) struct Opened<A> {
 impl<A: Checked> Opened<A> {
     pub(crate) fn new(payload: Payload) -> Result<Self> {
         payload.check()?;
-        let mut payload = Box::new(payload);
-        let (body, attachments) = payload.parts();
-        let loan = attachments.map(attachments::lend);
-        access::<A>(body).map_err(explain)?;
-        drop(loan);
-        let exposure = attachments::expose(&payload);
-        Ok(Self { _exposure: exposure, payload, archived: PhantomData })
+        let payload = Box::new(payload);
+        let registration = lookup::register_view(&payload);
+        access::<A>(payload.body()).map_err(explain)?;
+        Ok(Self { _registration: registration, payload, archived: PhantomData })
     }
 }
 
@@ -293,7 +292,7 @@ impl<A: Portable> Opened<A> {
     }
 
     pub(crate) fn into_payload(self) -> Payload {
-        drop(self._exposure);
+        drop(self._registration);
         *self.payload
     }
 }

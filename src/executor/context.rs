@@ -57,7 +57,8 @@ impl Context {
 
     pub(crate) fn node(&self) -> Result<&Arc<Node>> {
         let outside = || Error::invalid("outside a job, a context has no cluster");
-        self.0.as_ref().map(|job| &job.peer.node).ok_or_else(outside)
+        let node = self.0.as_ref().map(|job| &job.peer.node).ok_or_else(outside)?;
+        node.check_process().map(|()| node)
     }
 
     /// The peer that has called it, and that peer's number for the call.
@@ -96,7 +97,7 @@ impl Context {
         };
         let task = events::type_tag::<E>();
         let header = Header { kind: kind::EVENT, call: job.level.call, task, ..Header::default() };
-        codec::to_payload(event)
+        (job.peer.node.check_process().and_then(|()| codec::to_payload(event)))
             .and_then(|payload| job.peer.notify(&header, &payload))
             .map_err(|error| error.during("cannot send an event"))
     }

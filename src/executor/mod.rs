@@ -159,8 +159,15 @@ impl Executor {
                 last_peer = Arc::as_ptr(peer);
             }
             loop {
+                if self.retirement.is_due_before_job(&self.node, &job.payload) {
+                    self.node.member(WorkerId::LEADER).inspect(|it| it.announce_retirement());
+                    peer.return_unreadable(thread, &mut job);
+                    break;
+                }
                 let outcome = run::run(peer, thread, &mut job, &mut reply, &mut last_task);
-                if job.header.flags & flag::SETUP == 0 && self.retirement.is_due_after_job() {
+                if job.header.flags & flag::SETUP == 0
+                    && self.retirement.is_due_after_job(&self.node)
+                {
                     self.node.member(WorkerId::LEADER).inspect(|it| it.announce_retirement());
                 }
                 if !peer

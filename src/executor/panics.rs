@@ -6,7 +6,7 @@ use std::cell::Cell;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Once;
 
-use crate::node::Level;
+use super::Context;
 use crate::{Error, ErrorKind, Result, log};
 
 struct Report {
@@ -26,7 +26,7 @@ pub(super) fn install_hook() {
     INSTALL.call_once(|| {
         let previous = panic::take_hook();
         panic::set_hook(Box::new(move |info| {
-            if cfg!(panic = "abort") || Level::current().is_none() {
+            if cfg!(panic = "abort") || Context::current().node().is_err() {
                 return previous(info);
             }
             let place = info.location().map(|place| format!(" at {place}")).unwrap_or_default();

@@ -2,15 +2,19 @@
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
-use crate::Result;
-use crate::node::cannot;
+use ringleader_shm::frame::Payload;
+use ringleader_shm::sys::descriptor_limit;
+
+use crate::node::{Node, cannot};
+use crate::{Result, WorkerId};
 
 #[derive(Default)]
 pub(crate) struct Retirement {
     max_jobs: Option<u64>,
     jobs_done: AtomicU64,
+    has_worked: AtomicBool,
     /// The limit, and `/proc/self/statm`.
     max_resident: Option<(u64, File)>,
 }
@@ -20,13 +24,36 @@ impl Retirement {
         let open = |limit| File::open("/proc/self/statm").map(|file| (limit, file));
         let max_resident = max_resident.map(open).transpose();
         let max_resident = max_resident.map_err(|cause| cannot("read its resident size", cause))?;
-        Ok(Self { max_jobs, jobs_done: AtomicU64::new(0), max_resident })
+        Ok(Self { max_jobs, max_resident, ..Self::default() })
     }
 
     #[inline]
-    pub fn is_due_after_job(&self) -> bool {
-        self.max_jobs.is_some_and(|max| self.jobs_done.fetch_add(1, Relaxed) + 1 >= max)
+    pub fn is_due_after_job(&self, node: &Node) -> bool {
+        let is_due =
+            node.endpoint.heap().take_descriptor_shortage() && self.has_leaked_descriptors(node);
+        if !self.has_worked.load(Relaxed) {
+            self.has_worked.store(true, Relaxed);
+        }
+        is_due
+            || self.max_jobs.is_some_and(|max| self.jobs_done.fetch_add(1, Relaxed) + 1 >= max)
             || self.max_resident.as_ref().is_some_and(|(max, statm)| resident(statm) > Some(*max))
+    }
+
+    /// Whether `arguments` were lost for want of a descriptor, which a new worker would have.
+    #[inline]
+    pub(crate) fn is_due_before_job(&self, node: &Node, arguments: &Payload) -> bool {
+        matches!(arguments.check(), Err(ringleader_shm::Error::NoDescriptors(_)))
+            && self.has_leaked_descriptors(node)
+    }
+
+    /// A replacement would not help a worker that has run nothing, or whose limit is simply too low
+    /// for the segments that it is sent. Their jobs fail instead of moving on for ever.
+    #[cold]
+    fn has_leaked_descriptors(&self, node: &Node) -> bool {
+        let segments = node.endpoint.heap().imported_segments() as u64;
+        node.id != WorkerId::LEADER
+            && self.has_worked.load(Relaxed)
+            && 2 * segments < descriptor_limit()
     }
 }
 

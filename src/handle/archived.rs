@@ -13,8 +13,8 @@ use rkyv::ser::{Allocator, Writer};
 use rkyv::vec::{ArchivedVec, VecResolver};
 use rkyv::{Place, Portable};
 
-use crate::codec::attachments::{Outgoing, attach, find_exposed, with_incoming};
-use crate::codec::refuse;
+use crate::codec::attachments::{Outgoing, attach};
+use crate::codec::{lookup, refuse};
 use crate::{Error, Result};
 
 /// What can be made again in another process of its cluster.
@@ -45,9 +45,7 @@ impl Words {
     pub(crate) fn token(&self) -> Result<Token> {
         let index =
             self.numbers.first().and_then(|&it| u32::try_from(it).ok()).ok_or_else(malformed)?;
-        let found =
-            find_exposed(self.address, index).or_else(|| with_incoming(index, |it| it.try_clone()));
-        match found {
+        match lookup::find(self.address, index) {
             Some(Attachment::Token(token)) => Ok(token),
             _ => Err(malformed()),
         }

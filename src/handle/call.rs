@@ -34,7 +34,7 @@ impl<A: Target + Clone + Send + Sync + 'static, T> Future for Call<'_, A, T> {
                 Stage::Sent(pending) => return Pin::new(pending).poll(context),
                 Stage::Unsent(target, job, room) => (target, job, room),
             };
-            if room.is_some() || !target.seems_to_have_room() {
+            if !target.node().is_inherited() && (room.is_some() || !target.seems_to_have_room()) {
                 let wait = || -> Pin<Box<dyn Future<Output = ()> + Send>> {
                     let target = target.clone();
                     Box::pin(async move { target.node().wait_async(target.room()).await })

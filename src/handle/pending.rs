@@ -11,7 +11,7 @@ use rkyv::Archive;
 
 use super::View;
 use crate::codec::Checked;
-use crate::node::{AsyncWait, CallId, Outcome, Peer, Reply};
+use crate::node::{AsyncWait, CallId, Node, Outcome, Peer, Reply};
 use crate::scheduler::{Delivery, Dispatcher, JobKey, MailboxId, Tracked};
 use crate::task::{Decode, Task};
 use crate::{Error, Result, WorkerId};
@@ -77,6 +77,7 @@ impl<T> Pending<T> {
     /// Whether [`wait`](Self::wait) would return at once.
     pub fn is_ready(&self) -> bool {
         match &self.claim {
+            claim if claim.is_inherited() => true,
             Claim::Direct(peer, call) => peer.is_answered(*call),
             Claim::Pooled(pool, key, mailbox) => Tracked::new(pool, *key, *mailbox).is_ready(),
             Claim::Refused(_) | Claim::Spent => true,
@@ -90,6 +91,7 @@ impl<T> Pending<T> {
     /// [grace](crate::ClusterBuilder::cancel_grace). A job that has ended keeps its result.
     pub fn cancel(&self) {
         match &self.claim {
+            claim if claim.is_inherited() => {}
             Claim::Direct(peer, call) => peer.cancel(*call),
             Claim::Pooled(pool, key, _) => pool.cancel(*key),
             Claim::Refused(_) | Claim::Spent => {}
@@ -118,7 +120,9 @@ impl<T> Pending<T> {
     fn wait_until(&mut self, deadline: Option<Instant>) -> Option<Result<T>> {
         let mut payload = Payload::default();
         let ended = match &self.claim {
-            Claim::Direct(peer, call) if peer.take_next_reply(*call, true, &mut payload) => {
+            Claim::Direct(peer, call)
+                if !peer.node.is_inherited() && peer.take_next_reply(*call, true, &mut payload) =>
+            {
                 Ok(Some(peer.id))
             }
             claim => claim.fetch(self.task, deadline, &mut payload)?,
@@ -135,8 +139,21 @@ impl<T> Pending<T> {
 }
 
 impl Claim {
+    fn node(&self) -> Option<&Node> {
+        match self {
+            Self::Direct(peer, _) => Some(&peer.node),
+            Self::Pooled(pool, ..) => Some(&pool.node),
+            Self::Refused(_) | Self::Spent => None,
+        }
+    }
+
+    fn is_inherited(&self) -> bool {
+        self.node().is_some_and(Node::is_inherited)
+    }
+
     fn fetch(&self, task: &Task, deadline: Option<Instant>, into: &mut Payload) -> Option<Ended> {
         match self {
+            _ if self.is_inherited() => Some(self.refusal(task)),
             Self::Direct(peer, call) => {
                 peer.node.wait(Reply::new(peer, *call, into), deadline).map(|it| from(peer, it))
             }
@@ -156,6 +173,7 @@ impl Claim {
         into: &mut Payload,
     ) -> Poll<Ended> {
         match self {
+            _ if self.is_inherited() => Poll::Ready(self.refusal(task)),
             Self::Direct(peer, call) => {
                 let reply = &mut Reply::new(peer, *call, into);
                 polling.poll_now(&peer.node, reply, context).map(|it| from(peer, it))
@@ -170,6 +188,7 @@ impl Claim {
 
     #[cold]
     fn refusal(&self, task: &Task) -> Ended {
+        self.node().map_or(Ok(()), Node::check_process)?;
         Err(match self {
             Self::Refused(error) => error.clone(),
             _ => Error::invalid("its result has already been taken").in_task(task.name()),
@@ -179,6 +198,7 @@ impl Claim {
     /// Says that the outcome will never be taken.
     fn give_up(&self) {
         match self {
+            _ if self.is_inherited() => {}
             Self::Direct(peer, call) => peer.abandon(*call),
             Self::Pooled(pool, _, mailbox) => pool.close_mailbox(*mailbox, std::iter::empty()),
             Self::Refused(_) | Self::Spent => {}
@@ -211,7 +231,8 @@ impl<T> Future for Pending<T> {
         }
         let ended = match &this.claim {
             Claim::Direct(peer, call)
-                if peer.take_next_reply(*call, this.polling.is_new(), &mut payload) =>
+                if !peer.node.is_inherited()
+                    && peer.take_next_reply(*call, this.polling.is_new(), &mut payload) =>
             {
                 this.polling.finish();
                 Poll::Ready(Ok(Some(peer.id)))

@@ -77,7 +77,7 @@ pub(crate) fn wait_for_room(target: &impl Target) {
     fn wait(target: &impl Target) {
         target.node().wait_for(target.room());
     }
-    if !target.seems_to_have_room() {
+    if !target.node().is_inherited() && !target.seems_to_have_room() {
         wait(target);
     }
 }
@@ -92,7 +92,10 @@ pub(crate) fn try_spawn<'a, T>(
     target: &impl Target,
     mut job: Job<'a, T>,
 ) -> Result<Pending<T>, Full<'a, T>> {
-    match target.seems_to_have_room() || target.room().poll(None).is_some() {
+    match target.node().is_inherited()
+        || target.seems_to_have_room()
+        || target.room().poll(None).is_some()
+    {
         true => Ok(start(target, &mut job)),
         false => Err(Full(job)),
     }

@@ -8,6 +8,7 @@ use std::path::PathBuf;
 use ringleader_bridge::Store;
 use ringleader_bridge::launch::{ADDRESS_VARIABLE, ON_STDIO};
 use ringleader_bridge::server::{Server, Settings};
+use ringleader_shm::sys::ForkGuard;
 use rustix::fs::Access;
 
 use super::{DEFAULT_PORT, Key};
@@ -27,7 +28,7 @@ const KEY_VARIABLE: &str = "RINGLEADER_KEY_FILE";
 /// Bridge::builder().listen("0.0.0.0:7464").key(&key).own_program().bind()?.serve();
 /// # Ok::<(), ringleader::Error>(())
 /// ```
-pub struct Bridge(Server);
+pub struct Bridge(ForkGuard<Server>);
 
 impl Bridge {
     /// The default settings, to change and [bind](BridgeBuilder::bind).
@@ -161,7 +162,7 @@ impl BridgeBuilder {
             shared: arguments.filter(|_| self.is_shared || self.socket.is_some()),
             socket: self.socket,
         };
-        Ok(Bridge(Server::bind(settings)?))
+        Ok(Bridge(ForkGuard::new(Server::bind(settings)?)))
     }
 }
 

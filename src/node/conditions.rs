@@ -176,7 +176,7 @@ impl Condition for Room<'_> {
 /// A waiter passes its turn on, because it may have given up, or its job may be refused.
 impl Drop for Room<'_> {
     fn drop(&mut self) {
-        if self.2.is_taken() {
+        if self.2.is_taken() && !self.0.peer.node.is_inherited() {
             let mut session = self.0.peer.lock();
             session.state.room_waiters.leave(&mut self.2);
             session.update_load();

@@ -149,6 +149,9 @@ impl Peer {
 impl Node {
     /// Tells `follower` how the posts stand, now and after each change.
     pub fn add_follower(&self, follower: Weak<dyn Follower>) {
+        if self.is_inherited() {
+            return follower.upgrade().into_iter().for_each(|it| it.posts_changed());
+        }
         let mut followers = lock(&self.desk.followers);
         follower.upgrade().into_iter().for_each(|it| it.posts_changed());
         if followers.len().is_power_of_two() {
@@ -159,7 +162,7 @@ impl Node {
 
     /// Takes in all the news that the leader has sent. Only for users' threads, which hold no lock.
     pub fn catch_up(self: &Arc<Self>) {
-        if self.id != WorkerId::LEADER {
+        if self.id != WorkerId::LEADER && !self.is_inherited() {
             // Even with nothing to read, another thread may be halfway through the last notice.
             self.member(WorkerId::LEADER).into_iter().for_each(|leader| leader.pump());
             self.clear_tray();

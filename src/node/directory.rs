@@ -191,15 +191,20 @@ impl Node {
 
     /// The holders of some posts, by id, and what a pool of those posts can expect.
     pub fn staff(self: &Arc<Self>, selection: &Selection) -> (Vec<Arc<Peer>>, Outlook) {
+        if let Err(error) = self.check_process() {
+            return (Vec::new(), Outlook::Hopeless(error));
+        }
         let directory = lock(&self.directory);
         if directory.is_closing {
             return (Vec::new(), Outlook::Hopeless(shut_down()));
         }
         let (mut holders, outlook) = Posts::staff(directory.posts.select(selection).map(|it| it.1));
-        if directory.leader_works
-            && matches!((selection, &outlook), (Selection::Shared, Outlook::Fixed))
-        {
-            holders.push(WorkerId::LEADER);
+        let has_leader = match selection {
+            Selection::Shared => directory.leader_works && matches!(outlook, Outlook::Fixed),
+            Selection::Only(posts) => posts.contains(&Post(WorkerId::LEADER)),
+        };
+        if has_leader {
+            holders.insert(0, WorkerId::LEADER);
         }
         drop(directory);
         (holders.into_iter().filter_map(|id| self.member(id)).collect(), outlook)

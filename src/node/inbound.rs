@@ -107,6 +107,13 @@ impl Peer {
         self.answer_and_lock(slot, &job.header, outcome).end_batch();
     }
 
+    /// Gives back a job whose arguments this worker has no descriptor for.
+    #[cold]
+    pub fn return_unreadable(&self, slot: usize, job: &mut Frame) {
+        self.note_end(slot);
+        self.lock().return_job(job, flag::RETIRED | flag::NO_DESCRIPTORS);
+    }
+
     /// Like [`Self::answer`], but never waits. The job stays noted until [`Self::end_if_sent`].
     #[cfg(feature = "bridge")]
     pub fn post_answer(&self, job: &Frame, outcome: Result<&mut Payload>) {

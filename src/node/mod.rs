@@ -52,6 +52,7 @@ use ringleader_shm::frame::{Frame, Payload};
 use ringleader_shm::heap::Heap;
 use ringleader_shm::link::Endpoint;
 use ringleader_shm::lock;
+use ringleader_shm::sys::{Generation, PerProcess};
 use ringleader_shm::wait::WaitPolicy;
 pub(crate) use service::Reminder;
 use slab::Slab;
@@ -109,12 +110,14 @@ pub(crate) struct Identity {
 }
 
 /// This process's nodes, for the handles that arrive to find theirs.
-static NODES: Mutex<Vec<Weak<Node>>> = Mutex::new(Vec::new());
+static NODES: PerProcess<Mutex<Vec<Weak<Node>>>> = PerProcess::new();
 
 pub(crate) struct Node {
     pub id: WorkerId,
     pub identity: Identity,
     pub rules: Rules,
+    /// A forked child must leave it alone.
+    pub generation: Generation,
     pub endpoint: Endpoint,
     /// The pools that have unfinished jobs. They live on without handles, and a shutdown ends them.
     pub busy_pools: Mutex<Slab<Arc<dyn Sink>>>,
@@ -148,6 +151,7 @@ impl Node {
             directory: Mutex::new(directory::Directory::new(identity.card)),
             identity,
             rules,
+            generation: Generation::current(),
             alarms: wait::Alarms::new(endpoint.bells()),
             endpoint,
             busy_pools: Mutex::default(),
@@ -161,7 +165,7 @@ impl Node {
             intake: intake::Intake::new(),
             service: service::Service::default(),
         });
-        let mut nodes = lock(&NODES);
+        let mut nodes = lock(NODES.get());
         nodes.retain(|node| node.strong_count() > 0);
         nodes.push(Arc::downgrade(&node));
         Ok(node)
@@ -170,7 +174,7 @@ impl Node {
     /// This process's node in a cluster.
     pub fn of(cluster: ClusterId) -> Result<Arc<Self>> {
         let nodes: smallvec::SmallVec<[_; 4]> =
-            lock(&NODES).iter().filter_map(Weak::upgrade).collect();
+            lock(NODES.get()).iter().filter_map(Weak::upgrade).collect();
         let node = nodes.into_iter().rfind(|node| node.identity.cluster == cluster);
         node.ok_or_else(|| Error::invalid("a handle can be used only in its own cluster"))
     }
@@ -202,7 +206,18 @@ impl Node {
     }
 
     #[inline]
+    pub fn check_process(&self) -> Result<()> {
+        self.generation.check().map_err(|error| Error::from(error).during("cannot use the cluster"))
+    }
+
+    #[inline(always)]
+    pub fn is_inherited(&self) -> bool {
+        self.generation.is_inherited()
+    }
+
+    #[inline]
     pub fn check_open(&self) -> Result<()> {
+        self.check_process()?;
         if self.is_closed.load(Relaxed) { Err(shut_down()) } else { Ok(()) }
     }
 }

@@ -179,7 +179,7 @@ impl Peer {
     }
 
     pub fn is_alive(&self) -> bool {
-        self.is_alive.load(Relaxed)
+        self.is_alive.load(Relaxed) && !self.node.is_inherited()
     }
 
     /// How many of this process's calls it has not answered.
@@ -211,6 +211,7 @@ impl Peer {
     pub(super) fn serve(&self) {
         let mut session = self.lock();
         session.mark_if_watched();
+        session.state.link.iter_mut().for_each(Link::exchange_files);
         session.pump();
         drop(session);
         if self.is_ready(Lane::Jobs) {
@@ -256,7 +257,7 @@ impl Peer {
 
     /// Why it is no longer alive.
     pub fn end(&self) -> Option<Error> {
-        self.lock().state.end.clone()
+        self.node.check_process().err().or_else(|| self.lock().state.end.clone())
     }
 }
 
@@ -280,6 +281,8 @@ impl Watch {
 
 impl Drop for Watch {
     fn drop(&mut self) {
-        self.0.lock().remove_watcher();
+        if !self.0.node.is_inherited() {
+            self.0.lock().remove_watcher();
+        }
     }
 }

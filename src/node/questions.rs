@@ -72,6 +72,7 @@ impl Peer {
         verb: u8,
         payload: &mut Payload,
     ) -> Result<Question> {
+        self.node.check_process()?;
         self.node.check_route(&self.card)?;
         let number = self.node.new_number();
         let slot =
@@ -166,6 +167,9 @@ impl Condition for Question {
     }
 
     fn poll(&mut self, waker: Option<&Waker>) -> Option<Result<Answer>> {
+        if let Err(error) = self.owner.node.check_process() {
+            return Some(Err(error));
+        }
         self.peers().iter().for_each(|peer| peer.pump_if_ready());
         if waker.is_none() && !self.slot.is_answered.load(Relaxed) {
             return None;
@@ -201,7 +205,7 @@ impl Condition for Question {
 
 impl Drop for Question {
     fn drop(&mut self) {
-        if self.is_settled {
+        if self.is_settled || self.owner.node.is_inherited() {
             return;
         }
         if self.on_late_answer.is_some() {

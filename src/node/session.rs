@@ -18,6 +18,7 @@ use crate::{Error, ErrorKind, Result};
 impl Peer {
     #[inline(always)]
     pub(super) fn lock(&self) -> Session<'_> {
+        self.node.generation.assert_current();
         let later = Later {
             peer: self,
             due: Due::default(),
@@ -118,6 +119,12 @@ impl Session<'_> {
         let ending = match header.kind {
             kind::VALUE => Ending::Finished(Ok(std::mem::take(payload))),
             kind::FAILURE => Ending::Finished(Err(failure::decode(payload))),
+            kind::RETURNED if header.flags & flag::NO_DESCRIPTORS != 0 => {
+                let why =
+                    "the worker has no free descriptor (see `ulimit -n`), and is being replaced";
+                let error = Error::new(ErrorKind::Closed, why).on_worker(self.peer.id);
+                Ending::Returned(self.state.refusal.insert(error).clone())
+            }
             kind::RETURNED if header.flags & flag::RETIRED != 0 => Ending::Returned(
                 self.state
                     .refusal

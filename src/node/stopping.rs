@@ -69,6 +69,9 @@ impl Peer {
 
     /// Cancels what the peer is running for this process, and returns how many jobs that is.
     pub fn interrupt(self: &Arc<Self>) -> usize {
+        if self.node.is_inherited() {
+            return 0;
+        }
         self.overseer.note(Happening::Interruption);
         if self.is_distant() && self.load() > 0 {
             self.wait_until_delivered();

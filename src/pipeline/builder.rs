@@ -108,6 +108,7 @@ impl<I: 'static, O: 'static> PipelineBuilder<I, O> {
 
     /// Starts the workers of all stages, in parallel, and returns when they are ready.
     pub fn start(self) -> Result<Pipeline<I, O>> {
+        self.supervisor.node.check_process()?;
         let layout = Layout::new(self.steps, self.is_ordered, self.supervisor.recycling_limits())?;
         let (Some(encode), Some(decode)) = (self.encode, self.decode) else {
             return Err(Error::invalid("a pipeline needs a stage"));

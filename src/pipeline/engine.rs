@@ -30,6 +30,8 @@ pub(super) struct Engine {
     /// How many items may wait, if the oldest are dropped.
     live_queue: Option<usize>,
     must_restaff: AtomicBool,
+    /// In a forked child the results are one error, and then end.
+    has_refused_fork: AtomicBool,
     /// Why a worker that is still alive has given up its stage.
     resignation: OnceLock<Error>,
     state: Mutex<State>,
@@ -68,6 +70,7 @@ impl Engine {
             mailbox: Arc::default(),
             live_queue,
             must_restaff: true.into(),
+            has_refused_fork: false.into(),
             resignation: OnceLock::new(),
             state: Mutex::new(state),
         });
@@ -188,6 +191,9 @@ impl Engine {
 
     /// Whether an item may be sent now.
     pub fn room(&self) -> Attempt<Result<()>, impl Condition<Output = ()> + Send + use<>> {
+        if let Err(error) = self.node().check_process() {
+            return Ok(Err(error));
+        }
         let mut state = lock(&self.state);
         if !state.flow.has_room() {
             self.settle_in(&mut state);
@@ -228,6 +234,10 @@ impl Engine {
         &self,
         wants_room: bool,
     ) -> Attempt<Option<(u64, Outcome)>, impl Condition<Output = ()> + Send + use<>> {
+        if let Err(error) = self.node().check_process() {
+            let is_first = !self.has_refused_fork.swap(true, Relaxed);
+            return Ok(is_first.then_some((0, Err(error))));
+        }
         let mut state = lock(&self.state);
         let mut result = state.flow.journal.sink.pop();
         if result.is_none() && (self.mailbox.has_letters() || state.flow.has_mail()) {
@@ -243,6 +253,9 @@ impl Engine {
     }
 
     pub fn close(&self) {
+        if self.node().is_inherited() {
+            return;
+        }
         let mut state = lock(&self.state);
         state.refusal.get_or_insert_with(closed);
         self.conclude(&mut state, Ok(true));
@@ -250,10 +263,13 @@ impl Engine {
 
     /// Ends it now, whatever it holds.
     pub fn abandon(&self) {
-        self.conclude(&mut lock(&self.state), Err(closed()));
+        if !self.node().is_inherited() {
+            self.conclude(&mut lock(&self.state), Err(closed()));
+        }
     }
 
     pub fn status(&self) -> PipelineStatus {
+        self.node().generation.assert_current();
         self.settle().flow.status()
     }
 }

@@ -136,10 +136,23 @@ impl<T> Feed<T> {
     /// Takes in what has finished, now and then, so that workers are fed while results are yielded.
     #[inline]
     pub fn look_if_due(&mut self) {
-        if self.yields_until_look == 0 {
+        if let Err(error) = self.pool.node.check_process() {
+            self.fail_running(&error);
+        } else if self.yields_until_look == 0 {
             let appetite = Mail::new(&self.pool, self.mailbox, &mut self.arrivals).collect();
             self.sort_arrivals(appetite);
         }
+    }
+
+    #[cold]
+    fn fail_running(&mut self, error: &Error) {
+        for (slot, (_, stage)) in &mut self.slots {
+            if let Stage::Running(..) = stage {
+                *stage = Stage::Refused(error.clone());
+                self.order.extend((!self.is_ordered).then_some(slot));
+            }
+        }
+        self.running = 0;
     }
 
     /// The next result, if it is here.
@@ -199,6 +212,9 @@ fn size_of_payload(payload: &Payload) -> usize {
 
 impl<T> Drop for Feed<T> {
     fn drop(&mut self) {
+        if self.pool.node.is_inherited() {
+            return;
+        }
         let mut unwanted: Vec<_> = (self.slots.iter())
             .filter_map(|(_, (_, stage))| match stage {
                 Stage::Running(key, ..) => Some(*key),

@@ -65,6 +65,10 @@ impl Pool {
     #[inline]
     pub(crate) fn target(&self) -> Cow<'_, Arc<Dispatcher>> {
         match self.0.node.depth() {
+            // The parent's may have been locked by one of its other threads.
+            _ if self.0.node.is_inherited() => {
+                Cow::Owned(Dispatcher::of_posts(&self.0.node, Selection::Shared, 0))
+            }
             0 => Cow::Borrowed(self.0.outermost.get_or_init(|| self.new_dispatcher(0))),
             depth => Cow::Owned(
                 lock(&self.0.nested)

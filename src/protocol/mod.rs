@@ -12,7 +12,7 @@ pub(crate) use label::{Label, ObjectId, Role};
 pub(crate) use moment::{Moment, Step};
 
 /// Changes with the layout or meaning of anything that two processes share.
-pub(crate) const VERSION: u32 = 1;
+pub(crate) const VERSION: u32 = 2;
 
 /// The values of a header's `kind`.
 pub(crate) mod kind {
@@ -152,4 +152,6 @@ pub(crate) mod flag {
     pub const CANCEL: u8 = 1;
     /// On a returned job: the worker is retiring, and wants no more.
     pub const RETIRED: u8 = 1;
+    /// Beside that: it retires because it has no free descriptor.
+    pub const NO_DESCRIPTORS: u8 = 2;
 }

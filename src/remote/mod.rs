@@ -71,6 +71,9 @@ type Found = Result<Payload>;
 
 impl Shared {
     fn recall(&self, verb: u8) -> Option<Found> {
+        if let Err(error) = self.address.node().check_process() {
+            return Some(Err(error));
+        }
         match &*lock(&self.known) {
             Known::Failed(error) => Some(Err(error.clone())),
             Known::Value(value) if verb == verb::READ => Some(Ok(value.share())),

@@ -268,7 +268,7 @@ impl Condition for PoolRoom<'_> {
 /// A waiter passes its turn on, because it may have given up, or its job may be refused.
 impl Drop for PoolRoom<'_> {
     fn drop(&mut self) {
-        if self.1.is_taken() {
+        if self.1.is_taken() && !self.0.pool.node.is_inherited() {
             self.0.pool.update(|_, board| board.room_waiters.leave(&mut self.1));
         }
     }

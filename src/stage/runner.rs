@@ -87,6 +87,7 @@ pub(crate) fn run_stage(assignment: Assignment, context: &Context) -> Result<()>
         ready: VecDeque::new(),
         outflow: assignment.route.clone().map(Outflow::new),
         sent: 0,
+        must_retire: false,
         is_finished: false,
         assignment,
     };
@@ -122,6 +123,7 @@ struct Runner<'a> {
     ready: VecDeque<Unit>,
     outflow: Option<Outflow>,
     sent: u64,
+    must_retire: bool,
     is_finished: bool,
 }
 
@@ -131,11 +133,10 @@ impl Runner<'_> {
             self.read_mail()?;
             match self.ready.pop_front() {
                 _ if self.is_finished => return Ok(()),
+                _ if self.must_retire => return self.retire(),
                 Some(unit) => {
                     let has_called = self.work_on(unit)?;
-                    if has_called && !self.is_finished && self.retirement.is_due_after_job() {
-                        return self.retire();
-                    }
+                    self.must_retire |= has_called && self.retirement.is_due_after_job(self.node);
                 }
                 None => {
                     self.node.wait_for(self.mailbox.news(self.upstream.clone(), self.changes_seen))
@@ -166,6 +167,9 @@ impl Runner<'_> {
         self.mailbox.take(&mut letters, |_| true);
         for Letter { from, message, payload } in letters.drain(..) {
             match message.verb {
+                verb::PARCEL if self.retirement.is_due_before_job(self.node, &payload) => {
+                    self.must_retire = true;
+                }
                 verb::PARCEL => self.admit(
                     Parcel::read(payload).map_err(|it| it.during("cannot receive an item"))?,
                 ),

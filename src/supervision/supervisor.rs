@@ -218,7 +218,11 @@ impl Supervisor {
     /// A pool of some workers and their replacements.
     pub fn pool_of(&self, workers: &[WorkerId]) -> Result<Pool> {
         let state = self.state();
-        let posts = workers.iter().map(|&id| state.find(id)).collect::<Result<_>>()?;
+        let post_of = |&id: &WorkerId| match id {
+            WorkerId::LEADER if !state.is_closing => Ok(Post(id)),
+            _ => state.find(id),
+        };
+        let posts = workers.iter().map(post_of).collect::<Result<_>>()?;
         Ok(Pool::of_posts(&self.node, Selection::Only(posts)))
     }
 

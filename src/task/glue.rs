@@ -5,10 +5,11 @@ use std::error::Error as StdError;
 use std::marker::PhantomData;
 
 use ringleader_shm::frame::Payload;
+use ringleader_shm::sys::{Generation, exit_forked_child};
 
 use super::{Job, Task};
 use crate::codec::parameters::{Parameter, Travels};
-use crate::codec::{self, Enclosures, attachments};
+use crate::codec::{self, Enclosures, lookup};
 use crate::{Error, Result};
 
 /// A job whose result is read with the rkyv wrapper `W`.
@@ -26,9 +27,26 @@ pub fn with_arguments<P: Parameter, R>(
     payload: &mut Payload,
     call: impl for<'a> FnOnce(P::Value<'a>) -> Result<R>,
 ) -> Result<R> {
-    let _exposure = P::IN_PLACE.then(|| attachments::expose(payload));
+    let _view = P::IN_PLACE.then(|| lookup::register_view(payload));
     let arguments = codec::decode::<P>(payload);
-    call(arguments.map_err(|error| error.during("cannot decode its arguments"))?)
+    let arguments = arguments.map_err(|error| error.during("cannot decode its arguments"))?;
+    // The code of a Rust program that panics.
+    let mut exit = ExitIfForked(Generation::current(), 101);
+    let result = call(arguments);
+    exit.1 = result.is_err().into();
+    result
+}
+
+/// Ends a child that a task has forked when it leaves the task, so that it does not serve as a twin.
+struct ExitIfForked(Generation, i32);
+
+impl Drop for ExitIfForked {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if self.0.is_inherited() {
+            exit_forked_child(self.1);
+        }
+    }
 }
 
 /// Encodes a task's result.

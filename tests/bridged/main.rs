@@ -31,11 +31,13 @@ mod terminal;
 
 #[path = "../cluster"]
 mod behaviour {
+    pub mod archives;
     pub mod asynchronous;
     pub mod buffers;
     pub mod calls;
     pub mod channels;
     pub mod crash_points;
+    pub mod descriptors;
     pub mod errors;
     pub mod events;
     pub mod exiting;

@@ -74,8 +74,8 @@ fn exiting_silence_and_junk_before_the_greeting_are_different_errors() {
 #[test]
 fn a_greeting_of_another_protocol_or_format_is_refused_naming_both() {
     let greet = |text: &str| shell(&format!("printf '{text}' >&3; exec sleep 1000")).start();
-    fails(greet("ringleader protocol 99"), ErrorKind::Refused, &["protocol 99", "speaks 1"]);
-    let other_format = greet("ringleader protocol 1\\nformat=big-endian");
+    fails(greet("ringleader protocol 99"), ErrorKind::Refused, &["protocol 99", "speaks 2"]);
+    let other_format = greet("ringleader protocol 2\\nformat=big-endian");
     fails(other_format, ErrorKind::Refused, &["`big-endian` in the worker", "little-endian"]);
 }
 

@@ -5,15 +5,18 @@ mod support;
 
 mod common;
 
+mod archives;
 mod asynchronous;
 mod buffers;
 mod calls;
 mod channels;
 mod costs;
 mod crash_points;
+mod descriptors;
 mod errors;
 mod events;
 mod exiting;
+mod forks;
 mod gauges;
 mod handles;
 mod inheritance;

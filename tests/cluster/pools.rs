@@ -182,3 +182,17 @@ fn a_shutdown_ends_a_job_that_is_pausing_before_a_retry() {
     drop(cluster);
     pending.into_iter().for_each(|it| drop(fails(it.wait(), ErrorKind::Closed, &["shut down"])));
 }
+
+#[test]
+fn the_leader_can_be_a_member_of_a_pool() {
+    let (cluster, worker) = one_worker();
+    let alone = cluster.pool_of([cluster.leader()]).unwrap();
+    assert_eq!(alone.call(pid::job()).unwrap(), std::process::id());
+
+    let (both, gate) = (cluster.pool_of([&cluster.leader(), &worker]).unwrap(), Gate::new());
+    let ids: Vec<_> = both.workers().iter().map(Worker::id).collect();
+    assert_eq!(ids, [cluster.leader().id(), worker.id()]);
+    let (busy, held) = (worker.spawn(gate.job()), gate.arrival());
+    assert_eq!(both.call(pid::job()).unwrap(), std::process::id());
+    drop((held, busy));
+}

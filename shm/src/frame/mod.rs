@@ -217,11 +217,12 @@ impl Payload {
         self.attachments().iter().any(|it| matches!(it, Attachment::Exclusive(_)))
     }
 
-    /// Fails if a received payload was malformed or could not be mapped.
+    /// Fails if a received payload was malformed, could not be mapped, or is a forked child's copy.
     #[inline(always)]
     pub fn check(&self) -> Result<()> {
         match self.extra.as_deref() {
             Some(Extra { body: LongBody::Lost(error), .. }) => Err(error.clone()),
+            Some(Extra { body: LongBody::Block(bytes), .. }) => bytes.0.generation.check(),
             _ => Ok(()),
         }
     }

@@ -67,6 +67,9 @@ impl Block {
 
 impl Drop for Block {
     fn drop(&mut self) {
+        if self.segment.generation().is_inherited() {
+            return;
+        }
         let (heap, hold) = match &self.claim {
             Claim::Made(heap, lot) => return heap.free(*lot),
             Claim::Received(inbox, hold) => (&inbox.heap, *hold),
@@ -75,7 +78,7 @@ impl Drop for Block {
         let is_orphan = || !heap.roster.is_alive(self.segment.id.maker);
         // Asked first: a maker that dies after the release may have reused the block's bytes.
         let was_orphan = is_orphan();
-        self.segment.ledger.release(hold);
+        self.segment.release(hold);
         if was_orphan && !self.segment.ledger.is_held(hold.card) {
             self.segment.punch(self.segment.place(hold.card));
         }

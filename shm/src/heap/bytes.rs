@@ -5,6 +5,7 @@ use std::ops::{Deref, DerefMut, Range};
 use std::sync::Arc;
 
 use super::Block;
+use crate::sys::Generation;
 use crate::{Error, Result};
 
 /// A mapped range of a held block.
@@ -15,6 +16,8 @@ pub struct Span {
     pub offset: usize,
     pub len: usize,
     address: *mut u8,
+    /// A copy of the segment's. Its holds do not count for a forked child.
+    pub generation: Generation,
 }
 
 // SAFETY: `address` points into a mapping that `block` keeps alive, and any thread may use it.
@@ -28,7 +31,13 @@ impl Span {
             return Err(Error::malformed("a block lies outside its segment"));
         }
         let address = block.segment.start(writable)?.wrapping_add(offset);
-        Ok(Self { block: Arc::new(block), offset, len, address })
+        Ok(Self {
+            generation: block.segment.generation(),
+            block: Arc::new(block),
+            offset,
+            len,
+            address,
+        })
     }
 
     fn part(&self, range: Range<usize>) -> Self {
@@ -38,11 +47,13 @@ impl Span {
             offset: self.offset + range.start,
             len: range.len(),
             address: self.address.wrapping_add(range.start),
+            generation: self.generation,
         }
     }
 
     #[inline]
     pub fn as_slice(&self) -> &[u8] {
+        self.generation.assert_current();
         // SAFETY: the range is mapped, and the hold keeps its maker from reusing it. Only the one
         // `BytesMut` of a range writes to it, and that needs `&mut` to this very span. Peers could
         // map it for writing, and are trusted not to.
@@ -55,6 +66,12 @@ impl Span {
 pub struct Bytes(pub(crate) Span);
 
 impl Bytes {
+    /// Fails in a forked child, where reading them would panic.
+    #[inline]
+    pub fn check(&self) -> Result<()> {
+        self.0.generation.check()
+    }
+
     /// A part of these bytes, in constant time. Panics if the range is out of bounds.
     pub fn slice(&self, range: Range<usize>) -> Self {
         Self(self.0.part(range))
@@ -74,6 +91,12 @@ impl BytesMut {
 
     pub(crate) fn span(&self) -> &Span {
         &self.0
+    }
+
+    /// See [`Bytes::check`].
+    #[inline]
+    pub fn check(&self) -> Result<()> {
+        self.0.generation.check()
     }
 
     /// Gives up the right to write.
@@ -122,6 +145,7 @@ impl Deref for BytesMut {
 impl DerefMut for BytesMut {
     #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
+        self.0.generation.assert_current();
         // SAFETY: the range is mapped for writing, and this is the only handle on it.
         unsafe { std::slice::from_raw_parts_mut(self.0.address, self.0.len) }
     }
@@ -129,12 +153,12 @@ impl DerefMut for BytesMut {
 
 impl fmt::Debug for Bytes {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Bytes({})", self.len())
+        write!(f, "Bytes({})", self.0.len)
     }
 }
 
 impl fmt::Debug for BytesMut {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "BytesMut({})", self.len())
+        write!(f, "BytesMut({})", self.0.len)
     }
 }

@@ -34,6 +34,10 @@ impl Imports {
         lock(&self.table).entry(id).or_insert(Import::Received { len, file: Arc::new(file) });
     }
 
+    pub fn len(&self) -> usize {
+        lock(&self.table).len()
+    }
+
     pub fn contains(&self, id: SegmentId) -> bool {
         lock(&self.table).contains_key(&id)
     }

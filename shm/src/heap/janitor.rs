@@ -1,32 +1,30 @@
 //! Gives unneeded memory back to the system, away from the dispatch path.
 //!
-//! The thread exists only while there may be something to give back. Other processes release
-//! blocks without telling anyone, so while some are lent it looks again after ever longer pauses.
+//! The thread exists only while there may be something to give back. While blocks are lent it sleeps
+//! on a word of the roster, and whoever releases one wakes it. Holds can also lapse with nobody to
+//! say so, as when a link is closed, so it looks by itself too, after ever longer pauses.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use super::Heap;
-use crate::sync::lock;
+use super::segment::{AWAITS_RELEASE, SUMMONED};
+use crate::sync::{fence, futex, lock};
 
-/// How long warm memory must go unused before it is given back.
-const IDLE: Duration = Duration::from_secs(1);
+/// How long warm memory must go unused before it is given back. That takes at most twice as long.
+const IDLE: Duration = Duration::from_millis(750);
+/// A busy heap summons it after every round, so it rests this long, and longer after a long round.
+const SHORTEST_REST: Duration = Duration::from_millis(20);
 /// Fewer spare bytes than this are not worth a thread.
 pub const NEGLIGIBLE: usize = 1 << 20;
 
 #[derive(Default)]
 pub struct Janitor {
-    state: Mutex<State>,
-    summoned: Condvar,
+    is_running: Mutex<bool>,
     /// It will make a round within `IDLE`, so there is no need to summon it for spare bytes.
     is_near: AtomicBool,
-}
-
-#[derive(Default)]
-struct State {
-    is_running: bool,
-    is_summoned: bool,
 }
 
 impl Janitor {
@@ -44,32 +42,40 @@ impl Janitor {
         if cfg!(loom) {
             return;
         }
-        let mut state = lock(&heap.janitor.state);
-        state.is_summoned = true;
-        if !state.is_running {
+        let (mut is_running, word) =
+            (lock(&heap.janitor.is_running), heap.roster.futex_of(heap.key));
+        if !*is_running {
             let heap = heap.clone();
-            state.is_running = crate::sys::spawn_thread("rl-janitor", move || run(&heap)).is_ok();
+            *is_running = crate::sys::spawn_thread("rl-janitor", move || run(&heap)).is_ok();
         }
-        heap.janitor.is_near.store(state.is_running, Relaxed);
-        heap.janitor.summoned.notify_one();
+        heap.janitor.is_near.store(*is_running, Relaxed);
+        if word.swap(SUMMONED, Relaxed) != SUMMONED {
+            futex::wake(word);
+        }
     }
 }
 
 fn run(heap: &Heap) {
-    let janitor = &heap.janitor;
-    let mut last_cooled = Instant::now();
-    let mut pause = IDLE;
+    let (janitor, word) = (&heap.janitor, heap.roster.futex_of(heap.key));
+    let (mut last_cooled, mut pause) = (Instant::now(), IDLE);
     loop {
-        lock(&janitor.state).is_summoned = false;
+        // The lock orders this against `summon`.
+        let is_running = lock(&janitor.is_running);
+        word.store(AWAITS_RELEASE, Relaxed);
+        drop(is_running);
+        // SeqCst: [reclaim] either this round sees a release, or the releaser sees the word.
+        fence(SeqCst);
+        let began = Instant::now();
         let orphans_left = heap.imports.sweep();
         lock(&heap.allocator).check_lent();
+        let rest = (20 * began.elapsed()).clamp(SHORTEST_REST, IDLE / 2);
         if last_cooled.elapsed() >= IDLE {
+            last_cooled = Instant::now();
             let unneeded = lock(&heap.allocator).take_unneeded();
             for (segment, extent) in unneeded {
                 let punched = segment.punch(extent.range());
                 lock(&heap.allocator).add_punched(extent, punched);
             }
-            last_cooled = Instant::now();
         }
 
         // Under this lock, a block freed later finds `is_near` as it is set here.
@@ -79,19 +85,25 @@ fn run(heap: &Heap) {
         janitor.is_near.store(has_warm, Relaxed);
         drop(allocator);
 
-        let mut state = lock(&janitor.state);
-        if !(has_lent || orphans_left || state.is_summoned) {
-            state.is_running = false;
+        let mut is_running = lock(&janitor.is_running);
+        if !(has_lent || orphans_left || word.load(Relaxed) == SUMMONED) {
+            word.store(0, Relaxed);
+            *is_running = false;
             return;
         }
-        pause = if has_warm { IDLE } else { pause.saturating_mul(2) };
-        // A busy heap summons it after every round, so each pause starts with a short rest.
-        drop(state);
-        std::thread::sleep(Duration::from_millis(20));
-        let state = lock(&janitor.state);
-        let waited = janitor.summoned.wait_timeout_while(state, pause, |state| !state.is_summoned);
-        if waited.unwrap_or_else(PoisonError::into_inner).0.is_summoned {
-            pause = IDLE / 2;
+        // With a round due soon anyway, other processes need not wake it.
+        let expected =
+            if has_warm && word.swap(0, Relaxed) == AWAITS_RELEASE { 0 } else { AWAITS_RELEASE };
+        drop(is_running);
+        std::thread::sleep(rest);
+        pause = if has_warm {
+            IDLE.saturating_sub(last_cooled.elapsed())
+        } else {
+            (2 * pause).max(IDLE)
+        };
+        futex::wait(word, expected, Some(pause));
+        if word.load(Relaxed) != expected {
+            pause = Duration::ZERO;
         }
     }
 }

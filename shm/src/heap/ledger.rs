@@ -118,10 +118,10 @@ impl Ledger {
         (word >> 1, word & 1 != 0)
     }
 
-    /// Whether its holders are named by the keys of `roster`.
+    /// The table whose keys name its holders.
     #[inline]
-    pub(crate) fn follows(&self, roster: &Roster) -> bool {
-        self.roster.is(roster)
+    pub(crate) fn roster(&self) -> &Roster {
+        &self.roster
     }
 
     /// The start and length that were issued on `card`.
@@ -186,8 +186,8 @@ impl Ledger {
     pub fn release(&self, hold: Hold) {
         // The cell of a dead holder may be someone else's by now.
         let lower = |cell| Self::cell_counts(cell, hold).then(|| cell - 1);
-        // Release: [released]
-        let _ = self.words[hold.cell as usize].fetch_update(Release, Relaxed, lower);
+        // SeqCst: [released], and [reclaim] for the load that follows in `Segment::release`.
+        let _ = self.words[hold.cell as usize].fetch_update(SeqCst, Relaxed, lower);
     }
 
     /// Whether anyone may hold the block. Once false, it stays so until the maker grants again.

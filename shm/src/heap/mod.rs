@@ -16,6 +16,7 @@ mod segment;
 mod token;
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use allocator::{Allocator, Lot};
@@ -30,10 +31,17 @@ pub use token::{Home, Token};
 
 use crate::roster::{Key, Roster, SEATS, Seat};
 use crate::sync::{Atomics, lock};
-use crate::sys::MemoryFile;
+use crate::sys::{MemoryFile, allow_descriptors};
 use crate::{Error, Result};
 
-const ROSTER_BYTES: usize = (SEATS + 1) * 8;
+/// The roster's file has a futex for each seat, and then the seats.
+const FUTEX_BYTES: usize = SEATS * 4;
+const ROSTER_BYTES: usize = FUTEX_BYTES + (SEATS + 1) * 8;
+
+fn map_roster(file: &MemoryFile) -> Result<Roster> {
+    let seats = file.map(FUTEX_BYTES, ROSTER_BYTES - FUTEX_BYTES, true)?;
+    Ok(Roster::new(Atomics::over(seats), Atomics::over(file.map(0, FUTEX_BYTES, true)?)))
+}
 
 /// One process's part of the shared heap.
 pub struct Heap {
@@ -45,6 +53,7 @@ pub struct Heap {
     allocator: Mutex<Allocator>,
     imports: Imports,
     janitor: Janitor,
+    has_lacked_descriptor: AtomicBool,
     last_handle_hook: OnceLock<fn(&[u8])>,
 }
 
@@ -64,15 +73,19 @@ impl Heap {
     /// The heap of the first process of a tree.
     pub fn found() -> Result<Arc<Self>> {
         let file = MemoryFile::create("ringleader-roster", ROSTER_BYTES)?;
-        let roster = Roster::new(Atomics::over(file.map_all()?));
+        let roster = map_roster(&file)?;
         let seat = roster.admit(None)?;
         Ok(Self::new(seat.key(), roster, file, Some(seat)))
     }
 
     /// The heap of a process that was [admitted](Self::admit) under `key`.
     pub fn join(roster: OwnedFd, key: Key) -> Result<Arc<Self>> {
-        let file = MemoryFile::adopt(roster, ROSTER_BYTES)?;
-        Ok(Self::new(key, Roster::new(Atomics::over(file.map_all()?)), file, None))
+        let file = MemoryFile::adopt(roster, ROSTER_BYTES).map_err(|_| {
+            Error::malformed(
+                "its shared memory has another layout; its bridge must be of the same release",
+            )
+        })?;
+        Ok(Self::new(key, map_roster(&file)?, file, None))
     }
 
     fn new(key: Key, roster: Roster, roster_file: MemoryFile, seat: Option<Seat>) -> Arc<Self> {
@@ -84,8 +97,14 @@ impl Heap {
             roster_file,
             _seat: seat,
             janitor: Janitor::default(),
+            has_lacked_descriptor: AtomicBool::new(false),
             last_handle_hook: OnceLock::new(),
         })
+    }
+
+    /// Whether it belongs to a process that this one was forked from.
+    pub fn is_inherited(&self) -> bool {
+        self.roster.generation().is_inherited()
     }
 
     /// This process's key.
@@ -150,7 +169,9 @@ impl Heap {
     }
 
     fn allocate_block(self: &Arc<Self>, len: usize) -> Result<(BytesMut, bool)> {
-        let new = lock(&self.allocator).allocate(len)?;
+        let new = lock(&self.allocator).allocate(len).inspect_err(|error| {
+            self.has_lacked_descriptor.fetch_or(matches!(error, Error::NoDescriptors(_)), Relaxed);
+        })?;
         let block = Block::made(self.clone(), new.segment, new.lot);
         let span = Span::new(block, new.lot.extent.start, len, true)?;
         // SAFETY: the allocator has just set these bytes aside, and they are mapped for writing.
@@ -173,11 +194,24 @@ impl Heap {
             return Err(Error::malformed(format!("a segment claims to have {len} bytes")));
         }
         self.imports.add(id, len, MemoryFile::adopt(fd, Segment::file_len(len))?);
+        // As many again are left for links and workers.
+        allow_descriptors(2 * self.imports.len() as u64);
         // Its maker may have died before this process had anything of it to let go of.
         if self.imports.has_orphans() {
             Janitor::summon(self);
         }
         Ok(())
+    }
+
+    /// Whether an allocation has failed since the last call because no descriptor was free.
+    #[inline]
+    pub fn take_descriptor_shortage(&self) -> bool {
+        self.has_lacked_descriptor.load(Relaxed) && self.has_lacked_descriptor.swap(false, Relaxed)
+    }
+
+    /// How many descriptors it has for other processes' segments.
+    pub fn imported_segments(&self) -> usize {
+        self.imports.len()
     }
 
     pub(crate) fn has_segment(&self, id: SegmentId) -> bool {

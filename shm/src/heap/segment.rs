@@ -1,13 +1,16 @@
 //! One memfd of a heap: a ledger, then the bytes of its blocks.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{
+    AtomicBool,
+    Ordering::{Relaxed, SeqCst},
+};
 use std::sync::{Arc, Mutex, OnceLock};
 
-use super::ledger::{Card, Ledger, MAX_CARDS};
+use super::ledger::{Card, Hold, Ledger, MAX_CARDS};
 use crate::roster::{Key, Roster};
-use crate::sync::{Atomics, lock};
-use crate::sys::{Mapping, MemoryFile};
+use crate::sync::{Atomics, futex, lock};
+use crate::sys::{Generation, Mapping, MemoryFile};
 use crate::{Error, Result};
 
 /// Blocks start and end on multiples of this.
@@ -16,6 +19,11 @@ pub const GRANULE: usize = 256;
 pub const PAGE: usize = 64 << 10;
 /// The largest segment, and so the largest block: a card counts granules in 32 bits.
 pub const MAX_LEN: usize = (1 << 32) * GRANULE - PAGE;
+
+/// In a process's word of the roster: its janitor sleeps until any of its blocks is released.
+pub const AWAITS_RELEASE: u32 = 1;
+/// In that word: its janitor is to make a round.
+pub const SUMMONED: u32 = 2;
 
 /// Names a segment among all the processes of a roster.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -113,6 +121,24 @@ impl Segment {
     pub fn close_file(&self) {
         if self.data.get().is_some() {
             lock(&self.file).take();
+        }
+    }
+
+    /// That of the process which has mapped it.
+    #[inline(always)]
+    pub fn generation(&self) -> Generation {
+        self.ledger.roster().generation()
+    }
+
+    /// Ends a hold, and wakes the segment's maker if it waits for that.
+    #[inline]
+    pub fn release(&self, hold: Hold) {
+        self.ledger.release(hold);
+        let word = self.ledger.roster().futex_of(self.id.maker);
+        // SeqCst: [reclaim]
+        if !cfg!(loom) && word.load(SeqCst) == AWAITS_RELEASE {
+            word.store(SUMMONED, Relaxed);
+            futex::wake(word);
         }
     }
 

@@ -59,7 +59,9 @@ struct Farewell {
 impl Drop for Farewell {
     fn drop(&mut self) {
         Point::TokenReleased.pass();
-        if self.segment.ledger.leaves_one_hold(self.card) {
+        if !self.segment.generation().is_inherited()
+            && self.segment.ledger.leaves_one_hold(self.card)
+        {
             self.heap.last_handle_hook.get().into_iter().for_each(|hook| hook(&self.label));
         }
     }
@@ -94,6 +96,11 @@ impl Token {
 
     pub(crate) fn span(&self) -> &Span {
         &self.0.span
+    }
+
+    /// See [`Bytes::check`](super::Bytes::check).
+    pub fn check(&self) -> Result<()> {
+        self.0.span.generation.check()
     }
 
     /// What its maker wrote on it.

@@ -4,17 +4,18 @@
 //! so the receiver never has to wait for it.
 
 use std::collections::{BTreeSet, VecDeque};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
+use super::files::Files;
 use crate::crash::Point;
+use crate::doorbell::Due;
 use crate::frame::Attachment;
 use crate::heap::ledger::{Card, Hold};
 use crate::heap::{
     Block, Bytes, BytesMut, Heap, Inbox, Segment, SegmentId, Span, Token, too_many_holders,
 };
 use crate::roster::Key;
-use crate::sys::Socket;
 use crate::{Error, Result};
 
 /// For a block: its segment; the attachment's type, card and cell; an offset; a length.
@@ -50,13 +51,15 @@ impl Grant {
 impl Drop for Grant {
     fn drop(&mut self) {
         if let Some((segment, hold)) = &self.hold {
-            segment.ledger.release(*hold);
+            segment.release(*hold);
         }
     }
 }
 
 pub struct Courier {
-    socket: Socket,
+    pub transfer: Files,
+    /// The bells that passing descriptors has made due.
+    pub due: Due,
     inbox: Arc<Inbox>,
     peer: Key,
     peer_inbox: Key,
@@ -75,17 +78,24 @@ impl Drop for Courier {
 }
 
 impl Courier {
-    pub fn new(socket: Socket, inbox: Inbox, peer: Key, peer_inbox: Key) -> Self {
+    pub fn new(transfer: Files, inbox: Inbox, peer: Key, peer_inbox: Key) -> Self {
         let (inbox, known, files) = (Arc::new(inbox), BTreeSet::new(), VecDeque::new());
-        Self { socket, inbox, peer, peer_inbox, known, files_sent: 0, files }
+        Self { transfer, due: Due::default(), inbox, peer, peer_inbox, known, files_sent: 0, files }
     }
 
     pub fn heap(&self) -> &Arc<Heap> {
         &self.inbox.heap
     }
 
-    pub fn socket(&self) -> BorrowedFd<'_> {
-        self.socket.as_fd()
+    /// Receives the descriptors that the peer has asked to have received, and sends those that wait.
+    pub fn exchange_files(&mut self) {
+        if let Some(request) = self.transfer.take_request() {
+            let has_emptied = self.collect_files().is_ok();
+            self.transfer.answer(request, has_emptied, &mut self.due);
+        }
+        self.transfer.flush(&mut self.due, |[id, _]| {
+            SegmentId::from_word(id).into_iter().for_each(|id| _ = self.known.remove(&id));
+        });
     }
 
     pub fn is_peer_seated(&self) -> bool {
@@ -104,7 +114,8 @@ impl Courier {
             }
             Attachment::File(file) => {
                 self.files_sent += 1;
-                self.pass([0, self.files_sent], file.as_fd())?;
+                let keep = || file.try_clone().map(|it| Arc::new(it) as _);
+                self.transfer.send([0, self.files_sent], file.as_fd(), keep, &mut self.due)?;
                 Ok(([self.files_sent, FILE, 0, 0], Grant::default()))
             }
             &Attachment::Tag([a, b, c]) => Ok(([a, TAG, b, c], Grant::default())),
@@ -117,6 +128,7 @@ impl Courier {
     }
 
     fn grant(&mut self, span: &Span, kind: u64) -> Result<(Descriptor, Grant)> {
+        span.generation.check()?;
         self.grant_in_place(span, kind).or_else(|_| {
             // Its segment's descriptor is closed or cannot be sent, its ledger is full, or it is
             // another cluster's.
@@ -127,7 +139,7 @@ impl Courier {
 
     fn grant_in_place(&mut self, span: &Span, mut kind: u64) -> Result<(Descriptor, Grant)> {
         let segment = &span.block.segment;
-        if !segment.ledger.follows(self.heap().roster()) {
+        if !segment.ledger.roster().is(self.heap().roster()) {
             return Err(Error::malformed("a handle can be used only in its own cluster"));
         }
         if segment.id.maker != self.peer && !self.known.contains(&segment.id) {
@@ -148,19 +160,10 @@ impl Courier {
     #[cold]
     fn introduce(&mut self, segment: &Segment) -> Result<()> {
         let file = segment.file().ok_or(Error::Exhausted("the segment is closed".into()))?;
-        self.pass([segment.id.word(), segment.len as u64], file.as_fd())?;
+        let label = [segment.id.word(), segment.len as u64];
+        self.transfer.send(label, file.as_fd(), || Ok(file.clone()), &mut self.due)?;
         self.note_known(segment.id);
         Ok(())
-    }
-
-    fn pass(&self, words: [u64; 2], file: BorrowedFd<'_>) -> Result<()> {
-        match self.socket.send(bytemuck::cast_slice(&words), &[file]) {
-            // A dead peer is its supervisor's to report, with the cause.
-            Err(cause) if !matches!(cause.raw_os_error(), Some(libc::EPIPE | libc::ECONNRESET)) => {
-                Err(Error::denied("pass shared memory to a peer", cause))
-            }
-            _ => Ok(()),
-        }
     }
 
     fn note_known(&mut self, id: SegmentId) {
@@ -233,10 +236,7 @@ impl Courier {
 
     #[cold]
     fn collect_files(&mut self) -> Result<()> {
-        let failed = |cause| Error::denied("receive shared memory from a peer", cause);
-        while let Some(mut message) = self.socket.receive().map_err(failed)? {
-            let words = bytemuck::try_pod_read_unaligned::<[u64; 2]>(&message.bytes);
-            let (Ok([id, len]), Some(fd)) = (words, message.descriptors.pop()) else { break };
+        while let Some(([id, len], fd)) = self.transfer.receive()? {
             if id == 0 {
                 self.files.push_back((len, fd));
                 continue;

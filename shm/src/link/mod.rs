@@ -1,6 +1,7 @@
 //! Frames between two processes: two rings each way, and a socket for descriptors.
 
 mod courier;
+mod files;
 pub mod kind;
 mod outlet;
 mod port;
@@ -57,7 +58,7 @@ pub struct Link {
 /// The socket. It hangs up when the other end of the link is gone.
 impl AsFd for Link {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.courier.socket()
+        self.courier.transfer.socket()
     }
 }
 
@@ -158,16 +159,26 @@ impl Link {
         if payload.is_plain() && outlet.try_send([&head, &[], inline], postage, &mut self.due) {
             return Ok(());
         }
-        let mut manifest = Manifest::new(payload, &mut self.courier)?;
+        let manifest = Manifest::new(payload, &mut self.courier);
+        self.due.merge(std::mem::take(&mut self.courier.due));
+        let mut manifest = manifest?;
+        let after_files = if payload.is_plain() { 0 } else { self.courier.transfer.awaited() };
         manifest.describe_in(&mut head);
         let grants = std::mem::take(&mut manifest.grants);
         let parts = [&head, manifest.words(), inline];
-        if outlet.try_send(parts, postage, &mut self.due) {
+        if after_files == 0 && outlet.try_send(parts, postage, &mut self.due) {
             grants.into_iter().for_each(Grant::delivered);
         } else {
-            outlet.queue(parts, grants, postage, &mut self.due);
+            outlet.queue(parts, grants, after_files, postage, &mut self.due);
         }
         Ok(())
+    }
+
+    /// Keeps descriptors moving both ways. Call it when the service bell has rung, before a flush.
+    pub fn exchange_files(&mut self) {
+        self.courier.exchange_files();
+        self.due.merge(std::mem::take(&mut self.courier.due));
+        self.outlets.iter_mut().for_each(|it| it.files_sent = self.courier.transfer.sent());
     }
 
     /// Moves waiting frames into the rings. The service bell is rung when this is worth calling.

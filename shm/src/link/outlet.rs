@@ -20,6 +20,8 @@ pub struct Postage {
 struct Parcel {
     words: Vec<u64>,
     grants: SmallVec<[Grant; 2]>,
+    /// It waits until the link has sent so many descriptors.
+    after_files: u64,
     postage: Postage,
 }
 
@@ -27,6 +29,7 @@ pub struct Outlet {
     producer: Producer,
     ringer: Ringer,
     backlog: VecDeque<Parcel>,
+    pub files_sent: u64,
     /// Only on a link to or from a bridge.
     tally: Option<Box<Tally>>,
     /// Whether the peer's service thread can drain this lane when it is full.
@@ -35,7 +38,14 @@ pub struct Outlet {
 
 impl Outlet {
     pub fn new(producer: Producer, ringer: Ringer, is_drainable: bool) -> Self {
-        Self { producer, ringer, backlog: VecDeque::new(), tally: None, is_drainable }
+        Self {
+            producer,
+            ringer,
+            backlog: VecDeque::new(),
+            files_sent: 0,
+            tally: None,
+            is_drainable,
+        }
     }
 
     pub fn keep_tally(&mut self, tally: Tally) {
@@ -128,11 +138,12 @@ impl Outlet {
         &mut self,
         parts: [&[u64]; 3],
         grants: SmallVec<[Grant; 2]>,
+        after_files: u64,
         postage: Postage,
         due: &mut Due,
     ) {
         let is_first = !self.has_backlog();
-        self.backlog.push_back(Parcel { words: parts.concat(), grants, postage });
+        self.backlog.push_back(Parcel { words: parts.concat(), grants, after_files, postage });
         if is_first {
             self.want_room(true);
             self.publish_backlog(true, due);
@@ -150,7 +161,9 @@ impl Outlet {
 
     fn publish_backlog(&mut self, mut must_tell_if_full: bool, due: &mut Due) {
         while let Some(parcel) = self.backlog.pop_front() {
-            if !self.publish([&parcel.words, &[], &[]], parcel.postage, due) {
+            if parcel.after_files > self.files_sent
+                || !self.publish([&parcel.words, &[], &[]], parcel.postage, due)
+            {
                 self.backlog.push_front(parcel);
                 break;
             }

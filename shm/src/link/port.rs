@@ -22,6 +22,8 @@ const CPU: usize = 0;
 const HAS_LEFT: usize = 1;
 /// The highest slot that was ever used. Reading further would fault in pages.
 const REACH: usize = LINE;
+/// The words of [`Files`](super::files::Files).
+pub(super) const FILES: usize = LINE + 1;
 const CONDEMNED: u64 = 1 << 63;
 
 /// A job that is running. It outlives the process, for its supervisor to read.

@@ -117,7 +117,13 @@ impl RelayEnd {
         let mut head = wire::head(&header, text.body().len());
         wire::mark_lost(&mut head);
         let parts = [&head, &[][..], text.place().err().unwrap_or_default()];
-        self.link.outlets[lane as usize].queue(parts, <_>::default(), postage, &mut self.link.due);
+        self.link.outlets[lane as usize].queue(
+            parts,
+            <_>::default(),
+            0,
+            postage,
+            &mut self.link.due,
+        );
     }
 
     /// Gives the process a frame of the bridge's own.
@@ -128,6 +134,7 @@ impl RelayEnd {
     /// Moves waiting frames into the rings, and returns how many delivered frames of each lane the
     /// process has read since the last call.
     pub fn collect_credit(&mut self) -> [usize; 2] {
+        self.link.exchange_files();
         self.link.flush();
         self.link.outlets.each_mut().map(|outlet| outlet.settle_tally())
     }

@@ -4,8 +4,9 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, OnceLock};
 
 use super::courier::Courier;
+use super::files::{self, Files};
 use super::outlet::Outlet;
-use super::port::{BOARD_WORDS, Port};
+use super::port::{BOARD_WORDS, FILES, Port};
 use super::{Lane, Link, Proposal};
 use crate::doorbell::{Bells, Due, Ringer, Sleepers};
 use crate::heap::{Heap, Inbox};
@@ -174,12 +175,15 @@ impl HalfLink {
             let ringer = Ringer::new(self.sleepers(ours, lane));
             Outlet::new(Producer::new(self.ring(ours, lane)), ringer, lane == Lane::Express)
         };
+        let [our_words, their_words] = [ours, theirs]
+            .map(|side| self.part(BOARDS_AT + side * BOARD_WORDS + FILES, files::WORDS));
+        let transfer = Files::new(socket, our_words, their_words);
         let link = Link {
             outlets: lanes.map(outlet),
             inlets,
             cadences: Default::default(),
             far: None,
-            courier: Courier::new(socket, self.inbox, peer, peer_inbox),
+            courier: Courier::new(transfer, self.inbox, peer, peer_inbox),
             due: Due::default(),
         };
         (link, port)

@@ -4,6 +4,7 @@ mod build_id;
 mod cpu;
 mod epoll;
 mod flag;
+mod fork;
 #[cfg(not(loom))]
 pub(crate) mod futex;
 mod limits;
@@ -23,7 +24,8 @@ pub use cpu::{allowed_cpus, load_average, pin_main_thread_alike, pin_thread};
 pub(crate) use cpu::{current_cpu, leave_cpu};
 pub use epoll::{Epoll, EventFlags};
 pub use flag::Flag;
-pub use limits::{allow_descriptors, limit_data_size, memory_limit};
+pub use fork::{CloseOnFork, ForkGuard, Generation, PerProcess, exit_forked_child};
+pub use limits::{allow_descriptors, descriptor_limit, limit_data_size, memory_limit};
 pub use mapped_file::MappedFile;
 pub(crate) use memory::is_memory_file;
 pub use memory::{Mapping, MemoryFile, nameless_file};

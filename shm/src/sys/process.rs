@@ -4,7 +4,7 @@
 //! it becomes readable. Closing either end fires the other, and the kernel closes them however the
 //! parent ends. The kernel remembers the group itself and not its number, so the signal can never
 //! reach a group that has reused the number. `PR_SET_PDEATHSIG` would not do: it fires when the
-//! spawning thread ends, and it misses grandchildren.
+//! spawning thread ends, and it misses grandchildren. A fork of the parent closes its copies at once.
 
 use std::ffi::c_int;
 use std::io;
@@ -17,6 +17,7 @@ use rustix::io::{Errno, retry_on_intr};
 use rustix::net::SendFlags;
 use rustix::process::{self, Pid, PidfdFlags, Signal, WaitId, WaitIdOptions, WaitOptions};
 
+use super::CloseOnFork;
 use crate::Error;
 
 const F_SETSIG: c_int = 10;
@@ -27,7 +28,7 @@ const F_SETSIG: c_int = 10;
 pub struct Process {
     pid: u32,
     pidfd: OwnedFd,
-    kill_switch: [UnixStream; 2],
+    kill_switch: [CloseOnFork; 2],
 }
 
 impl Process {
@@ -37,7 +38,9 @@ impl Process {
         let watch = || {
             let pidfd = process::pidfd_open(pid, PidfdFlags::empty())
                 .map_err(|cause| io::Error::other(Error::denied("use pidfd_open", cause)))?;
-            let kill_switch: [UnixStream; 2] = UnixStream::pair()?.into();
+            let kill_switch = CloseOnFork::open(|| {
+                UnixStream::pair().map(|(one, other)| [one.into(), other.into()])
+            })?;
             kill_switch.iter().try_for_each(|end| kill_when_readable(end, raw_pid))?;
             Ok(Self { pid: raw_pid as u32, pidfd, kill_switch })
         };
@@ -79,12 +82,12 @@ impl AsFd for Process {
     }
 }
 
-fn kill_when_readable(end: &UnixStream, group: i32) -> io::Result<()> {
+fn kill_when_readable(end: &CloseOnFork, group: i32) -> io::Result<()> {
     let settings =
         [(libc::F_SETOWN, -group), (F_SETSIG, libc::SIGKILL), (libc::F_SETFL, libc::O_ASYNC)];
     for (command, value) in settings {
         // SAFETY: these commands take an integer and touch no memory.
-        if unsafe { libc::fcntl(end.as_raw_fd(), command, value) } == -1 {
+        if unsafe { libc::fcntl(end.as_fd().as_raw_fd(), command, value) } == -1 {
             return Err(io::Error::last_os_error());
         }
     }

@@ -14,7 +14,7 @@ use crate::model;
 #[test]
 fn a_block_that_is_being_forwarded_is_never_taken_for_free() {
     model(4, || {
-        let roster = Roster::new(Atomics::private(5));
+        let roster = Roster::private(4);
         let [first, second] = [(); 2].map(|()| roster.admit(None).unwrap());
         let ledger = Arc::new(Ledger::new(Atomics::private(Ledger::words_for(1)), 1, roster));
         // The receiver gets the earlier cell, which a scan reads first.
@@ -42,7 +42,7 @@ fn a_block_that_is_being_forwarded_is_never_taken_for_free() {
 }
 
 fn ledger_with_holders<const N: usize>() -> (Arc<Ledger>, [Seat; N]) {
-    let roster = Roster::new(Atomics::private(5));
+    let roster = Roster::private(4);
     let seats = [(); N].map(|()| roster.admit(None).unwrap());
     (Arc::new(Ledger::new(Atomics::private(Ledger::words_for(1)), 1, roster)), seats)
 }
@@ -85,7 +85,7 @@ fn an_owner_is_not_alone_while_a_handle_is_being_forwarded() {
 #[test]
 fn a_hold_that_spills_out_of_its_card_is_not_missed() {
     model(3, || {
-        let roster = Roster::new(Atomics::private(9));
+        let roster = Roster::private(8);
         let seats = [(); 6].map(|()| roster.admit(None).unwrap());
         let ledger = Arc::new(Ledger::new(Atomics::private(Ledger::words_for(1)), 1, roster));
         let [sender, others @ .., receiver] = seats;
@@ -118,7 +118,7 @@ fn a_holder_that_lets_go_and_then_dies_leaves_no_trace() {
 #[test]
 fn the_last_seat_goes_to_only_one_of_two() {
     model(3, || {
-        let roster = Roster::new(Atomics::private(2));
+        let roster = Roster::private(1);
         let far_roster = roster.clone();
         let other = thread::spawn(move || far_roster.admit(None).ok());
         let seats = [roster.admit(None).ok(), other.join().unwrap()];
@@ -130,7 +130,7 @@ fn the_last_seat_goes_to_only_one_of_two() {
 #[test]
 fn the_late_end_of_an_orphan_does_not_unseat_its_successor() {
     model(3, || {
-        let roster = Roster::new(Atomics::private(3));
+        let roster = Roster::private(2);
         let parent = roster.admit(None).unwrap();
         let orphan = roster.admit(Some(parent.key())).unwrap();
         drop(parent);
@@ -146,7 +146,7 @@ fn the_late_end_of_an_orphan_does_not_unseat_its_successor() {
 #[test]
 fn whoever_finds_a_seat_retaken_sees_all_that_its_last_occupant_did() {
     model(3, || {
-        let roster = Roster::new(Atomics::private(2));
+        let roster = Roster::private(1);
         let (seat, contents) = (roster.admit(None).unwrap(), Rc::new(UnsafeCell::new(1)));
         let (key, far_roster, far_contents) = (seat.key(), roster.clone(), contents.clone());
         let maker = thread::spawn(move || {

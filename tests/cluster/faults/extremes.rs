@@ -4,7 +4,6 @@ use ringleader::{Codec, Coded};
 
 use super::via;
 use crate::common::*;
-use crate::values::{Entry, Folder};
 
 #[test]
 fn a_million_jobs_can_be_spawned_before_any_result_is_read() {
@@ -76,10 +75,12 @@ fn nesting_past_the_limit_fails_only_its_call() {
 
 #[test]
 fn a_result_too_deep_to_read_is_refused_by_the_caller() {
-    /// Types that contain each other have no guard in the writer.
+    /// A field that has a wrapper of the user's has no guard in the writer.
+    #[data]
+    struct Folder(#[rkyv(with = ringleader::rkyv::with::Identity)] Vec<Folder>);
     #[task]
     fn folders(depth: usize) -> Folder {
-        (0..depth).fold(Folder(vec![]), |inner, _| Folder(vec![Entry::Folder(Box::new(inner))]))
+        (0..depth).fold(Folder(vec![]), |inner, _| Folder(vec![inner]))
     }
     let (_cluster, worker) = one_worker();
     let target = via(&worker);

@@ -1,6 +1,8 @@
 //! Shared memory comes back after any death, stays whole while held, and respects limits.
 
-use std::os::unix::fs::MetadataExt;
+use std::fs::File;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::time::Duration;
 
 use nix::sys::resource::{Resource, setrlimit};
 use ringleader::{heap_usage, set_heap_limit};
@@ -179,7 +181,7 @@ fn running_out_of_descriptors_fails_one_call_and_no_later_one() {
     alone(|| {
         let (_cluster, worker) = one_worker();
         limit(Resource::RLIMIT_NOFILE, 64);
-        let files: Vec<_> = std::iter::from_fn(|| std::fs::File::open("/dev/null").ok()).collect();
+        let files: Vec<_> = std::iter::from_fn(|| File::open("/dev/null").ok()).collect();
         fails(via(&worker).call(filled::job(5000, 1)), ErrorKind::OutOfMemory, &["ulimit -n"]);
         drop(files);
         assert_eq!(via(&worker).call(filled::job(5000, 2)).unwrap(), [2; 5000]);
@@ -201,4 +203,28 @@ fn a_worker_that_once_read_a_buffer_does_not_pin_its_dead_makers_memory() {
     );
     kill(&maker);
     until(|| via(&reader).call(pinned::job()).unwrap() < MIB);
+}
+
+#[test]
+fn a_release_wakes_the_maker_to_give_its_memory_back() {
+    let (_cluster, worker) = with_worker(local(1));
+    let buffer = via(&worker).call(new_buffer::job(64 * MIB, 1)).unwrap();
+    let janitor = || {
+        let is_janitor = |thread: &u32| status_of(*thread, "Name") == "rl-janitor";
+        threads_of(worker.pid()).into_iter().find(is_janitor)
+    };
+    // The seconds for which it has gone to sleep, from the last argument of its futex call.
+    let asleep_for = || {
+        let call = std::fs::read_to_string(format!("/proc/{}/syscall", janitor()?)).ok()?;
+        let mut words = call.split(' ');
+        words.next().filter(|it| *it == libc::SYS_futex.to_string())?;
+        let timeout = u64::from_str_radix(words.nth(3)?.strip_prefix("0x")?, 16).ok()?;
+        let (memory, mut seconds) = (File::open(format!("/proc/{}/mem", worker.pid())), [0; 8]);
+        memory.ok()?.read_exact_at(&mut seconds, timeout).ok().map(|()| u64::from_ne_bytes(seconds))
+    };
+    until(|| asleep_for().is_some_and(|seconds| (6..100).contains(&seconds)));
+    let released = std::time::Instant::now();
+    drop(buffer);
+    until(|| status_of(worker.pid(), "RssShmem").parse::<usize>().unwrap() < 8 << 10);
+    assert!(released.elapsed() < Duration::from_secs(5), "it has slept on");
 }
