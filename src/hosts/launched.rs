@@ -110,7 +110,8 @@ impl Errand {
         if wait_readable(&[abort], Some(Instant::now())).is_some() {
             return Err(shut_down());
         }
-        let mut shell = unwinding(|| launcher.launch(&Launch { host, timeout: left() }))?;
+        let launch = Launch { host, timeout: left(), leaves_signals: provisions.leaves_signals };
+        let mut shell = unwinding(|| launcher.launch(&launch))?;
         let (streams, prompts) = (shell.streams.take(), shell.allow_prompts(host));
         let mut launched = Launched { errand: self.clone(), talk: None, shell: Some(shell) };
         let approach = || {

@@ -85,6 +85,8 @@ pub struct Launch<'a> {
     pub host: &'a str,
     /// What is left of the cluster's start-up timeout.
     pub timeout: Duration,
+    /// Whether the cluster leaves signals to its leader.
+    pub(crate) leaves_signals: bool,
 }
 
 /// How the traffic gets to a launched bridge. It is encrypted on any of them, unless the host is

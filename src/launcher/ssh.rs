@@ -7,6 +7,8 @@ use std::net::{SocketAddr, TcpStream};
 use std::path::PathBuf;
 use std::time::Duration;
 
+use ringleader_shm::sys::ignore_sigterm_in;
+
 use super::login::{LOCAL, Login, check_user};
 use super::{
     Command, Launch, Launcher, Machine, MachineFile, Setup, Shell, Transport, define_setup,
@@ -162,6 +164,10 @@ impl Launcher for Ssh {
         command.args(["-o", &format!("ConnectTimeout={seconds}")]);
         if !std::io::stdin().is_terminal() {
             command.args(["-o", "BatchMode=yes"]);
+        }
+        // ssh keeps to that. SIGINT stays as it is, for Ctrl-C at a prompt.
+        if launch.leaves_signals {
+            ignore_sigterm_in(&mut command);
         }
         Shell::spawn(command.args(["--", &place.host, "sh"]))
     }

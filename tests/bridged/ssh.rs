@@ -155,3 +155,20 @@ fn a_dropped_login_is_tried_five_times_and_a_refused_one_once() {
         assert_eq!(attempts("h1:25", "Connection refused"), 1);
     });
 }
+
+#[test]
+fn ssh_leaves_sigterm_to_the_leader_too() {
+    among_hosts("1 sshd", || {
+        let builder = local(0).leave_signals_to_leader().connect(host("hidden", ssh().tunnel()));
+        let ((cluster, worker), gate) = (with_worker(builder), Gate::new());
+        let (job, held) = (worker.spawn(gate.job()), gate.arrival());
+        // One is for the jump host. No other ssh runs in this PID namespace.
+        let clients: [u32; 2] = running("/bin/ssh").try_into().unwrap();
+        clients.into_iter().for_each(|pid| signal(pid, Signal::TERM));
+        drop(held);
+        assert_eq!(job.wait().unwrap(), worker.pid());
+        assert_eq!(worker.call(add::job(1, 2)).unwrap(), 3);
+        drop(cluster);
+        until(|| running("/bin/ssh").is_empty());
+    });
+}

@@ -33,7 +33,7 @@ pub use memory::{Mapping, MemoryFile, nameless_file};
 pub use page::{Page, PageReader};
 pub use pidfd::Pidfd;
 pub use process::Process;
-pub use signal::{keep_exit_statuses, kill_self, survive_termination_signals};
+pub use signal::{ignore_sigterm_in, keep_exit_statuses, kill_self, survive_termination_signals};
 pub use socket::{Message, Socket, is_same_user, wait_readable};
 pub use spawn::{
     Program, Spawned, WorkingDir, grow_pipe, leave_terminal, output_pipe, own_executable,

@@ -2,6 +2,8 @@
 
 use std::ffi::c_int;
 use std::io;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
 use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
 
 use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, kill, raise, sigaction};
@@ -34,6 +36,14 @@ pub fn survive_termination_signals() -> io::Result<()> {
         unsafe { sigaction(signal, &action) }?;
     }
     Ok(())
+}
+
+/// Starts a program with SIGTERM ignored. That lasts unless it sets handlers of its own.
+pub fn ignore_sigterm_in(command: &mut Command) {
+    let action = SigAction::new(SigHandler::SigIgn, SaFlags::empty(), SigSet::empty());
+    // SAFETY: the closure runs between fork and exec, and `sigaction` is async-signal-safe. It
+    // installs no handler, and the previous one is not called.
+    unsafe { command.pre_exec(move || Ok(sigaction(Signal::SIGTERM, &action).map(drop)?)) };
 }
 
 /// Undoes an inherited `SIG_IGN` for SIGCHLD, under which the kernel discards children's exit status.
