@@ -164,7 +164,7 @@ fn ssh_leaves_sigterm_to_the_leader_too() {
         let (job, held) = (worker.spawn(gate.job()), gate.arrival());
         // One is for the jump host. No other ssh runs in this PID namespace.
         let clients: [u32; 2] = running("/bin/ssh").try_into().unwrap();
-        clients.into_iter().for_each(|pid| signal(pid, Signal::TERM));
+        clients.into_iter().for_each(|pid| signal(pid, Signal::SIGTERM));
         drop(held);
         assert_eq!(job.wait().unwrap(), worker.pid());
         assert_eq!(worker.call(add::job(1, 2)).unwrap(), 3);

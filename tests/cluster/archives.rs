@@ -115,8 +115,8 @@ fn types_that_contain_each_other_are_stopped_while_they_are_written() {
     }
     let (_cluster, worker) = one_worker();
     let test = || {
-        assert_eq!(worker.call(pointers::job(&nested(510))).unwrap(), 510);
-        fails(worker.call(pointers::job(&nested(512))), ErrorKind::TooLarge, &["512 deep"]);
+        assert_eq!(worker.call(pointers::job(nested(510))).unwrap(), 510);
+        fails(worker.call(pointers::job(nested(512))), ErrorKind::TooLarge, &["512 deep"]);
         // Dropping it would overflow the stack too.
         let endless = Box::leak(Box::new(nested(200_000)));
         fails(worker.call(pointers::job(&*endless)), ErrorKind::TooLarge, &["512 deep"]);

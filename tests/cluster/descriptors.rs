@@ -50,7 +50,7 @@ fn one_job_takes_the_results_of_64_workers() {
     // To a stopped worker, and to the owner of a channel.
     pause(workers[2].pid());
     let waiting = workers[2].spawn(sum_of_marks::job(buffers.clone()));
-    signal(workers[2].pid(), Signal::CONT);
+    signal(workers[2].pid(), Signal::SIGCONT);
     assert_eq!(waiting.wait().unwrap(), 384);
     let (sender, receiver) = workers[3].channel(1).unwrap();
     sender.send(buffers.clone()).unwrap();

@@ -177,11 +177,11 @@ fn workers_end_with_a_leader_whose_fork_lives_on() {
         });
         until(|| std::fs::read_to_string(log.path()).unwrap().matches('\n').count() == 2);
         let [worker, sleeper] = [0, 1].map(|at| log.lines()[at] as u32);
-        signal(leader.as_raw() as u32, Signal::KILL);
+        signal(leader.as_raw() as u32, Signal::SIGKILL);
         let began = Instant::now();
         until(|| has_ended(worker) || began.elapsed() > Duration::from_secs(30));
         let outcome = [worker, sleeper].map(has_ended);
-        signal(sleeper, Signal::KILL);
+        signal(sleeper, Signal::SIGKILL);
         assert_eq!(outcome, [true, false]);
     });
 }
