@@ -27,7 +27,8 @@ fn model(preemptions: usize, run: fn()) {
     builder.max_branches = 10_000;
     builder.check(move || {
         modelled::begin(80);
-        run();
+        // The first thread's stack is too small for several links.
+        loom::thread::Builder::new().stack_size(1 << 16).spawn(run).unwrap().join().unwrap();
     });
 }
 
