@@ -4,11 +4,10 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use ringleader_shm::sys::{Socket, leave_terminal};
 
-use crate::Result;
+use crate::base::{Result, cannot, log};
 use crate::executor::STACK_BYTES;
-use crate::launch::boot;
-use crate::launch::readiness::IS_INITIALISED;
-use crate::node::cannot;
+use crate::worker::boot;
+use crate::worker::readiness::IS_INITIALISED;
 
 /// Must be the first line of `main`. In a worker process it serves jobs and never returns, and so
 /// it does if `RINGLEADER_BRIDGE` makes the program stand as a bridge. In any other process it
@@ -34,9 +33,9 @@ pub fn serve_if_test_worker() {
 fn play_part() {
     match Socket::inherited().inspect(|_| leave_terminal()).map(serve) {
         Some(Ok(())) => std::process::exit(0),
-        Some(Err(error)) => boot::give_up(&error),
+        Some(Err(error)) => log::give_up(&error),
         #[cfg(feature = "bridge")]
-        None => crate::hosts::stand_if_asked().unwrap_or_else(|error| boot::give_up(&error)),
+        None => crate::hosts::stand_if_asked().unwrap_or_else(|error| log::give_up(&error)),
         #[cfg(not(feature = "bridge"))]
         None => {}
     }
@@ -48,7 +47,7 @@ fn serve(socket: Socket) -> Result<()> {
     if first.bytes.starts_with(ringleader_bridge::hub::OPENING) {
         boot::set_name("rl-bridge");
         return Ok(ringleader_bridge::hub::serve(socket, first)?);
-    } else if first.bytes == ringleader_bridge::lifeline::STANDING {
+    } else if first.bytes == ringleader_bridge::exit_socket::SHARED_WORKER {
         return crate::hosts::serve_clients(socket);
     }
     boot::serve(socket, first)

@@ -3,12 +3,16 @@
 use ringleader_shm::frame::Payload;
 use rkyv::with::Identity;
 
+use crate::base::{Error, Result};
 use crate::codec::parameters::Parameter;
 use crate::codec::{self, Checked, Opened};
-use crate::launcher::{MachineFile, MachineFormat};
-use crate::protocol::{Label, Moment, failure};
-use crate::status::{ClusterStatus, page};
-use crate::{Error, Result, executor, forwarding, node, stage};
+use crate::executor::metrics::Metrics;
+use crate::hosts::launchers::{MachineFile, MachineFormat};
+use crate::observe::status::{ClusterStatus, page};
+use crate::pipeline::stage;
+use crate::protocol::membership::MembershipEvent;
+use crate::protocol::{Label, TraceEvent, failure};
+use crate::worker::forwarding;
 
 pub fn machine_file(bytes: &[u8], format: Option<MachineFormat>) -> Result<MachineFile> {
     MachineFile::from_bytes(bytes, "machines", format)
@@ -36,9 +40,9 @@ pub fn encode_failure(error: &Error) -> Payload {
 pub fn own_bodies(payload: &mut Payload) {
     let error = failure::decode(payload);
     let _ = (format!("{error} {error:#} {error:?}"), failure::encode_short(&error));
-    let _ = node::News::decode_all(payload);
-    let _ = codec::decode_owned::<executor::Reading, Identity>(payload);
+    let _ = MembershipEvent::decode_all(payload);
+    let _ = codec::decode_owned::<Metrics, Identity>(payload);
     let _ = codec::decode_owned::<forwarding::Entry, Identity>(payload);
     let _ = codec::decode_owned::<stage::Assignment, Identity>(payload);
-    let _ = (Moment::parse(payload.body()), Label::all_in(payload).count());
+    let _ = (TraceEvent::parse(payload.body()), Label::all_in(payload).count());
 }

@@ -48,62 +48,32 @@
 // Lets `#[task]` be used here too.
 extern crate self as ringleader;
 
-// Each module uses only those in the groups before it.
-mod hash;
-mod id;
-mod latency;
-mod linked;
-mod log;
-
-mod error;
-mod topology;
-
-mod artifact;
-mod cpu;
-mod figures;
-mod heap;
+// Each module uses only those before it.
+mod base;
 
 mod codec;
-
-mod buffer;
-mod events;
 
 mod task;
 
 mod protocol;
 
-mod node;
-
+mod connection;
 mod executor;
-mod scheduler;
 
-mod handle;
+mod runtime;
 
-mod pool;
+mod client;
 
-mod remote;
+mod worker;
 
-mod channel;
-mod stage;
-
-mod forwarding;
-mod select;
-mod wiring;
-
-mod launch;
+mod supervisor;
 
 #[cfg(feature = "bridge")]
 mod hosts;
-
-mod entry;
-#[cfg(feature = "bridge")]
-pub mod launcher;
-mod supervision;
-
 mod pipeline;
 
-pub mod status;
-mod tracer;
+mod entry;
+mod observe;
 
 mod cluster;
 
@@ -111,39 +81,37 @@ mod cluster;
 #[doc(hidden)]
 pub mod fuzzing;
 
-pub use artifact::Artifact;
-pub use buffer::{ArchivedBuffer, ArchivedBufferMut, Buffer, BufferMut};
-pub use channel::{Items, Receiver, SendError, Sender};
+pub use base::artifact::Artifact;
+pub use base::cpu::pin_current_thread;
+pub use base::heap::{heap_usage, set_heap_limit};
+pub use base::latency::Latency;
+pub use base::topology::Topology;
+pub use base::{Error, ErrorKind, Result, WorkerId};
+pub use client::channel::{Items, Receiver, SendError, Sender};
+pub use client::pool::{IntoJob, Map, MapStream, MapUnordered, MapUnorderedStream};
+pub use client::{
+    ArchivedHandle, Context, Full, Pending, Pool, Remote, Select, Selectable, View, Worker,
+};
 pub use cluster::{Cluster, ClusterBuilder, Removal};
+pub use codec::buffer::{ArchivedBuffer, ArchivedBufferMut, Buffer, BufferMut};
 pub use codec::foreign::{Codec, Coded};
 #[cfg(feature = "serde")]
 pub use codec::foreign::{MessagePack, Serde};
 pub use codec::parameters::Travels;
 pub use codec::path::{ArchivedPath, AsPath};
-pub use cpu::pin_current_thread;
 pub use entry::init;
-pub use error::{Error, ErrorKind, Result};
-pub use events::{Event, EventSender, Events};
-pub use executor::Context;
-pub use handle::{ArchivedHandle, Full, Pending, View, Worker};
-pub use heap::{heap_usage, set_heap_limit};
 #[cfg(feature = "bridge")]
-pub use hosts::{Bridge, BridgeBuilder, Host, HostInfo, Key};
-pub use id::WorkerId;
-pub use latency::Latency;
-pub use launch::OutputStream;
+pub use hosts::{Bridge, BridgeBuilder, Host, HostInfo, Key, launchers as launcher};
+pub use observe::status;
+pub use pipeline::stage::Stage;
 pub use pipeline::{Outputs, Pipeline, PipelineBuilder};
-pub use pool::{IntoJob, Map, MapStream, MapUnordered, MapUnorderedStream, Pool};
-pub use remote::Remote;
 pub use ringleader_macros::{data, main, task};
 pub use ringleader_shm::heap::HeapUsage;
 pub use ringleader_shm::wait::WaitPolicy;
 pub use rkyv::{self, Archived};
-pub use select::{Select, Selectable};
-pub use stage::Stage;
-pub use supervision::{Membership, OutputLine};
+pub use supervisor::{Membership, OutputLine, OutputStream};
 pub use task::Job;
-pub use topology::Topology;
+pub use task::events::{Event, EventSender, Events};
 
 /// What the macros' output refers to. It may change in any release.
 #[doc(hidden)]
@@ -154,11 +122,11 @@ pub mod __private {
     pub use crate::codec::encode;
     pub use crate::codec::parameters::{Borrowed, InPlace, Owned};
     pub use crate::entry::serve_if_test_worker;
-    pub use crate::launch::readiness::WORKER_TESTS;
-    pub use crate::stage::glue::*;
+    pub use crate::pipeline::stage::glue::*;
     pub use crate::task::glue::*;
     pub use crate::task::registry::{LAYOUTS, TASKS, Task};
     pub use crate::task::state::{Loan, keep, share};
+    pub use crate::worker::readiness::WORKER_TESTS;
 }
 
 /// Runs the code in the manual.

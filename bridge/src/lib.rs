@@ -4,8 +4,9 @@
 //! A leader's own bridge is the [`hub`] of its cluster. Each other host has a [`server`], with one
 //! session for that cluster. Both run a `relay`.
 //!
-//! Each module uses only those before it: `error`, `log` → `key`, `facts` → `store` → `wares` → [`lifeline`] →
-//! `message` → `wire` → `handshake` → [`launch`], `relay` → [`server`], [`hub`].
+//! Each module uses only those before it: `error`, `log` → `key`, `host_info` → `store` →
+//! `artifact_cache` → [`exit_socket`] → `message` → `wire` → `handshake` → [`launch`], `relay` →
+//! [`server`], [`hub`].
 
 #![cfg(target_os = "linux")]
 #![forbid(unsafe_code)]
@@ -13,14 +14,14 @@
 mod error;
 mod log;
 
-mod facts;
+mod host_info;
 mod key;
 
 mod store;
 
-mod wares;
+mod artifact_cache;
 
-pub mod lifeline;
+pub mod exit_socket;
 
 mod message;
 
@@ -39,12 +40,12 @@ pub mod server;
 #[doc(hidden)]
 pub mod fuzzing;
 
+pub use artifact_cache::ArtifactCache;
 pub use error::{Error, Kind, Result};
-pub use facts::Facts;
+pub use host_info::HostInfo;
 pub use key::Key;
-pub use message::Recipe;
+pub use message::SpawnSpec;
 pub use store::Store;
-pub use wares::Wares;
 
 /// Changes with anything that two bridges send each other.
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;

@@ -4,11 +4,11 @@ use std::ffi::OsString;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use ringleader_shm::link::Finding;
+use ringleader_shm::link::RelayedJob;
 use serde::{Deserialize, Serialize};
 
-use crate::facts::{Facts, Runtime};
-use crate::lifeline::End;
+use crate::exit_socket::End;
+use crate::host_info::{HostInfo, Runtime};
 use crate::store::Digest;
 use crate::{Error, Key, Result};
 
@@ -18,7 +18,7 @@ pub type HostId = u32;
 pub const HUB: HostId = 0;
 
 /// A link between processes of two hosts. That between a worker and the leader has the worker's id.
-pub type LineId = u64;
+pub type TunnelId = u64;
 
 /// Names a session to the bridge that runs it. All zeros asks for a new one.
 pub type SessionId = [u8; 16];
@@ -73,8 +73,8 @@ pub fn decode<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Result<T> {
 }
 
 /// The value of the last line `name=value` of a greeting.
-pub fn field_of<T: std::str::FromStr>(greeting: &[u8], name: &str) -> Option<T> {
-    let mut lines = std::str::from_utf8(greeting).ok()?.lines();
+pub fn field_of<T: std::str::FromStr>(handshake: &[u8], name: &str) -> Option<T> {
+    let mut lines = std::str::from_utf8(handshake).ok()?.lines();
     lines.rfind(|line| line.split_once('=').is_some_and(|it| it.0 == name))?[name.len() + 1..]
         .parse()
         .ok()
@@ -84,7 +84,7 @@ pub fn field_of<T: std::str::FromStr>(greeting: &[u8], name: &str) -> Option<T> 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Opening {
     Describe,
-    Description(Facts),
+    Description(HostInfo),
     /// A program if it has a runtime, and otherwise an artifact.
     Offer {
         digest: Digest,
@@ -102,7 +102,7 @@ pub enum Opening {
 
 /// How a cluster's workers are started, beside their program.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub struct Recipe {
+pub struct SpawnSpec {
     /// All of them, starting with the program's name.
     pub arguments: Vec<OsString>,
     /// What is set, or removed, in the bridge's own environment.
@@ -121,7 +121,7 @@ pub struct Order {
     pub secret: Key,
     pub heartbeat_timeout: Duration,
     pub may_spin: bool,
-    pub recipe: Recipe,
+    pub spawn_spec: SpawnSpec,
 }
 
 /// Everything in a session but frames and their blocks.
@@ -129,20 +129,20 @@ pub struct Order {
 pub enum Control {
     /// A sign of life, with the sender's timeout. A connection has the longer of the two.
     Beat(Duration),
-    Line(LineId, LineNews),
-    Block(BlockNews),
+    Tunnel(TunnelId, TunnelEvent),
+    Block(BlockEvent),
     /// With its label.
-    Token(Vec<u8>, TokenNews),
-    Host(HostId, HostNews),
+    Token(Vec<u8>, TokenEvent),
+    Host(HostId, HostEvent),
     /// With its id.
-    Worker(u32, WorkerNews),
+    Worker(u32, WorkerEvent),
     /// Asks for all that the workers have printed, and is sent back after that.
     Flush(u64),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub enum LineNews {
-    /// `from` has proposed it to `to`, which has `key`.
+pub enum TunnelEvent {
+    /// `from` has offered it to `to`, which has `key`.
     Open {
         from: u32,
         to: u32,
@@ -151,24 +151,23 @@ pub enum LineNews {
     },
     /// So many frames of each lane have been read.
     Credit([usize; 2]),
-    /// The sender's express lane is full.
+    /// The sender's control lane is full.
     Drain,
-    Inspect {
+    StatusRequest {
         call: u64,
     },
-    Findings {
-        call: u64,
-        is_condemned: bool,
-        notes: Vec<Finding>,
+    StatusReply {
+        is_kill_ordered: bool,
+        jobs: Vec<RelayedJob>,
     },
     End {
-        fate: u8,
-        notes: Vec<Finding>,
+        fate: u16,
+        jobs: Vec<RelayedJob>,
     },
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub enum BlockNews {
+pub enum BlockEvent {
     /// No frame will name this block again.
     Forget(u64),
     /// The receiver had no room for this block.
@@ -178,7 +177,7 @@ pub enum BlockNews {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub enum TokenNews {
+pub enum TokenEvent {
     /// To the hub: it has come from this host.
     Arrived(HostId),
     /// To the hub: nothing on the sender's host holds it any more.
@@ -189,12 +188,12 @@ pub enum TokenNews {
     Wanted,
     /// From the hub to its home: no other host holds it.
     Unwanted,
-    /// To the hub and then to its home: the process with this far key has died holding it.
+    /// To the hub and then to its home: the process with this remote key has died holding it.
     Died(u32),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub enum HostNews {
+pub enum HostEvent {
     /// To the hub: how is it reached?
     Where,
     /// Like this, or else through the hub.
@@ -219,14 +218,14 @@ pub struct Contact {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub enum WorkerNews {
+pub enum WorkerEvent {
     /// With the leader's greeting.
     Start(Vec<u8>),
     Kill,
     /// So many bytes of a stream have been passed on.
     Printed(usize, usize),
     /// Its answer, and the file that came with that. An empty answer is a closed socket.
-    Greeted(Vec<u8>, Option<Vec<u8>>),
+    Answered(Vec<u8>, Option<Vec<u8>>),
     Output(usize, #[serde(with = "serde_bytes")] Vec<u8>),
     Ended(End),
 }

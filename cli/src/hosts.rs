@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use ringleader::launcher::{MachineFile, MachineFormat};
 
-use crate::{Result, print};
+use crate::output::{Result, print};
 
 #[derive(clap::Args)]
 pub struct Options {

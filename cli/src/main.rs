@@ -4,6 +4,7 @@ mod bench;
 mod bridge;
 mod columns;
 mod hosts;
+mod output;
 mod ping;
 mod ps;
 mod top;
@@ -14,9 +15,8 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
+use output::{Result, print};
 use ringleader::Key;
-
-type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 /// Watch programs that use ringleader, and let them run their workers on other hosts
 #[derive(Parser)]
@@ -58,17 +58,6 @@ enum Command {
         /// The shell
         shell: clap_complete::Shell,
     },
-}
-
-/// A reader that has gone is no failure.
-fn print(text: &str) -> Result {
-    let mut stdout = std::io::stdout();
-    match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
-        Err(cause) if cause.kind() != std::io::ErrorKind::BrokenPipe => {
-            Err(format!("cannot print: {cause}").into())
-        }
-        _ => Ok(()),
-    }
 }
 
 fn run(command: Command) -> Result {

@@ -4,7 +4,8 @@ use std::path::PathBuf;
 
 use ringleader::{Host, Key};
 
-use crate::{Result, print, units};
+use crate::output::{Result, print};
+use crate::units;
 
 #[derive(clap::Args)]
 pub struct Options {

@@ -6,7 +6,8 @@ use ringleader::status::{
 };
 use serde_json::{Value, json};
 
-use crate::{Result, columns, print};
+use crate::columns;
+use crate::output::{Result, print};
 
 pub const NONE: &str = "No named cluster is running. Start a program with RINGLEADER_NAME=NAME.";
 

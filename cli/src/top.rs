@@ -12,7 +12,8 @@ use ratatui::{DefaultTerminal, Frame};
 use ringleader::status::{ClusterStatus, WorkerState, named_clusters};
 
 use crate::columns::{self, Kind};
-use crate::{Result, ps};
+use crate::output::Result;
+use crate::ps;
 
 const INTERVAL: Duration = Duration::from_millis(500);
 

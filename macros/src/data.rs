@@ -7,7 +7,7 @@ use syn::{Data, DeriveInput, Error, Field, Fields, Ident, parse_quote};
 use crate::spelling::{self, canonical, mentions};
 
 pub fn expand(options: TokenStream, item: TokenStream) -> syn::Result<TokenStream> {
-    crate::refuse_options(&options)?;
+    crate::options::refuse_options(&options)?;
     let misplaced = |span| Error::new(span, "`#[data]` goes on a struct or an enum");
     let mut input: DeriveInput = syn::parse2(item).map_err(|error| misplaced(error.span()))?;
     if let Some(lifetime) = input.generics.lifetimes().next() {

@@ -5,7 +5,7 @@ use quote::quote;
 use syn::{Error, ItemFn, parse_quote};
 
 pub fn expand(options: TokenStream, item: TokenStream) -> syn::Result<TokenStream> {
-    crate::refuse_options(&options)?;
+    crate::options::refuse_options(&options)?;
     let mut function: ItemFn = syn::parse2(item)?;
     let Some(asyncness) = function.sig.asyncness else {
         function.block.stmts.insert(0, parse_quote!(::ringleader::init();));

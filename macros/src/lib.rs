@@ -2,6 +2,7 @@
 
 mod data;
 mod entry;
+mod options;
 mod parameter;
 mod spelling;
 mod task;
@@ -68,11 +69,4 @@ fn expand(
     transform(options.into(), item.clone())
         .unwrap_or_else(|it| keep(it).into_iter().collect())
         .into()
-}
-
-fn refuse_options(options: &Tokens) -> syn::Result<()> {
-    match options.is_empty() {
-        true => Ok(()),
-        false => Err(syn::Error::new_spanned(options, "this attribute takes no options")),
-    }
 }

@@ -42,22 +42,22 @@ points! {
         SleepEnded,
         /// A segment is in the socket, and no frame names it.
         SegmentPassed,
-        /// A hold is counted for a receiver that has no frame yet.
+        /// A reference is counted for a receiver that has no frame yet.
         BlockGranted,
-        /// A receiver has taken over its hold.
+        /// A receiver has taken over its reference.
         BlockAccepted,
         /// The same for a reference or a channel's end.
         TokenGranted,
         /// A receiver has taken that over.
         TokenAccepted,
-        /// It has given up its hold, and has not told the owner.
+        /// It has given up its reference, and has not told the owner.
         TokenReleased,
         /// A worker has read its leader's greeting.
-        GreetingRead,
+        HandshakeRead,
         /// It has made its end of the link.
-        GreetingPrepared,
+        HandshakePrepared,
         /// It has answered, and does not serve yet.
-        GreetingAnswered,
+        HandshakeAnswered,
     }
 
     /// Those that only the leader's own bridge passes.
@@ -65,8 +65,8 @@ points! {
         /// It has told the leader that a host has joined.
         HostAttached,
         /// It has taken the leader's greeting for a worker, and has not sent it on.
-        GreetingTaken,
-        /// It has given the leader the worker's answer, and has no line yet.
+        HandshakeTaken,
+        /// It has given the leader the worker's answer, and has no tunnel yet.
         AnswerPassed,
         /// It has counted a token's new holder, and has not told the sender.
         HolderCounted,
@@ -81,7 +81,7 @@ points! {
         /// It has welcomed the hub to a new session.
         SessionBegun,
         /// It has started and greeted a worker.
-        WorkerGreeted,
+        HandshakeSent,
         /// It has linked to that worker, and has not sent its answer on.
         AnswerTaken,
     }
@@ -90,10 +90,10 @@ points! {
     OF_BRIDGES {
         /// It has called another bridge and sent its proof.
         HelloSent,
-        /// It has taken up a worker's proposal of a link, and has not told the other host.
-        ProposalTaken,
-        /// It has made the proposal on the other host, and has no line yet.
-        ProposalMade,
+        /// It has taken up a worker's offer of a link, and has not told the other host.
+        OfferTaken,
+        /// It has made the offer on the other host, and has no tunnel yet.
+        OfferMade,
         /// It has read a frame from a ring, and has not sent it.
         FrameTaken,
         /// A frame has come, and is in no ring.

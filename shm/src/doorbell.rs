@@ -49,9 +49,9 @@ impl Bell {
 /// Bells that are due to be rung, once the caller has let go of its locks.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[must_use]
-pub struct Due(u32);
+pub struct PendingWakes(u32);
 
-impl Due {
+impl PendingWakes {
     /// Every bell, for when it is unknown who sleeps.
     pub const ALL: Self = Self(u32::MAX);
 
@@ -132,7 +132,7 @@ impl Bells {
 
     /// Rings all that are due.
     #[inline]
-    pub fn ring_due(&self, Due(mut bells): Due) {
+    pub fn ring_all(&self, PendingWakes(mut bells): PendingWakes) {
         while bells != 0 {
             self.ring(Bell(bells.trailing_zeros() as u8));
             bells &= bells - 1;
@@ -143,7 +143,7 @@ impl Bells {
 /// The low half has a bit for each marked bell; the high half counts markings.
 const MARKS: usize = 0;
 /// How many batchable records may pass before the sleeper wants waking.
-const PATIENCE: usize = 1;
+const WAKE_THRESHOLD: usize = 1;
 
 /// Who sleeps on one ring, as the consuming process sees it.
 #[derive(Clone)]
@@ -161,15 +161,15 @@ impl Sleepers {
 
     /// Asks for `bell` to be rung. The caller must then look at the ring.
     ///
-    /// With `patience`, that many [`Urgency::Batchable`] records pass first. The rest of the batch
-    /// may never come, so a patient sleeper needs a timeout.
-    pub fn mark(&self, bell: Bell, patience: u32) {
+    /// With `wake_threshold`, that many [`Urgency::Batchable`] records pass first. The rest of the
+    /// batch may never come, so a sleeper with a threshold needs a timeout.
+    pub fn mark(&self, bell: Bell, wake_threshold: u32) {
         let mark = |word: u64| Some(word.wrapping_add(1 << 32) | u64::from(bell.bit()));
         let (Ok(before) | Err(before)) = self.0[MARKS].fetch_update(Relaxed, Relaxed, mark);
         Point::SleepMarked.pass();
         if bell != Bell::SERVICE {
             let alone = before as u32 & !Bell::SERVICE.bit() == 0;
-            self.0[PATIENCE].store(if alone { patience.into() } else { 0 }, Relaxed);
+            self.0[WAKE_THRESHOLD].store(if alone { wake_threshold.into() } else { 0 }, Relaxed);
         }
         // SeqCst: [sleep]
         fence(SeqCst);
@@ -177,8 +177,8 @@ impl Sleepers {
 
     /// Takes the mark back. The caller must then drain the ring.
     pub fn unmark(&self, bell: Bell) {
-        // Patience must not outlast the sleeper whose timeout makes it safe.
-        self.0[PATIENCE].store(0, Relaxed);
+        // The threshold must not outlast the sleeper whose timeout makes it safe.
+        self.0[WAKE_THRESHOLD].store(0, Relaxed);
         self.0[MARKS].fetch_and(!u64::from(bell.bit()), Relaxed);
         // SeqCst: [sleep]
         fence(SeqCst);
@@ -190,7 +190,7 @@ impl Sleepers {
 pub enum Urgency {
     /// Nobody waits for it, so nobody is woken.
     Silent,
-    /// More will follow, so a patient sleeper may sleep on.
+    /// More will follow, so a sleeper with a threshold may sleep on.
     Batchable,
     /// Whoever waits is woken.
     Prompt,
@@ -204,14 +204,14 @@ impl Urgency {
 }
 
 /// The sender's side of [`Sleepers`].
-pub struct Ringer {
+pub struct Notifier {
     sleepers: Sleepers,
     marks_seen: u64,
     /// Records published under `marks_seen` while its bell is still to be rung.
     passed: Option<u64>,
 }
 
-impl Ringer {
+impl Notifier {
     /// The only sender to these sleepers.
     pub fn new(sleepers: Sleepers) -> Self {
         Self { sleepers, marks_seen: 0, passed: None }
@@ -236,7 +236,7 @@ impl Ringer {
         let passed = self.passed.take()?;
         let bell = Bell(marks.trailing_zeros() as u8);
         let may_wait = urgency == Urgency::Batchable && bell != Bell::SERVICE;
-        if may_wait && passed < self.sleepers.0[PATIENCE].load(Relaxed) {
+        if may_wait && passed < self.sleepers.0[WAKE_THRESHOLD].load(Relaxed) {
             self.passed = Some(passed + 1);
             return None;
         }

@@ -2,8 +2,9 @@
 //!
 //! This crate is released in step with `ringleader` and has no stable API of its own.
 //! Each module uses only those before it:
-//! `error`, [`crash`] → [`sys`] → `modelled` → `sync` → `quick_lock`, `changes`, `seldom` → [`ring`] → [`doorbell`] →
-//! `alarm`, `watchers`, `cadence`, `contention` → [`wait`] → [`roster`] → [`heap`] → [`frame`] → [`link`].
+//! `error`, [`crash`] → [`sys`] → `modelled` → `sync` → `changes`, `optional_box` → [`ring`] →
+//! [`doorbell`] → `parker`, `watchers`, `poll_delay`, `contention` → [`wait`] → [`liveness`] →
+//! [`heap`] → [`frame`] → [`link`].
 //!
 //! Every acquire or release ordering carries a label in square brackets, which its partner shares.
 
@@ -15,19 +16,17 @@
 compile_error!("ringleader runs only on Linux, on x86-64 or aarch64");
 
 #[cfg(target_os = "linux")]
-mod alarm;
-#[cfg(target_os = "linux")]
-mod cadence;
-#[cfg(target_os = "linux")]
 mod changes;
 #[cfg(target_os = "linux")]
 mod contention;
 #[cfg(target_os = "linux")]
 mod error;
 #[cfg(target_os = "linux")]
-mod quick_lock;
+mod optional_box;
 #[cfg(target_os = "linux")]
-mod seldom;
+mod parker;
+#[cfg(target_os = "linux")]
+mod poll_delay;
 #[cfg(target_os = "linux")]
 mod sync;
 #[cfg(target_os = "linux")]
@@ -43,12 +42,12 @@ pub mod frame;
 pub mod heap;
 #[cfg(target_os = "linux")]
 pub mod link;
+#[cfg(target_os = "linux")]
+pub mod liveness;
 #[cfg(loom)]
 pub mod modelled;
 #[cfg(target_os = "linux")]
 pub mod ring;
-#[cfg(target_os = "linux")]
-pub mod roster;
 #[cfg(target_os = "linux")]
 pub mod sys;
 #[cfg(target_os = "linux")]
@@ -56,11 +55,10 @@ pub mod wait;
 
 #[cfg(target_os = "linux")]
 pub use {
-    alarm::Alarm,
     changes::Changes,
     error::{Error, Result, explain},
-    quick_lock::{QuickGuard, QuickLock},
-    seldom::Seldom,
+    optional_box::OptionalBox,
+    parker::Parker,
     sync::{Atomics, lock},
     watchers::Watchers,
 };

@@ -57,7 +57,7 @@ macro_rules! atomic {
 }
 
 atomic!(AtomicU32, u32, 4, swap fetch_add);
-atomic!(AtomicU64, u64, 8, fetch_add fetch_and fetch_max);
+atomic!(AtomicU64, u64, 8, fetch_add fetch_and fetch_or fetch_max);
 
 #[allow(missing_docs)]
 impl AtomicU32 {
@@ -122,11 +122,4 @@ pub(crate) mod futex {
         let _queue = queue.lock().unwrap();
         woken.notify_one();
     }
-
-    /// It always times out, because its callers can miss a wake-up.
-    pub fn nap(_: &AtomicU32, _: u32, _: Duration) {
-        loom::thread::yield_now();
-    }
-
-    pub fn end_nap(_: &AtomicU32) {}
 }

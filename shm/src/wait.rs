@@ -59,14 +59,14 @@ thread_local! {
     /// A running mean of the short waits that were long enough to be timed, in nanoseconds.
     static USUAL_WAIT: Cell<u64> = const { Cell::new(0) };
     /// Sleeps or yields in a row that made way for a peer on this CPU. `None` if the thread may not move.
-    static CROWDED_WAITS: Cell<Option<u32>> = const { Cell::new(None) };
+    static SHARED_CPU_WAITS: Cell<Option<u32>> = const { Cell::new(None) };
     static LATEST_WAKING: Cell<Option<Instant>> = const { Cell::new(None) };
     static IS_IN_CHAIN: Cell<bool> = const { Cell::new(false) };
 }
 
 /// Lets waits move the calling thread among the CPUs that it may use. Not for users' own threads.
 pub fn allow_moves() {
-    CROWDED_WAITS.set(Some(0));
+    SHARED_CPU_WAITS.set(Some(0));
 }
 
 /// Like [`allow_moves`], for a stage of a pipeline, whose first waits also count as a trial.
@@ -101,17 +101,17 @@ fn is_in_long_trial(long_waits: u32) -> bool {
     }
 }
 
-fn count_crowded_wait(crowded: bool) {
-    let Some(count) = CROWDED_WAITS.get() else { return };
-    CROWDED_WAITS.set(Some(if crowded { (count + 1) % MOVE_AFTER } else { 0 }));
-    if crowded && count + 1 == MOVE_AFTER {
+fn count_shared_cpu_wait(shares_cpu: bool) {
+    let Some(count) = SHARED_CPU_WAITS.get() else { return };
+    SHARED_CPU_WAITS.set(Some(if shares_cpu { (count + 1) % MOVE_AFTER } else { 0 }));
+    if shares_cpu && count + 1 == MOVE_AFTER {
         crate::sys::leave_cpu();
     }
 }
 
 /// The waking part of one wait.
 #[derive(Debug)]
-pub struct Vigil {
+pub struct SpinWait {
     policy: WaitPolicy,
     /// Unset while the wait is short enough to need no clock.
     since: Option<Instant>,
@@ -119,14 +119,14 @@ pub struct Vigil {
     waking: u32,
     /// It has lasted most of the time that waits have lately taken.
     is_due: bool,
-    is_distant: bool,
+    is_remote: bool,
 }
 
-impl Vigil {
+impl SpinWait {
     /// Begins a wait.
     #[inline]
     pub fn new(policy: WaitPolicy) -> Self {
-        Self { policy, since: None, waking: 0, is_due: false, is_distant: false }
+        Self { policy, since: None, waking: 0, is_due: false, is_remote: false }
     }
 
     /// Begins one that ends in sleep even under [`WaitPolicy::Spin`], on a thread with other duties.
@@ -137,8 +137,8 @@ impl Vigil {
 
     /// Says whether the wait is for another host.
     #[inline]
-    pub fn distant(self, is_distant: bool) -> Self {
-        Self { is_distant, ..self }
+    pub fn remote(self, is_remote: bool) -> Self {
+        Self { is_remote, ..self }
     }
 
     /// Says that it is likely to end soon, so that polling pays even if others want this CPU.
@@ -148,33 +148,35 @@ impl Vigil {
 
     #[inline]
     fn awake(&self) -> Duration {
-        if self.is_distant { AWAKE_FOR_DISTANT } else { AWAKE }
+        if self.is_remote { AWAKE_FOR_DISTANT } else { AWAKE }
     }
 
     /// Whether [`Self::watch`] would look more than once.
     #[inline(always)]
-    pub fn may_poll(&self, crowded: bool) -> bool {
+    pub fn may_poll(&self, shares_cpu: bool) -> bool {
         self.policy == WaitPolicy::Spin
-            || !(crowded || contention::is_present() && !self.is_due || self.allowance().is_zero())
+            || !(shares_cpu
+                || contention::is_present() && !self.is_due
+                || self.spin_budget().is_zero())
     }
 
-    /// Polls for a microsecond or two, or until `stirred` is true, which it returns.
-    /// `crowded` says that the peer shares this CPU.
+    /// Polls for a microsecond or two, or until `has_work` is true, which it returns.
+    /// `shares_cpu` says that the peer shares this CPU.
     #[inline(always)]
-    pub fn watch(&self, crowded: bool, stirred: impl Fn() -> bool) -> bool {
-        if self.may_poll(crowded) {
+    pub fn watch(&self, shares_cpu: bool, has_work: impl Fn() -> bool) -> bool {
+        if self.may_poll(shares_cpu) {
             for _ in 0..POLLS {
-                if stirred() {
+                if has_work() {
                     return true;
                 }
                 std::hint::spin_loop();
             }
         }
-        stirred()
+        has_work()
     }
 
     #[inline]
-    fn allowance(&self) -> Duration {
+    fn spin_budget(&self) -> Duration {
         match LONG_WAITS.get() {
             _ if self.policy == WaitPolicy::Sleep => Duration::ZERO,
             0 | 1 => self.awake(),
@@ -184,17 +186,17 @@ impl Vigil {
     }
 
     fn has_time_at(&mut self, now: Instant) -> bool {
-        now - *self.since.get_or_insert(now) < self.allowance()
+        now - *self.since.get_or_insert(now) < self.spin_budget()
     }
 
     /// Like [`Self::stay_awake`], for a waiter that has other work to give the thread to.
-    pub fn is_young(&mut self, crowded: bool) -> bool {
-        if crowded { self.stay_awake(crowded) } else { self.has_time_at(Instant::now()) }
+    pub fn is_young(&mut self, shares_cpu: bool) -> bool {
+        if shares_cpu { self.stay_awake(shares_cpu) } else { self.has_time_at(Instant::now()) }
     }
 
     /// Gives way to other threads where that helps. Returns false when it is time to sleep.
     #[cold]
-    pub fn stay_awake(&mut self, crowded: bool) -> bool {
+    pub fn stay_awake(&mut self, shares_cpu: bool) -> bool {
         if self.policy == WaitPolicy::Spin {
             return true;
         }
@@ -203,10 +205,10 @@ impl Vigil {
             return false;
         }
         let ban = YIELD_BAN.get();
-        count_crowded_wait(crowded);
+        count_shared_cpu_wait(shares_cpu);
         if ban.is_some_and(|(until, _)| now < until) {
             // Others want this CPU, and a thread that sleeps gets it back sooner.
-            return !crowded && !self.is_distant;
+            return !shares_cpu && !self.is_remote;
         }
         std::thread::yield_now();
         let after = Instant::now();

@@ -16,7 +16,7 @@ use ringleader_shm::heap::{Bytes, Heap};
 use ringleader_shm::link::{Endpoint, Introduction, Lane, Link};
 use ringleader_shm::ring::{CONTROL_WORDS, Consumer, LINE, Producer, Ring};
 use ringleader_shm::sys::Socket;
-use ringleader_shm::{Atomics, Error, QuickLock};
+use ringleader_shm::{Atomics, Error};
 
 const LINES: usize = 16;
 
@@ -140,11 +140,11 @@ proptest! {
     #[test]
     fn blocks_stay_whole_while_anyone_holds_them_and_all_come_back(steps in vec(step(), 0..150)) {
         const LIMIT: usize = 6 << 20;
-        let maker = Heap::found().unwrap();
-        maker.set_limit(LIMIT);
-        let seats = [(); 2].map(|()| maker.admit().unwrap());
-        let join = |at: usize| Heap::join(maker.roster_file().try_clone_to_owned().unwrap(), seats[at].key());
-        let heaps = [maker.clone(), join(0).unwrap(), join(1).unwrap()];
+        let creator = Heap::found().unwrap();
+        creator.set_limit(LIMIT);
+        let leases = [(); 2].map(|()| creator.admit().unwrap());
+        let join = |at: usize| Heap::join(creator.liveness_file().try_clone_to_owned().unwrap(), leases[at].key());
+        let heaps = [creator.clone(), join(0).unwrap(), join(1).unwrap()];
         let mut links = [0, 1, 2].map(|at| connect([&heaps[at], &heaps[(at + 1) % 3]]));
 
         // Each with its holder and the step that made it.
@@ -155,7 +155,7 @@ proptest! {
             let blocks: std::collections::BTreeMap<_, _> = held.iter().map(|it| (it.2, size(it.0.len()))).collect();
             let taken: usize = blocks.values().sum();
             match step {
-                Step::Allocate { len, zeroed } => match if zeroed { maker.allocate_zeroed(len) } else { maker.allocate(len) } {
+                Step::Allocate { len, zeroed } => match if zeroed { creator.allocate_zeroed(len) } else { creator.allocate(len) } {
                     Ok(mut bytes) => {
                         prop_assert!(taken + size(len) <= LIMIT && (!zeroed || is_filled(&bytes, 0)));
                         bytes.fill(serial as u8 + 1);
@@ -176,7 +176,7 @@ proptest! {
             }
         }
         prop_assert!(held.drain(..).all(|(bytes, _, made)| is_filled(&bytes, made as u8 + 1)));
-        let usage = maker.usage();
+        let usage = creator.usage();
         prop_assert!(usage.held == 0 && usage.cached <= LIMIT, "{usage:?}");
     }
 }
@@ -194,38 +194,17 @@ fn a_body_of_any_length_arrives_whole_in_a_payload_that_is_reused() {
         sent.rewind();
         let mut writer = BodyWriter::new(&mut sent);
         body.chunks(1 + round % 100).for_each(|chunk| writer.write(chunk));
-        sender.send(Lane::Express, &header, &sent, Urgency::Prompt).unwrap();
+        sender.send(Lane::Control, &header, &sent, Urgency::Prompt).unwrap();
         let mut small = SmallBody::default();
         match (round % 2 == 0)
-            .then(|| receiver.receive_small(Lane::Express, &header, &mut small))
+            .then(|| receiver.receive_small(Lane::Control, &header, &mut small))
             .flatten()
         {
             Some(len) => assert_eq!(bytemuck::cast_slice::<_, u8>(&small)[..len], body),
             None => {
-                assert_eq!(receiver.receive(Lane::Express, &mut received).unwrap(), Some(header));
+                assert_eq!(receiver.receive(Lane::Control, &mut received).unwrap(), Some(header));
                 assert_eq!(received.body(), body);
             }
         }
     }
-}
-
-#[test]
-fn a_quick_lock_excludes_and_wakes() {
-    support::watchdog();
-    let count = QuickLock::new(0);
-    std::thread::scope(|scope| {
-        for _ in 0..8 {
-            scope.spawn(|| {
-                for round in 0..20_000 {
-                    let mut guard = count.lock();
-                    let before = *guard;
-                    if round % 1000 == 0 {
-                        std::thread::yield_now();
-                    }
-                    *guard = before + 1;
-                }
-            });
-        }
-    });
-    assert_eq!(*count.lock(), 160_000);
 }

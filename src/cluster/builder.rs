@@ -7,18 +7,23 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ringleader_shm::sys::ForkGuard;
+use ringleader_shm::wait::WaitPolicy;
 
 use super::{Cluster, defaults};
-use crate::artifact::Artifacts;
+use crate::base::artifact::Artifacts;
+use crate::base::topology::Topology;
+use crate::base::{Error, Result};
+use crate::client::Pool;
+use crate::client::pool::Broadcast;
 use crate::executor::MAX_THREADS;
-use crate::launch::{Command, Venue, WorkerSettings};
-use crate::node::Selection;
-use crate::pool::Broadcast;
-use crate::protocol::identity::Agreement;
-use crate::status::{Publisher, Sampler};
-use crate::supervision::{Destination, Plan, Supervisor};
-use crate::task::Request;
-use crate::{Error, Job, OutputLine, Pool, Result, Topology, WaitPolicy, tracer};
+use crate::observe::Timeline;
+use crate::observe::status::{Publisher, Sampler};
+use crate::pipeline::Pipelines;
+use crate::protocol::Selection;
+use crate::protocol::compatibility::Compatibility;
+use crate::supervisor::{Command, ConnectedHost, Destination, OutputLine, Plan, Supervisor};
+use crate::task::{EncodedJob, Job};
+use crate::worker::WorkerSettings;
 
 const MAX_QUEUE_LIMIT: usize = 1 << 24;
 const MAX_NAME: usize = 256;
@@ -45,7 +50,7 @@ pub struct ClusterBuilder {
     environment: Vec<(OsString, Option<OsString>)>,
     folder: Option<PathBuf>,
     cpus: Vec<usize>,
-    init_jobs: Vec<Result<Request>>,
+    init_jobs: Vec<Result<EncodedJob>>,
     startup_timeout: Option<Duration>,
     leaves_the_dead: bool,
     output: Option<Destination>,
@@ -56,6 +61,13 @@ pub struct ClusterBuilder {
     pub(super) hosts: Option<Vec<crate::Host>>,
     #[cfg(feature = "bridge")]
     pub(super) skips_failed_hosts: bool,
+}
+
+impl Cluster {
+    /// The default settings, to change and [start](ClusterBuilder::start).
+    pub fn builder() -> ClusterBuilder {
+        ClusterBuilder::default()
+    }
 }
 
 impl ClusterBuilder {
@@ -73,14 +85,14 @@ impl ClusterBuilder {
     /// How many jobs each worker runs at once, from 1 (the default) to 64. A death, also one for a
     /// timeout, then costs all the jobs that the worker is running.
     pub fn threads_per_worker(mut self, threads: usize) -> Self {
-        self.settings.rules.threads = threads;
+        self.settings.config.threads = threads;
         self
     }
 
     /// Adds a job that each worker runs before any other, once on each of its threads. That of a
     /// `#[task(state)]` function gives the thread its state. If it fails, so does the launch.
     pub fn init(mut self, job: Job<'_, ()>) -> Self {
-        self.init_jobs.push(Broadcast::new(job).map(|job| job.request.without_origin()));
+        self.init_jobs.push(Broadcast::new(job).map(|job| job.encoded.without_origin()));
         self
     }
 
@@ -175,7 +187,7 @@ impl ClusterBuilder {
 
     /// How callers and workers wait for each other.
     pub fn wait_policy(mut self, policy: WaitPolicy) -> Self {
-        self.settings.rules.wait_policy = policy;
+        self.settings.config.wait_policy = policy;
         self
     }
 
@@ -189,7 +201,7 @@ impl ClusterBuilder {
     /// takes that many for each of its workers. From 1 to 2²⁴; the default is 1,024. Threads that
     /// submit at the same instant can each pass it by one.
     pub fn queue_limit(mut self, jobs: usize) -> Self {
-        self.settings.rules.queue_limit = jobs;
+        self.settings.config.queue_limit = jobs;
         self
     }
 
@@ -240,7 +252,7 @@ impl ClusterBuilder {
     /// How long a task that is cancelled or out of time has to return, before its worker is
     /// killed. The default is 100 ms.
     pub fn cancel_grace(mut self, grace: Duration) -> Self {
-        self.settings.rules.cancel_grace = grace;
+        self.settings.config.cancel_grace = grace;
         self
     }
 
@@ -263,9 +275,9 @@ impl ClusterBuilder {
 
     /// Starts the workers, in parallel, and returns when all are ready.
     pub fn start(mut self) -> Result<Cluster> {
-        let rules = self.settings.rules;
-        check_range("threads_per_worker", rules.threads as u64, MAX_THREADS as u64)?;
-        check_range("queue_limit", rules.queue_limit as u64, MAX_QUEUE_LIMIT as u64)?;
+        let config = self.settings.config;
+        check_range("threads_per_worker", config.threads as u64, MAX_THREADS as u64)?;
+        check_range("queue_limit", config.queue_limit as u64, MAX_QUEUE_LIMIT as u64)?;
         check_range("recycle_after", self.settings.recycle_after.unwrap_or(1), u64::MAX)?;
         self.settings.topology.validate()?;
         let name = self
@@ -278,13 +290,14 @@ impl ClusterBuilder {
         }
         let timeline =
             self.timeline.or_else(|| defaults::variable(defaults::TRACE).map(Into::into));
-        let (dispatch, log_level) = tracer::subscriber();
+        let (dispatch, log_level) = crate::supervisor::subscriber();
         (self.settings.is_measured, self.settings.has_timeline) =
             (name.is_some(), timeline.is_some());
         self.settings.log_level = log_level;
-        let agreement = if self.allows_other_builds { Agreement::Tasks } else { Agreement::Build };
-        let local_agreement =
-            if self.program.is_some() { agreement } else { Agreement::Executable };
+        let compatibility =
+            if self.allows_other_builds { Compatibility::Tasks } else { Compatibility::Build };
+        let local_compatibility =
+            if self.program.is_some() { compatibility } else { Compatibility::Executable };
         let artifacts = Artifacts::find(self.artifacts)?;
         // A cluster that a worker starts is not meant.
         let unset = [defaults::WORKERS, defaults::MACHINE_FILE, defaults::NAME, defaults::TRACE]
@@ -296,25 +309,26 @@ impl ClusterBuilder {
             environment.clone(),
             self.folder.clone(),
         )?);
-        let local = Arc::new(Venue::local(command.clone(), local_agreement, artifacts.clone()));
+        let local =
+            Arc::new(ConnectedHost::local(command.clone(), local_compatibility, artifacts.clone()));
         #[cfg(feature = "bridge")]
         let hosts = self.hosts.map_or_else(defaults::hosts, Ok)?;
         #[cfg(feature = "bridge")]
-        let (has_hosts, provisions) = {
-            let recipe = ringleader_bridge::Recipe {
+        let (has_hosts, deployment) = {
+            let spawn_spec = ringleader_bridge::SpawnSpec {
                 arguments: command.arguments.clone(),
                 environment,
                 folder: self.folder.map(Into::into),
                 is_shared: false,
             };
             let (command, artifacts) = (command.clone(), artifacts.clone());
-            let may_spin = rules.wait_policy != WaitPolicy::Sleep;
+            let may_spin = config.wait_policy != WaitPolicy::Sleep;
             (
                 !hosts.is_empty(),
-                crate::hosts::Provisions {
+                crate::hosts::Deployment {
                     command,
-                    recipe,
-                    agreement,
+                    spawn_spec,
+                    compatibility,
                     artifacts,
                     may_spin,
                     leaves_signals: self.settings.leaves_signals,
@@ -335,15 +349,18 @@ impl ClusterBuilder {
             startup_timeout: self.startup_timeout.map_or_else(defaults::startup_timeout, Ok)?,
             replaces_the_dead: !self.leaves_the_dead,
         };
-        let supervisor = Supervisor::start(plan, self.output.unwrap_or(Destination::Prefixed))?;
+        let supervisor =
+            Supervisor::start(plan, self.output.unwrap_or(Destination::Prefixed), dispatch)?;
+        let pipelines = Arc::<Pipelines>::default();
         let mut cluster = Cluster {
-            sampler: ForkGuard::new(Sampler::new(supervisor.clone(), name)),
+            sampler: ForkGuard::new(Sampler::new(supervisor.clone(), pipelines.clone(), name)),
+            pipelines,
             publisher: ForkGuard::new(Publisher::default()),
             timeline: ForkGuard::new(None),
-            pool: Pool::of_posts(&supervisor.node, Selection::Shared),
+            pool: Pool::new(&supervisor.node, Selection::All),
             #[cfg(feature = "bridge")]
             network: ForkGuard::new(crate::hosts::Network::new(
-                provisions,
+                deployment,
                 supervisor.node.endpoint.heap().clone(),
             )),
             #[cfg(feature = "bridge")]
@@ -351,8 +368,8 @@ impl ClusterBuilder {
             supervisor: ForkGuard::new(supervisor),
         };
         super::exit::flush_output_at_exit(&cluster);
-        cluster.timeline =
-            ForkGuard::new(tracer::listen(&cluster.supervisor, dispatch, timeline.as_deref())?);
+        let timeline = timeline.map(|file| Timeline::start(&file, &cluster.supervisor.node));
+        cluster.timeline = ForkGuard::new(timeline.transpose()?);
         match workers {
             #[cfg(feature = "bridge")]
             _ if has_hosts => drop(cluster.start_hosts(workers, hosts)?),

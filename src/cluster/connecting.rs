@@ -5,13 +5,13 @@ use std::sync::Arc;
 use ringleader_shm::lock;
 
 use super::{Cluster, ClusterBuilder};
-use crate::hosts::Count;
-use crate::launch::{LOCAL, Site};
-use crate::supervision::{in_parallel, reach_all};
-use crate::{Error, Host, Result, Worker};
+use crate::base::{Error, Result};
+use crate::client::Worker;
+use crate::hosts::{Count, Host};
+use crate::supervisor::{LOCAL, WorkerHost, in_parallel, reach_all};
 
 /// A host, and how many workers it is to start.
-type Wanted = (Arc<dyn Site>, Count);
+type Wanted = (Arc<dyn WorkerHost>, Count);
 
 impl ClusterBuilder {
     /// Adds a host, whose workers start with the cluster and join its pool.
@@ -94,15 +94,15 @@ impl Cluster {
         let (supervisor, sites): (_, Vec<_>) =
             (&self.supervisor, wanted.iter().map(|it| it.0.clone()).collect());
         let start = || {
-            let venues = wanted.iter().zip(reach_all(&sites, supervisor.patience()));
+            let venues = wanted.iter().zip(reach_all(&sites, supervisor.launch_limit()));
             let counts =
                 venues.map(|(it, venue)| Ok(it.1.with(venue?.cpus))).collect::<Result<Vec<_>>>()?;
             supervisor.check_room(counts.iter().fold(0, |sum, it| it.saturating_add(sum)))?;
-            let posts = sites
+            let slots = sites
                 .iter()
                 .zip(counts)
                 .flat_map(|(site, count)| (0..count).map(|_| (site.clone(), None)));
-            supervisor.add_posts(posts.collect())
+            supervisor.add_slots(slots.collect())
         };
         let workers = start().inspect_err(|_| supervisor.close_all(&sites))?;
         sites

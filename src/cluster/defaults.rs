@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::time::Duration;
 
-use crate::{Error, Result};
+use crate::base::{Error, Result};
 
 pub(super) const WORKERS: &str = "RINGLEADER_WORKERS";
 pub(super) const MACHINE_FILE: &str = "RINGLEADER_MACHINE_FILE";

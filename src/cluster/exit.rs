@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use ringleader_shm::lock;
 
 use super::Cluster;
-use crate::supervision::Supervisor;
+use crate::supervisor::Supervisor;
 
 /// How long a blocked stdout, a stuck callback or a silent host can delay the exit.
 const TIMEOUT: Duration = Duration::from_secs(3);

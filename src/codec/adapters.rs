@@ -13,7 +13,7 @@ use rkyv::vec::{ArchivedVec, VecResolver};
 use rkyv::with::{ArchiveWith, DeserializeWith, SerializeWith, With};
 use rkyv::{Archive, Place, Serialize};
 
-use super::{MAX_DEPTH, refuse, refuse_size};
+use super::refusal::{MAX_DEPTH, refuse, refuse_size};
 
 /// A borrowed `T` that archives itself with `W`.
 struct Via<'a, T, W>(&'a T, PhantomData<W>);
@@ -242,7 +242,7 @@ where
         // The limit counts pointers, and none leads to a field that lies inside the outer one.
         let depth = outer.0.depth + usize::from(start.wrapping_sub(outer.0.start) >= outer.0.len);
         if depth > MAX_DEPTH {
-            return Err(refuse_size(super::too_deep()));
+            return Err(refuse_size(super::refusal::too_deep()));
         }
         LEVEL.set(Level { start, len: size_of::<T>(), depth });
         W::serialize_with(field, to)

@@ -11,35 +11,62 @@ use ringleader_shm::frame::{Attachment, Payload};
 use ringleader_shm::heap::{Bytes, BytesMut, Token};
 use ringleader_shm::lock;
 
-use crate::{Error, Result};
+use crate::base::{Error, Result};
 
 /// Where a `BufferMut` that has been written into a body leaves its bytes when it is dropped.
 /// Rkyv writes through `&self`, so only the drop proves that nobody else has the buffer.
-pub(crate) type DropBox = Arc<Mutex<Option<BytesMut>>>;
+pub(crate) type MoveSlot = Arc<Mutex<Option<BytesMut>>>;
 
 pub(crate) enum Outgoing {
     Shared(Bytes),
     Token(Token),
-    Moved(DropBox),
+    Moved(MoveSlot),
+}
+
+/// A list with room for more is not kept for the next frame.
+const MOST_SPARE: usize = 64;
+
+#[allow(clippy::box_collection, reason = "one word is returned in a register")]
+type List = Box<Vec<Outgoing>>;
+
+/// The buffers of a value that has been written. Its `BufferMut`s have not moved yet.
+#[must_use]
+pub struct Attachments(Option<List>);
+
+impl Attachments {
+    /// Whether the value must be dropped before they can be attached.
+    #[inline]
+    pub(crate) fn has_moves(&self) -> bool {
+        self.0.as_ref().is_some_and(|list| list.iter().any(|it| matches!(it, Outgoing::Moved(_))))
+    }
+
+    /// Attaches them. Call it after dropping the value that was encoded.
+    #[inline(always)]
+    pub(crate) fn commit(self, payload: &mut Payload) -> Result<()> {
+        self.0.map_or(Ok(()), |list| commit(list, payload))
+    }
 }
 
 /// Moves the `BufferMut`s, which must have been dropped by now, into the payload.
-pub(super) fn commit(list: Vec<Outgoing>, payload: &mut Payload) -> Result<()> {
+fn commit(mut list: List, payload: &mut Payload) -> Result<()> {
     // With room for a tag or a token.
     let mut attachments = Vec::with_capacity(list.len() + 1);
-    for item in list {
+    for item in list.drain(..) {
         let shared =
             || Error::invalid("a `BufferMut` cannot travel while something else shares it");
         attachments.push(match item {
             Outgoing::Shared(bytes) => bytes.check().map(|()| Attachment::Shared(bytes))?,
             Outgoing::Token(token) => token.check().map(|()| Attachment::Token(token))?,
-            Outgoing::Moved(drop_box) => {
-                let bytes = lock(&drop_box).take().ok_or_else(shared)?;
+            Outgoing::Moved(move_slot) => {
+                let bytes = lock(&move_slot).take().ok_or_else(shared)?;
                 bytes.check().map(|()| Attachment::Exclusive(bytes))?
             }
         });
     }
     payload.attach(attachments);
+    if list.capacity() <= MOST_SPARE {
+        let _ = SPARE_LIST.try_with(|spare| spare.set(Some(list)));
+    }
     Ok(())
 }
 
@@ -48,6 +75,7 @@ thread_local! {
     static ATTACHED: Cell<u32> = const { Cell::new(u32::MAX) };
     /// They are at the end; a frame that is written meanwhile puts its own after them.
     static OUTGOING: RefCell<Vec<Outgoing>> = const { RefCell::new(Vec::new()) };
+    static SPARE_LIST: Cell<Option<List>> = const { Cell::new(None) };
 }
 
 /// Gathers what this thread [attaches](attach) while it exists.
@@ -62,22 +90,21 @@ impl Collector {
     }
 
     #[inline(always)]
-    #[allow(clippy::box_collection, reason = "one word is returned in a register")]
-    pub fn finish(self) -> Option<Box<Vec<Outgoing>>> {
+    pub fn finish(self) -> Attachments {
         let count = ATTACHED.replace(ManuallyDrop::new(self).outer);
-        (count > 0).then(|| Box::new(take_last(count)))
+        Attachments((count > 0).then(|| take_last(count)))
     }
 }
 
 #[inline(never)]
-fn take_last(count: u32) -> Vec<Outgoing> {
-    OUTGOING
-        .try_with(|list| {
-            let mut list = list.borrow_mut();
-            let first = list.len() - count as usize;
-            list.split_off(first)
-        })
-        .unwrap_or_default()
+fn take_last(count: u32) -> List {
+    let mut last = SPARE_LIST.try_with(Cell::take).ok().flatten().unwrap_or_default();
+    let _ = OUTGOING.try_with(|list| {
+        let mut list = list.borrow_mut();
+        let first = list.len() - count as usize;
+        last.extend(list.drain(first..));
+    });
+    last
 }
 
 impl Drop for Collector {

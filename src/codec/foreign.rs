@@ -152,7 +152,7 @@ impl<T: serde::Serialize + serde::de::DeserializeOwned> Codec<T> for MessagePack
 
     fn decode(bytes: &[u8]) -> Result<T, Self::Error> {
         // Serde's frames are larger than rkyv's.
-        const MAX_DEPTH: usize = super::MAX_DEPTH / 4;
+        const MAX_DEPTH: usize = super::refusal::MAX_DEPTH / 4;
         let mut deserializer = rmp_serde::Deserializer::from_read_ref(bytes);
         // It refuses the depth that it is given.
         deserializer.set_max_depth(MAX_DEPTH + 1);

@@ -224,7 +224,7 @@ impl<T: Flat + ?Sized> Parameter for Borrowed<T> {
 
     #[inline]
     fn serialize(source: &T, to: &mut Serializer<'_>) -> Written<Self> {
-        super::check_alignment(T::ALIGN)?;
+        super::refusal::check_alignment(T::ALIGN)?;
         let start = to.pos().next_multiple_of(T::ALIGN);
         while to.pos() < start {
             to.write(&[0])?;

@@ -15,8 +15,9 @@ unsafe impl Allocator<BoxedError> for Scratch {
     unsafe fn push_alloc(&mut self, layout: Layout) -> Result<NonNull<[u8]>, BoxedError> {
         // SAFETY: the trait requires the size to be above zero.
         let start = NonNull::new(unsafe { alloc(layout) });
-        let start = start
-            .ok_or_else(|| super::refuse_size::<BoxedError>("there is no memory to encode it"))?;
+        let start = start.ok_or_else(|| {
+            super::refusal::refuse_size::<BoxedError>("there is no memory to encode it")
+        })?;
         Ok(NonNull::slice_from_raw_parts(start, layout.size()))
     }
 

@@ -6,8 +6,10 @@ use std::cell::Cell;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Once;
 
-use super::Context;
-use crate::{Error, ErrorKind, Result, log};
+use ringleader_shm::sys::Generation;
+
+use crate::base::{Error, ErrorKind, Result, log};
+use crate::task::current::CurrentJob;
 
 struct Report {
     text: String,
@@ -21,12 +23,12 @@ thread_local! {
 }
 
 /// Panics in jobs are recorded for their callers. All others go to the hook that was there.
-pub(super) fn install_hook() {
+pub(crate) fn install_panic_hook() {
     static INSTALL: Once = Once::new();
     INSTALL.call_once(|| {
-        let previous = panic::take_hook();
+        let (previous, process) = (panic::take_hook(), Generation::current());
         panic::set_hook(Box::new(move |info| {
-            if cfg!(panic = "abort") || Context::current().node().is_err() {
+            if cfg!(panic = "abort") || CurrentJob::get().is_none() || process.is_inherited() {
                 return previous(info);
             }
             let place = info.location().map(|place| format!(" at {place}")).unwrap_or_default();

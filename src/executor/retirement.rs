@@ -5,13 +5,15 @@ use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use ringleader_shm::frame::Payload;
+use ringleader_shm::heap::Heap;
 use ringleader_shm::sys::descriptor_limit;
 
-use crate::node::{Node, cannot};
-use crate::{Result, WorkerId};
+use crate::base::{Result, cannot};
 
+/// The default is for a leader, which never retires.
 #[derive(Default)]
 pub(crate) struct Retirement {
+    is_replaceable: bool,
     max_jobs: Option<u64>,
     jobs_done: AtomicU64,
     has_worked: AtomicBool,
@@ -24,13 +26,12 @@ impl Retirement {
         let open = |limit| File::open("/proc/self/statm").map(|file| (limit, file));
         let max_resident = max_resident.map(open).transpose();
         let max_resident = max_resident.map_err(|cause| cannot("read its resident size", cause))?;
-        Ok(Self { max_jobs, max_resident, ..Self::default() })
+        Ok(Self { is_replaceable: true, max_jobs, max_resident, ..Self::default() })
     }
 
     #[inline]
-    pub fn is_due_after_job(&self, node: &Node) -> bool {
-        let is_due =
-            node.endpoint.heap().take_descriptor_shortage() && self.has_leaked_descriptors(node);
+    pub fn is_due_after_job(&self, heap: &Heap) -> bool {
+        let is_due = heap.take_descriptor_shortage() && self.has_leaked_descriptors(heap);
         if !self.has_worked.load(Relaxed) {
             self.has_worked.store(true, Relaxed);
         }
@@ -41,19 +42,17 @@ impl Retirement {
 
     /// Whether `arguments` were lost for want of a descriptor, which a new worker would have.
     #[inline]
-    pub(crate) fn is_due_before_job(&self, node: &Node, arguments: &Payload) -> bool {
+    pub(crate) fn is_due_before_job(&self, heap: &Heap, arguments: &Payload) -> bool {
         matches!(arguments.check(), Err(ringleader_shm::Error::NoDescriptors(_)))
-            && self.has_leaked_descriptors(node)
+            && self.has_leaked_descriptors(heap)
     }
 
     /// A replacement would not help a worker that has run nothing, or whose limit is simply too low
     /// for the segments that it is sent. Their jobs fail instead of moving on for ever.
     #[cold]
-    fn has_leaked_descriptors(&self, node: &Node) -> bool {
-        let segments = node.endpoint.heap().imported_segments() as u64;
-        node.id != WorkerId::LEADER
-            && self.has_worked.load(Relaxed)
-            && 2 * segments < descriptor_limit()
+    fn has_leaked_descriptors(&self, heap: &Heap) -> bool {
+        let segments = heap.imported_segments() as u64;
+        self.is_replaceable && self.has_worked.load(Relaxed) && 2 * segments < descriptor_limit()
     }
 }
 

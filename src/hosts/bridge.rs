@@ -12,8 +12,8 @@ use ringleader_shm::sys::ForkGuard;
 use rustix::fs::Access;
 
 use super::{DEFAULT_PORT, Key};
-use crate::launch::Command;
-use crate::{Error, Result, log};
+use crate::base::{Error, Result, log};
+use crate::supervisor::Command;
 
 const KEY_VARIABLE: &str = "RINGLEADER_KEY_FILE";
 

@@ -5,21 +5,20 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ringleader_bridge::Facts;
 use ringleader_bridge::hub::Access;
 
 use super::Key;
-use super::launched::Errand;
+use super::launched::LaunchRequest;
 use super::launching::Launcher;
-use crate::log::printable;
-use crate::{Error, Result};
+use crate::base::log::printable;
+use crate::base::{Error, Result};
 
 const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Debug, Clone)]
 pub(super) enum Way {
     Bridge(String, Key),
-    Launched(Errand),
+    Launched(LaunchRequest),
     Socket(PathBuf),
 }
 
@@ -80,8 +79,8 @@ impl Host {
 
     /// A host on which `launcher` starts a bridge for this cluster alone, with a key of its own.
     pub fn launched(host: impl fmt::Display, launcher: impl Launcher) -> Self {
-        let errand = Errand { launcher: Arc::new(launcher), host: host.to_string() };
-        Self::new(Way::Launched(errand), host.to_string(), false)
+        let request = LaunchRequest { launcher: Arc::new(launcher), host: host.to_string() };
+        Self::new(Way::Launched(request), host.to_string(), false)
     }
 
     /// The [shared](Self::shared) worker behind the Unix socket of a bridge on this machine. It
@@ -136,8 +135,9 @@ impl Host {
                 .on_host(&self.name));
         };
         let pinged = ringleader_bridge::hub::ping(&self.access(address, key));
-        let (facts, round_trip) = pinged.map_err(|error| Error::from(error).on_host(&self.name))?;
-        let Facts {
+        let (host_info, round_trip) =
+            pinged.map_err(|error| Error::from(error).on_host(&self.name))?;
+        let ringleader_bridge::HostInfo {
             name,
             version,
             target,
@@ -148,7 +148,7 @@ impl Host {
             jobs_served,
             clients,
             accepts_programs,
-        } = facts;
+        } = host_info;
         let [name, version, target] =
             [name, version, target].map(|it| printable(it.as_bytes()).replace('\n', " "));
         Ok(HostInfo {

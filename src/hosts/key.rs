@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::str::FromStr;
 
-use crate::{Error, Result};
+use crate::base::{Error, Result};
 
 /// What a client must have to use a [`Bridge`](crate::Bridge). It is never printed or sent.
 ///

@@ -13,10 +13,9 @@ use ringleader_shm::sys::{own_executable, wait_readable};
 use super::launching::{Launch, Launcher, Setup, Shell, Streams, Transport};
 use super::network::{Network, PARALLEL_AFTER_OVERLOAD};
 use super::terminal::Prompts;
-use crate::launch::Patience;
-use crate::log::printable;
-use crate::node::{cannot, shut_down};
-use crate::{Error, ErrorKind, Result};
+use crate::base::log::printable;
+use crate::base::{Error, ErrorKind, Result, cannot, shut_down};
+use crate::supervisor::LaunchLimit;
 
 /// How long the last words of a launcher that has ended may take.
 const LAST_WORDS: Duration = Duration::from_millis(200);
@@ -30,12 +29,12 @@ const RETRY_PAUSES: [Duration; 4] = [
 
 /// A launcher, and the host that it is for.
 #[derive(Clone)]
-pub(super) struct Errand {
+pub(super) struct LaunchRequest {
     pub launcher: Arc<dyn Launcher>,
     pub host: String,
 }
 
-impl std::fmt::Debug for Errand {
+impl std::fmt::Debug for LaunchRequest {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         self.host.fmt(f)
     }
@@ -43,7 +42,7 @@ impl std::fmt::Debug for Errand {
 
 /// Dropping it ends the bridge.
 pub(super) struct Launched {
-    errand: Errand,
+    request: LaunchRequest,
     talk: Option<Talk>,
     shell: Option<Shell>,
 }
@@ -56,29 +55,31 @@ fn unwinding<T>(run: impl FnOnce() -> Result<T>) -> Result<T> {
         .unwrap_or_else(|_| Err(Error::new(ErrorKind::Launch, "its launcher panicked")))
 }
 
-impl Errand {
+impl LaunchRequest {
     pub fn run(
         &self,
         network: &Network,
         is_plain: bool,
-        patience: Patience<'_>,
+        launch_limit: LaunchLimit<'_>,
     ) -> Result<(Launched, Approach)> {
         let (setup, mut pauses) =
             (unwinding(|| Ok(self.launcher.setup()))?, RETRY_PAUSES.into_iter());
         let error = loop {
             let is_retry = pauses.len() < RETRY_PAUSES.len();
-            let error = match self.attempt(&setup, network, is_plain, patience, is_retry) {
+            let error = match self.attempt(&setup, network, is_plain, launch_limit, is_retry) {
                 Ok(launched) => return Ok(launched),
                 Err(error) => error,
             };
             let is_overload = setup.is_overload.zip(error.stderr()).is_some_and(|(is, it)| is(it));
             let next = pauses.next().map(|pause| Instant::now() + pause);
-            if !is_overload || next.is_none() || patience.deadline.is_some_and(|it| next > Some(it))
+            if !is_overload
+                || next.is_none()
+                || launch_limit.deadline.is_some_and(|it| next > Some(it))
             {
                 break error;
             }
             setup.launches.iter().for_each(|it| it.lower_to(PARALLEL_AFTER_OVERLOAD));
-            if wait_readable(&[patience.abort], next).is_some() {
+            if wait_readable(&[launch_limit.abort], next).is_some() {
                 return Err(shut_down());
             }
         };
@@ -94,11 +95,11 @@ impl Errand {
         setup: &Setup,
         network: &Network,
         is_plain: bool,
-        patience: Patience<'_>,
+        launch_limit: LaunchLimit<'_>,
         is_retry: bool,
     ) -> Result<(Launched, Approach)> {
-        let Network { provisions, wares, retries, .. } = network;
-        let (Self { launcher, host }, Patience { deadline, abort }) = (self, patience);
+        let Network { deployment, artifact_cache, retries, .. } = network;
+        let (Self { launcher, host }, LaunchLimit { deadline, abort }) = (self, launch_limit);
         let left =
             || deadline.map_or(Duration::MAX, |it| it.saturating_duration_since(Instant::now()));
         let key = Key::generate()?;
@@ -110,24 +111,24 @@ impl Errand {
         if wait_readable(&[abort], Some(Instant::now())).is_some() {
             return Err(shut_down());
         }
-        let launch = Launch { host, timeout: left(), leaves_signals: provisions.leaves_signals };
+        let launch = Launch { host, timeout: left(), leaves_signals: deployment.leaves_signals };
         let mut shell = unwinding(|| launcher.launch(&launch))?;
         let (streams, prompts) = (shell.streams.take(), shell.allow_prompts(host));
-        let mut launched = Launched { errand: self.clone(), talk: None, shell: Some(shell) };
+        let mut launched = Launched { request: self.clone(), talk: None, shell: Some(shell) };
         let approach = || {
             let Streams { stdin, stdout, stderr } =
                 streams.ok_or_else(|| Error::invalid("its shell has been used before"))?;
             let prompts = prompts?;
             let talk = launched.talk.insert(Talk::new(stdin, stdout, stderr, deadline)?);
-            let program = provisions.command.file().map_or_else(own_executable, Ok);
+            let program = deployment.command.file().map_or_else(own_executable, Ok);
             let start = Start {
                 plan: &setup.plan,
-                wares,
+                artifact_cache,
                 program: &program.map_err(|cause| cannot("open this executable", cause))?,
-                arguments: &provisions.command.arguments[1..],
+                arguments: &deployment.command.arguments[1..],
                 key: &key,
                 is_plain,
-                has_artifacts: provisions.artifacts.paths().next().is_some(),
+                has_artifacts: deployment.artifacts.paths().next().is_some(),
                 abort,
             };
             let address = talk.start(start, || {
@@ -175,7 +176,7 @@ impl Drop for Launched {
     fn drop(&mut self) {
         // Its stdout stays open, so that it does not die of writing there.
         self.talk.iter().for_each(Talk::close);
-        let Errand { launcher, host } = &self.errand;
+        let LaunchRequest { launcher, host } = &self.request;
         self.shell
             .take()
             .map(|shell| catch_unwind(AssertUnwindSafe(|| launcher.kill(host, shell))));

@@ -16,8 +16,8 @@ use ringleader_shm::sys::{Pidfd, unblock_signals_of, wait_readable};
 
 use super::semaphore::Semaphore;
 use super::terminal::Prompts;
-use crate::node::cannot;
-use crate::{Result, Worker, WorkerId};
+use crate::base::{Result, WorkerId, cannot};
+use crate::client::Worker;
 
 /// How long a launcher's process has to end by itself, and then after SIGTERM.
 const GRACE: Duration = Duration::from_secs(1);

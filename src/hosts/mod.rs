@@ -4,11 +4,12 @@ mod bridge;
 mod host;
 mod key;
 mod launched;
+pub mod launchers;
 pub(crate) mod launching;
 mod network;
+mod remote_host;
 mod semaphore;
 mod shared;
-mod site;
 mod terminal;
 
 pub(crate) use bridge::stand_if_asked;
@@ -16,7 +17,7 @@ pub use bridge::{Bridge, BridgeBuilder};
 pub(crate) use host::Count;
 pub use host::{Host, HostInfo};
 pub use key::Key;
-pub(crate) use network::{Network, Provisions};
+pub(crate) use network::{Deployment, Network};
 pub(crate) use shared::serve_clients;
 
 /// The port of an address that has none.

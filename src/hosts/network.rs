@@ -6,34 +6,33 @@ use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use ringleader_bridge::hub::Hub;
-use ringleader_bridge::{Recipe, Wares};
+use ringleader_bridge::{ArtifactCache, SpawnSpec};
 use ringleader_shm::heap::Heap;
 use ringleader_shm::lock;
 
 use super::semaphore::Semaphore;
-use crate::Result;
-use crate::artifact::Artifacts;
-use crate::launch::Command;
-use crate::node::shut_down;
-use crate::protocol::identity::Agreement;
+use crate::base::artifact::Artifacts;
+use crate::base::{Result, shut_down};
+use crate::protocol::compatibility::Compatibility;
+use crate::supervisor::Command;
 
 /// How many launches may be under way once a server has been too busy. A stock sshd takes ten.
 pub(super) const PARALLEL_AFTER_OVERLOAD: usize = 8;
 
 /// What every host needs in order to start the cluster's workers.
-pub(crate) struct Provisions {
+pub(crate) struct Deployment {
     pub command: Arc<Command>,
-    pub recipe: Recipe,
-    pub agreement: Agreement,
+    pub spawn_spec: SpawnSpec,
+    pub compatibility: Compatibility,
     pub artifacts: Artifacts,
     pub may_spin: bool,
     pub leaves_signals: bool,
 }
 
 pub(crate) struct Network {
-    pub(super) provisions: Provisions,
+    pub(super) deployment: Deployment,
     /// The program, for launched hosts.
-    pub(super) wares: Wares,
+    pub(super) artifact_cache: ArtifactCache,
     /// Limits the launches that are tried again, whose launchers may share no limit of their own.
     pub(super) retries: Semaphore,
     heap: Arc<Heap>,
@@ -43,10 +42,10 @@ pub(crate) struct Network {
 }
 
 impl Network {
-    pub fn new(provisions: Provisions, heap: Arc<Heap>) -> Arc<Self> {
+    pub fn new(deployment: Deployment, heap: Arc<Heap>) -> Arc<Self> {
         Arc::new(Self {
-            provisions,
-            wares: Wares::default(),
+            deployment,
+            artifact_cache: ArtifactCache::default(),
             retries: Semaphore::new(PARALLEL_AFTER_OVERLOAD),
             heap,
             hub: Mutex::new(Ok(None)),
@@ -65,7 +64,7 @@ impl Network {
             return Ok(hub.clone());
         }
         let command = Command::new(None, Vec::new(), Vec::new(), None)?;
-        let Provisions { may_spin, leaves_signals, .. } = self.provisions;
+        let Deployment { may_spin, leaves_signals, .. } = self.deployment;
         let new = Hub::start(&self.heap, may_spin, leaves_signals, |socket| command.spawn(socket));
         Ok(hub
             .insert(Arc::new(new.map_err(|it| it.during("cannot start the leader's own bridge"))?))

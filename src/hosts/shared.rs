@@ -7,22 +7,23 @@ use std::sync::{Arc, Mutex, mpsc};
 use std::thread::Thread;
 use std::time::{Duration, Instant};
 
-use ringleader_bridge::lifeline::End;
+use ringleader_bridge::exit_socket::End;
+use ringleader_shm::link::Port;
 use ringleader_shm::lock;
 use ringleader_shm::sys::{Flag, Socket, kill_self, spawn_thread, wait_readable};
 
-use crate::executor::shared::{self, Client, Stay};
-use crate::launch::boot::{self, Invitation, Leader};
-use crate::node::{Node, cannot};
+use crate::base::{Error, ErrorKind, Result, cannot, log};
 use crate::protocol::ClusterId;
-use crate::{Error, ErrorKind, Result, log};
+use crate::runtime::{Node, Role};
+use crate::worker::boot::{self, Bootstrap};
+use crate::worker::shared::{self, Client, Progress};
 
-/// How long a new client has for its greeting.
+/// How long a new client has for its handshake.
 const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long the job of a client that has gone may keep the others waiting.
 const ORPHAN_GRACE: Duration = Duration::from_secs(60);
 
-struct House {
+struct Server {
     arrivals: mpsc::Sender<Client>,
     executor: Thread,
     clusters: Mutex<BTreeSet<ClusterId>>,
@@ -32,20 +33,20 @@ struct House {
 pub(crate) fn serve_clients(socket: Socket) -> Result<()> {
     boot::set_name("rl-shared");
     let (arrivals, clients) = mpsc::channel();
-    let house =
-        Arc::new(House { arrivals, executor: std::thread::current(), clusters: Mutex::default() });
+    let server =
+        Arc::new(Server { arrivals, executor: std::thread::current(), clusters: Mutex::default() });
     let admit = move || {
-        while let Some(lifeline) = socket.next().ok().and_then(|mut it| it.descriptors.pop()) {
-            let (house, lifeline) = (house.clone(), Arc::new(Socket::from(lifeline)));
-            let client = lifeline.clone();
-            if let Err(cause) = spawn_thread("rl-client", move || house.lodge(&client)) {
+        while let Some(exit_socket) = socket.next().ok().and_then(|mut it| it.descriptors.pop()) {
+            let (server, exit_socket) = (server.clone(), Arc::new(Socket::from(exit_socket)));
+            let client = exit_socket.clone();
+            if let Err(cause) = spawn_thread("rl-client", move || server.serve_client(&client)) {
                 let why = cannot("start a thread", cause).to_string();
-                End::Failed(ringleader_bridge::Error::refused(why)).tell(&lifeline);
+                End::Failed(ringleader_bridge::Error::refused(why)).tell(&exit_socket);
             }
         }
         std::process::exit(0)
     };
-    spawn_thread("rl-door", admit).map_err(|cause| cannot("start a thread", cause))?;
+    spawn_thread("rl-acceptor", admit).map_err(|cause| cannot("start a thread", cause))?;
     shared::serve(&clients)
 }
 
@@ -53,35 +54,37 @@ fn refused(why: &str) -> Error {
     Error::new(ErrorKind::Refused, why)
 }
 
-impl House {
-    fn lodge(&self, lifeline: &Socket) {
+impl Server {
+    fn serve_client(&self, exit_socket: &Socket) {
         let host = || {
-            let mut invitation = invitation_on(lifeline)?;
-            invitation.settings.rules.threads = 1;
-            let cluster = invitation.cluster;
+            let mut bootstrap = bootstrap_on(exit_socket)?;
+            bootstrap.settings.config.threads = 1;
+            let cluster = bootstrap.cluster;
             if !lock(&self.clusters).insert(cluster) {
                 return Err(refused("this cluster has that shared worker already"));
             }
-            let stay = invitation.make_node().and_then(|node| {
-                let stay = self.serve(invitation, &node, lifeline);
+            let progress = bootstrap.make_node(Role::SharedWorker).and_then(|node| {
+                let progress = self.serve(bootstrap, &node, exit_socket);
                 let gone = Error::new(ErrorKind::Closed, "the cluster has left this shared worker");
-                node.peers().iter().for_each(|peer| drop(peer.close(gone.clone())));
+                node.connections()
+                    .iter()
+                    .for_each(|it| drop(node.close_connection(it, gone.clone())));
                 node.dissolve(&gone);
-                stay
+                progress
             });
             lock(&self.clusters).remove(&cluster);
-            stay
+            progress
         };
-        let stay = match host() {
-            Ok(stay) => stay,
+        let progress = match host() {
+            Ok(progress) => progress,
             Err(why) => {
                 return End::Failed(ringleader_bridge::Error::refused(why.to_string()))
-                    .tell(lifeline);
+                    .tell(exit_socket);
             }
         };
-        End::Left.tell(lifeline);
-        wait_readable(&[stay.is_served.as_fd()], Some(Instant::now() + ORPHAN_GRACE));
-        if stay.is_running.load(Relaxed) {
+        End::Left.tell(exit_socket);
+        wait_readable(&[progress.is_served.as_fd()], Some(Instant::now() + ORPHAN_GRACE));
+        if progress.is_running.load(Relaxed) {
             log::warn(format_args!(
                 "a task has gone on for {ORPHAN_GRACE:?} after its client had gone"
             ));
@@ -92,34 +95,37 @@ impl House {
     /// Returns when the client is done or gone.
     fn serve(
         &self,
-        invitation: Invitation,
+        bootstrap: Bootstrap,
         node: &Arc<Node>,
-        lifeline: &Socket,
-    ) -> Result<Arc<Stay>> {
-        let flag = || Flag::new().map_err(|cause| cannot("take a client", cause));
-        let stay = Arc::new(Stay { is_served: flag()?, is_running: false.into() });
-        let (has_failed, init_jobs) = (Arc::new(flag()?), invitation.settings.init_jobs);
-        let failure = has_failed.clone();
-        invitation.accept(node, Leader(move |_: &Error| failure.raise()))?;
-        let _ = self.arrivals.send(Client { node: node.clone(), init_jobs, stay: stay.clone() });
+        exit_socket: &Socket,
+    ) -> Result<Arc<Progress>> {
+        let is_served = Flag::new().map_err(|cause| cannot("take a client", cause))?;
+        let progress = Arc::new(Progress { is_served, is_running: false.into() });
+        let init_jobs = bootstrap.settings.init_jobs;
+        bootstrap.accept(node)?;
+        let _ = self.arrivals.send(Client {
+            node: node.clone(),
+            init_jobs,
+            progress: progress.clone(),
+        });
         self.executor.unpark();
-        wait_readable(&[stay.is_served.as_fd(), has_failed.as_fd(), lifeline.as_fd()], None);
+        wait_readable(&[progress.is_served.as_fd(), exit_socket.as_fd()], None);
         // Only a timeout or a cancellation that its task has ignored is worth the others' state.
-        if node.peers().iter().any(|peer| peer.has_condemned()) {
+        if node.connections().iter().filter_map(|it| it.port()).any(Port::has_kill_order) {
             kill_self();
         }
-        Ok(stay)
+        Ok(progress)
     }
 }
 
-fn invitation_on(lifeline: &Socket) -> Result<Invitation> {
+fn bootstrap_on(exit_socket: &Socket) -> Result<Bootstrap> {
     let next = |socket: &Socket| {
         wait_readable(&[socket.as_fd()], Some(Instant::now() + GREETING_TIMEOUT));
         socket.receive().ok().flatten().ok_or_else(|| refused("no greeting has come"))
     };
     let socket = Socket::from(
-        next(lifeline)?.descriptors.pop().ok_or_else(|| refused("no greeting has come"))?,
+        next(exit_socket)?.descriptors.pop().ok_or_else(|| refused("no greeting has come"))?,
     );
-    let greeting = next(&socket)?;
-    Invitation::read(socket, greeting)
+    let handshake = next(&socket)?;
+    Bootstrap::read(socket, handshake)
 }

@@ -17,15 +17,14 @@ use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
 use nix::unistd::{Pid, getpgrp, tcgetpgrp, tcsetpgrp};
 use ringleader_shm::sys::{spawn_thread, wait_readable};
 
-use crate::node::cannot;
-use crate::{Result, log};
+use crate::base::{Result, cannot, log};
 
 /// A pidfd does not signal that its process has stopped, so this is how often that is asked.
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 /// How long a launcher that has closed its output may take to show its exit status.
 const EXIT_DELAY: Duration = Duration::from_millis(200);
 
-/// Held for the launcher that has the terminal, so that prompts come one at a time.
+/// Filled for the launcher that has the terminal, so that prompts come one at a time.
 static LENT: Mutex<()> = Mutex::new(());
 
 /// Lets one launcher prompt, until this is dropped.

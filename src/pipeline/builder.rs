@@ -4,18 +4,21 @@ use std::any::Any;
 use std::fmt;
 use std::sync::Arc;
 
-use super::Pipeline;
-use super::engine::Engine;
+use super::engine::{Engine, Pipelines};
+use super::handle::Pipeline;
 use super::layout::Layout;
-use crate::stage::{Encode, Mode, Settings, Stage};
-use crate::supervision::Supervisor;
+use super::stage::{Encode, Mode, Settings, Stage};
+use crate::base::{Error, Result};
+use crate::codec;
+use crate::codec::parameters::Travels;
+use crate::supervisor::Supervisor;
 use crate::task::Decode;
-use crate::{Error, Result, Travels, codec};
 
 /// The stages of a [`Pipeline`] that takes `I` and so far gives `O`.
 #[must_use = "no worker is started until `start` is called"]
 pub struct PipelineBuilder<I, O> {
     supervisor: Arc<Supervisor>,
+    pipelines: Arc<Pipelines>,
     /// Each has one stage, or the two of a fork.
     steps: Vec<(Mode, Vec<Settings>)>,
     is_ordered: bool,
@@ -25,9 +28,10 @@ pub struct PipelineBuilder<I, O> {
 }
 
 impl<I> PipelineBuilder<I, I> {
-    pub(crate) fn new(supervisor: Arc<Supervisor>) -> Self {
+    pub(crate) fn new(supervisor: Arc<Supervisor>, pipelines: Arc<Pipelines>) -> Self {
         Self {
             supervisor,
+            pipelines,
             steps: Vec::new(),
             is_ordered: true,
             live_queue: None,
@@ -48,8 +52,16 @@ impl<I: 'static, O: 'static> PipelineBuilder<I, O> {
         self.steps.push((mode, stages));
         // The first stage takes what the pipeline takes.
         let encode = self.encode.or_else(|| (&encode as &dyn Any).downcast_ref().copied());
-        let Self { supervisor, steps, is_ordered, live_queue, .. } = self;
-        PipelineBuilder { supervisor, steps, is_ordered, live_queue, encode, decode: Some(decode) }
+        let Self { supervisor, pipelines, steps, is_ordered, live_queue, .. } = self;
+        PipelineBuilder {
+            supervisor,
+            pipelines,
+            steps,
+            is_ordered,
+            live_queue,
+            encode,
+            decode: Some(decode),
+        }
     }
 
     /// Adds a stage that turns each item into another.
@@ -113,11 +125,9 @@ impl<I: 'static, O: 'static> PipelineBuilder<I, O> {
         let (Some(encode), Some(decode)) = (self.encode, self.decode) else {
             return Err(Error::invalid("a pipeline needs a stage"));
         };
-        Ok(Pipeline {
-            engine: Engine::start(self.supervisor, layout, self.live_queue)?,
-            encode,
-            decode,
-        })
+        let engine = Engine::start(self.supervisor, layout, self.live_queue)?;
+        self.pipelines.add(&engine);
+        Ok(Pipeline { engine, encode, decode })
     }
 }
 

@@ -2,21 +2,25 @@
 //! does so for deaths, timeouts and items that are held up.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
+use std::task::{Wake, Waker};
 use std::time::{Duration, Instant};
 
 use ringleader_shm::doorbell::Urgency;
 use ringleader_shm::frame::Payload;
 use ringleader_shm::lock;
 
-use super::flow::Flow;
+use super::coordinator::Coordinator;
 use super::layout::Layout;
-use crate::figures::PipelineStatus;
-use crate::node::{Condition, Follower, Message, Node, Outcome, Reminder};
-use crate::protocol::{ObjectId, verb};
-use crate::stage::Mailbox;
-use crate::supervision::{Lodger, Supervisor};
-use crate::{Error, ErrorKind, Result};
+use crate::base::figures::PipelineStatus;
+use crate::base::waiters::Place;
+use crate::base::{Error, ErrorKind, Result};
+use crate::protocol::completions::{Completion, Completions, Outcome};
+use crate::protocol::inbox::Inbox;
+use crate::protocol::message::Message;
+use crate::protocol::{ObjectId, opcode};
+use crate::runtime::{InboxWait, Node, Timer};
+use crate::supervisor::Supervisor;
 
 /// How often an accepted item that has not entered the first stage is tried, in case no thread is
 /// waiting on the pipeline.
@@ -26,27 +30,29 @@ pub(super) struct Engine {
     me: Weak<Self>,
     supervisor: Arc<Supervisor>,
     id: ObjectId,
-    mailbox: Arc<Mailbox>,
+    inbox: Arc<Inbox>,
     /// How many items may wait, if the oldest are dropped.
     live_queue: Option<usize>,
-    must_restaff: AtomicBool,
+    must_reassign: AtomicBool,
     /// In a forked child the results are one error, and then end.
     has_refused_fork: AtomicBool,
-    /// Why a worker that is still alive has given up its stage.
-    resignation: OnceLock<Error>,
+    /// Where the ends of the workers' assignments arrive.
+    assignments: Arc<Completions>,
     state: Mutex<State>,
 }
 
 struct State {
-    flow: Flow,
+    coordinator: Coordinator,
     /// Why it takes no more items.
     refusal: Option<Error>,
-    time_check: Reminder,
-    launch_check: Reminder,
+    time_check: Option<Timer>,
+    launch_check: Option<Timer>,
+    /// Its place among those who wait for the membership to change.
+    place: Place,
 }
 
 /// An answer; or what to wait for before asking again.
-pub(super) type Attempt<T, C> = std::result::Result<T, C>;
+pub(super) type Attempt<T> = std::result::Result<T, InboxWait>;
 
 impl Engine {
     pub fn start(
@@ -54,29 +60,28 @@ impl Engine {
         mut layout: Layout,
         live_queue: Option<usize>,
     ) -> Result<Arc<Self>> {
-        layout.hire(&supervisor)?;
+        layout.start_workers(&supervisor)?;
         let node = supervisor.node.clone();
         let id = ObjectId(node.new_number());
         let state = State {
-            flow: Flow::new(&node, id, layout),
+            coordinator: Coordinator::new(&node, id, layout),
             refusal: None,
-            time_check: Reminder::default(),
-            launch_check: Reminder::default(),
+            time_check: None,
+            launch_check: None,
+            place: Place::default(),
         };
+        let inbox = node.open_inbox(id)?;
         let engine = Arc::new_cyclic(|me| Self {
             me: me.clone(),
             supervisor,
             id,
-            mailbox: Arc::default(),
+            inbox,
             live_queue,
-            must_restaff: true.into(),
+            must_reassign: true.into(),
             has_refused_fork: false.into(),
-            resignation: OnceLock::new(),
+            assignments: Arc::default(),
             state: Mutex::new(state),
         });
-        node.add_object(id, engine.mailbox.clone());
-        node.add_follower(engine.me.clone());
-        engine.supervisor.add_lodger(engine.me.clone());
         let refusal = engine.settle().refusal.clone();
         refusal.map_or(Ok(engine), Err)
     }
@@ -93,114 +98,119 @@ impl Engine {
     }
 
     fn settle_in(&self, state: &mut State) {
-        if state.flow.ended.is_none() {
+        if state.coordinator.ended.is_none() {
             let moved = self.move_on(state);
             self.conclude(state, moved);
         }
     }
 
     /// Returns whether anything has changed that a waiter could care about.
-    fn move_on(&self, State { flow, time_check, .. }: &mut State) -> Result<bool> {
-        let must_restaff =
-            self.must_restaff.load(Relaxed) && self.must_restaff.swap(false, Relaxed);
-        let hands = flow.crew.hands.len();
-        let has_news = flow.catch_up(&self.mailbox)?;
-        if must_restaff || flow.crew.hands.len() < hands {
+    fn move_on(&self, State { coordinator, time_check, place, .. }: &mut State) -> Result<bool> {
+        let must_reassign =
+            self.must_reassign.load(Relaxed) && self.must_reassign.swap(false, Relaxed);
+        // First, so that no change from here on is missed.
+        let given_up = must_reassign.then(|| self.watch_workers(place)).flatten();
+        let by_id = coordinator.workers.by_id.len();
+        let has_news = coordinator.catch_up(&self.inbox)?;
+        if must_reassign || coordinator.workers.by_id.len() < by_id {
             // A replacement may have a shorter timeout than any that was being watched.
-            *time_check = Reminder::default();
-            let me = self.me.clone();
-            flow.restaff(move |outcome| {
-                me.upgrade().into_iter().for_each(|it| it.assignment_ended(&outcome))
-            })?;
+            *time_check = None;
+            coordinator.reassign(&self.assignments)?;
         }
-        self.resignation.get().cloned().map_or_else(|| flow.launch(), Err)?;
-        Ok(has_news || must_restaff)
+        given_up.map_or_else(|| coordinator.launch(), Err)?;
+        Ok(has_news || must_reassign)
+    }
+
+    /// Has the next change of the workers wake it. Returns why one that is alive has left its stage.
+    fn watch_workers(&self, place: &mut Place) -> Option<Error> {
+        let (waker, mut given_up) = (Waker::from(Arc::new(WorkersChanged(self.me.clone()))), None);
+        self.node().await_membership(place, &waker);
+        self.assignments.poll(Some(&waker), |ended| {
+            given_up = ended.drain(..).find_map(|it| match it {
+                Completion::Failed { error, .. } if !error.ended_worker() => Some(error),
+                _ => None,
+            });
+            None::<()>
+        });
+        given_up
     }
 
     /// Follows every change.
     fn conclude(&self, state: &mut State, has_changed: Result<bool>) {
         if let Err(error) = &has_changed {
-            state.flow.abort(error);
+            state.coordinator.abort(error);
             state.refusal = Some(error.clone());
         }
-        let is_over =
-            state.refusal.is_some() && state.flow.is_empty() && state.flow.ended.is_none();
+        let is_over = state.refusal.is_some()
+            && state.coordinator.is_empty()
+            && state.coordinator.ended.is_none();
         if is_over {
-            self.dismiss_crew(&mut state.flow);
-        } else if !state.flow.is_empty() {
+            self.node().stop_awaiting_membership(&mut state.place);
+            (state.time_check, state.launch_check) = (None, None);
+            self.dismiss_workers(&mut state.coordinator);
+        } else if !state.coordinator.is_empty() {
             self.set_timers(state);
         }
         if is_over || has_changed.unwrap_or(true) {
-            self.mailbox.stir();
+            self.inbox.notify();
         }
     }
 
     fn set_timers(&self, state: &mut State) {
-        if !state.time_check.is_set() {
-            let time = state.flow.crew.check_times(&state.flow.layout);
-            time.into_iter().for_each(|time| self.settle_at(time, |it| &mut it.time_check, state));
+        if state.time_check.is_none() {
+            let time =
+                state.coordinator.workers.check_times(self.node(), &state.coordinator.layout);
+            state.time_check = time.map(|time| self.settle_at(time, |it| it.time_check = None));
         }
-        if !state.launch_check.is_set() && state.flow.is_held_up() {
-            self.settle_at(Instant::now() + LAUNCH_CHECK, |it| &mut it.launch_check, state);
+        if state.launch_check.is_none() && state.coordinator.is_held_up() {
+            state.launch_check =
+                Some(self.settle_at(Instant::now() + LAUNCH_CHECK, |it| it.launch_check = None));
         }
     }
 
-    fn settle_at(
-        &self,
-        time: Instant,
-        reminder: fn(&mut State) -> &mut Reminder,
-        state: &mut State,
-    ) {
-        reminder(state).needs(time);
+    fn settle_at(&self, time: Instant, first: fn(&mut State)) -> Timer {
         let me = self.me.clone();
-        self.node().schedule(time, move || {
-            if let Some(engine) =
-                me.upgrade().filter(|it| reminder(&mut lock(&it.state)).fired(time))
-            {
-                drop(engine.settle());
+        self.node().schedule(time, move |_| {
+            if let Some(engine) = me.upgrade() {
+                let mut state = lock(&engine.state);
+                first(&mut state);
+                engine.settle_in(&mut state);
             }
-        });
+        })
     }
 
-    fn dismiss_crew(&self, flow: &mut Flow) {
-        flow.ended = Some(Instant::now());
-        flow.crew.cancel_items();
-        for hand in flow.crew.hands.values() {
-            let finish = Message { object: self.id, verb: verb::FINISH, number: 0 };
-            let _ = hand.peer.tell(finish, &mut Payload::default(), Urgency::Urgent);
+    fn dismiss_workers(&self, coordinator: &mut Coordinator) {
+        coordinator.ended = Some(Instant::now());
+        coordinator.workers.cancel_items();
+        for worker in coordinator.workers.by_id.values() {
+            let finish = Message { object: self.id, opcode: opcode::FINISH, number: 0 };
+            let _ =
+                self.node().tell(&worker.peer, finish, &mut Payload::default(), Urgency::Urgent);
         }
         self.node().remove_object(self.id);
-        self.mailbox.close();
+        self.inbox.close();
         self.supervisor.abolish(
-            &flow.layout.stages.iter().flat_map(|it| it.posts.clone()).collect::<Vec<_>>(),
+            &coordinator.layout.stages.iter().flat_map(|it| it.slots.clone()).collect::<Vec<_>>(),
         );
     }
 
-    fn assignment_ended(&self, outcome: &Outcome) {
-        if let Err(error) = outcome
-            && !error.ended_worker()
-        {
-            self.resignation.get_or_init(|| error.clone());
-        }
-        self.posts_changed();
-    }
-
-    fn news(&self, state: &State, wants_room: bool) -> impl Condition<Output = ()> + Send + use<> {
-        self.mailbox.news(state.flow.peers_to_watch(wants_room), self.mailbox.changes())
+    fn news(&self, state: &State, wants_room: bool) -> InboxWait {
+        let (node, peers) = (self.node(), state.coordinator.peers_to_watch(wants_room));
+        InboxWait::new(node, &self.inbox, peers, node.membership_version())
     }
 
     /// Whether an item may be sent now.
-    pub fn room(&self) -> Attempt<Result<()>, impl Condition<Output = ()> + Send + use<>> {
+    pub fn room(&self) -> Attempt<Result<()>> {
         if let Err(error) = self.node().check_process() {
             return Ok(Err(error));
         }
         let mut state = lock(&self.state);
-        if !state.flow.has_room() {
+        if !state.coordinator.has_room() {
             self.settle_in(&mut state);
         }
         match &state.refusal {
             Some(error) => Ok(Err(error.clone())),
-            None if self.live_queue.is_some() || state.flow.has_room() => Ok(Ok(())),
+            None if self.live_queue.is_some() || state.coordinator.has_room() => Ok(Ok(())),
             None => Err(self.news(&state, true)),
         }
     }
@@ -212,43 +222,40 @@ impl Engine {
     /// Whether it had room when it was last moved on, and was open.
     pub fn has_room(&self) -> bool {
         let state = lock(&self.state);
-        state.refusal.is_none() && state.flow.has_room()
+        state.refusal.is_none() && state.coordinator.has_room()
     }
 
     /// Takes an item, whether or not there is room.
     pub fn accept(&self, item: Payload) -> Result<()> {
         let mut state = lock(&self.state);
         state.refusal.clone().map_or(Ok(()), Err)?;
-        let accepted = state.flow.accept(item, self.live_queue.unwrap_or(usize::MAX));
-        if accepted.is_ok() && state.flow.is_held_up() {
+        let accepted = state.coordinator.accept(item, self.live_queue.unwrap_or(usize::MAX));
+        if accepted.is_ok() && state.coordinator.is_held_up() {
             self.settle_in(&mut state);
         }
         // Whoever waits for a result must now also watch for room in the first step.
-        let is_held_up = state.flow.is_held_up();
+        let is_held_up = state.coordinator.is_held_up();
         self.conclude(&mut state, accepted.map(|()| is_held_up));
         Ok(())
     }
 
     /// The next result with the number of its item, or `None` at the end.
-    pub fn result(
-        &self,
-        wants_room: bool,
-    ) -> Attempt<Option<(u64, Outcome)>, impl Condition<Output = ()> + Send + use<>> {
+    pub fn result(&self, wants_room: bool) -> Attempt<Option<(u64, Outcome)>> {
         if let Err(error) = self.node().check_process() {
             let is_first = !self.has_refused_fork.swap(true, Relaxed);
             return Ok(is_first.then_some((0, Err(error))));
         }
         let mut state = lock(&self.state);
-        let mut result = state.flow.journal.sink.pop();
-        if result.is_none() && (self.mailbox.has_letters() || state.flow.has_mail()) {
+        let mut result = state.coordinator.journal.sink.pop();
+        if result.is_none() && (self.inbox.has_messages() || state.coordinator.has_frames()) {
             self.settle_in(&mut state);
-            result = state.flow.journal.sink.pop();
+            result = state.coordinator.journal.sink.pop();
         }
-        if result.is_some() && state.flow.ended.is_none() {
-            let launched = state.flow.launch();
+        if result.is_some() && state.coordinator.ended.is_none() {
+            let launched = state.coordinator.launch();
             self.conclude(&mut state, launched.map(|()| true));
         }
-        let is_met = result.is_some() || state.flow.ended.is_some();
+        let is_met = result.is_some() || state.coordinator.ended.is_some();
         if is_met { Ok(result) } else { Err(self.news(&state, wants_room)) }
     }
 
@@ -270,7 +277,7 @@ impl Engine {
 
     pub fn status(&self) -> PipelineStatus {
         self.node().generation.assert_current();
-        self.settle().flow.status()
+        self.settle().coordinator.status()
     }
 }
 
@@ -278,23 +285,51 @@ fn closed() -> Error {
     Error::new(ErrorKind::Closed, "the pipeline is closed")
 }
 
-impl Follower for Engine {
-    fn posts_changed(&self) {
-        self.must_restaff.store(true, Relaxed);
-        let me = self.me.clone();
-        self.node().soon(move || me.upgrade().into_iter().for_each(|engine| drop(engine.settle())));
+struct WorkersChanged(Weak<Engine>);
+
+/// It may be woken under the supervisor's lock, so it leaves the work to the service thread.
+impl Wake for WorkersChanged {
+    fn wake(self: Arc<Self>) {
+        if let Some(engine) = self.0.upgrade() {
+            engine.must_reassign.store(true, Relaxed);
+            engine.settle_at(Instant::now(), |_| {}).detach();
+        }
     }
 }
 
-impl Lodger for Engine {
-    fn status(&self) -> Option<PipelineStatus> {
-        Some(self.settle()).filter(|it| it.flow.ended.is_none()).map(|it| it.flow.status())
+/// The pipelines of one cluster.
+#[derive(Default)]
+pub(crate) struct Pipelines(Mutex<Vec<Weak<Engine>>>);
+
+impl Pipelines {
+    pub(super) fn add(&self, engine: &Arc<Engine>) {
+        let mut engines = lock(&self.0);
+        engines.retain(|it| it.strong_count() > 0);
+        engines.push(Arc::downgrade(engine));
     }
 
-    fn wind_down(&self) -> bool {
-        // Nobody may be taking results.
-        lock(&self.state).flow.window = usize::MAX;
-        self.close();
-        self.settle().flow.ended.is_some()
+    fn all(&self) -> Vec<Arc<Engine>> {
+        lock(&self.0).iter().filter_map(Weak::upgrade).collect()
+    }
+
+    /// Those that have not ended.
+    pub fn statuses(&self) -> Vec<PipelineStatus> {
+        let status = |engine: &Arc<Engine>| {
+            Some(engine.settle())
+                .filter(|it| it.coordinator.ended.is_none())
+                .map(|it| it.coordinator.status())
+        };
+        self.all().iter().filter_map(status).collect()
+    }
+
+    /// The cluster is shutting down. Returns whether they have finished what they had accepted.
+    pub fn wind_down(&self) -> bool {
+        let is_busy = |engine: &&Arc<Engine>| {
+            // Nobody may be taking results.
+            lock(&engine.state).coordinator.window = usize::MAX;
+            engine.close();
+            engine.settle().coordinator.ended.is_none()
+        };
+        self.all().iter().filter(is_busy).count() == 0
     }
 }

@@ -1,22 +1,22 @@
-//! The leader's copy of every parcel that a stage has not finished. It has no processes and no clock.
+//! The leader's copy of every envelope that a stage has not finished. It has no processes and no clock.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::layout::Layout;
 use super::sink::Sink;
-use crate::latency::Timings;
-use crate::node::CallId;
+use super::stage::{Content, Envelope, Mode, Position};
+use crate::base::latency::Timings;
+use crate::base::{Error, WorkerId};
+use crate::protocol::completions::CallId;
 use crate::protocol::failure;
-use crate::stage::{Content, Mode, Parcel, Position};
-use crate::{Error, WorkerId};
 
 /// A step, and a position in what goes into it.
 pub(super) type Place = (usize, Position);
 
 pub(super) struct Entry {
-    pub parcel: Parcel,
-    /// How many results its stage has of it, and how many parcels it has sent on for those.
+    pub envelope: Envelope,
+    /// How many results its stage has of it, and how many envelopes it has sent on for those.
     results: u64,
     forwarded: usize,
 }
@@ -42,16 +42,18 @@ impl Journal {
         Self { entries: BTreeMap::new(), progress, sink: Sink::new(layout.is_ordered) }
     }
 
-    /// Enters a parcel for `step`, which may be one past the last.
-    pub fn enter(&mut self, layout: &Layout, step: usize, parcel: Parcel) {
+    /// Enters an envelope for `step`, which may be one past the last.
+    pub fn enter(&mut self, layout: &Layout, step: usize, envelope: Envelope) {
         if step == layout.modes.len() {
-            return self.sink.push(parcel);
+            return self.sink.push(envelope);
         }
-        self.entries
-            .insert((step, parcel.position.clone()), Entry { parcel, results: 1, forwarded: 0 });
+        self.entries.insert(
+            (step, envelope.position.clone()),
+            Entry { envelope, results: 1, forwarded: 0 },
+        );
     }
 
-    /// The first of the parcels that `step` has for `input`.
+    /// The first of the envelopes that `step` has for `input`.
     fn first_for(&mut self, step: usize, input: &Position) -> Option<(&Place, &mut Entry)> {
         let mut rest = self.entries.range_mut((step, input.clone())..);
         rest.next().filter(|(place, _)| place.0 == step && place.1.is_within(input))
@@ -71,15 +73,21 @@ impl Journal {
         }
     }
 
-    /// A worker of `step` has made `parcel`, and its task took `time` if it was called.
-    pub fn record(&mut self, layout: &Layout, step: usize, parcel: Parcel, time: Option<Duration>) {
-        let (input, results) = layout.shape_into(step + 1).input(parcel.position.clone());
-        if parcel.is_last {
+    /// A worker of `step` has made `envelope`, and its task took `time` if it was called.
+    pub fn record(
+        &mut self,
+        layout: &Layout,
+        step: usize,
+        envelope: Envelope,
+        time: Option<Duration>,
+    ) {
+        let (input, results) = layout.shape_into(step + 1).input(envelope.position.clone());
+        if envelope.is_last {
             self.finish(layout, step, input, time);
         } else if let Some((_, entry)) = self.first_for(step, &input) {
             (entry.results, entry.forwarded) = (results, entry.forwarded + 1);
         }
-        self.enter(layout, step + 1, parcel);
+        self.enter(layout, step + 1, envelope);
     }
 
     /// `worker` is out of reach, so it may have begun whatever it had all of and was due to work on.
@@ -91,24 +99,29 @@ impl Journal {
     ) {
         let step = layout.stages[stage].step;
         let (mode, mut units) = (layout.modes[step], BTreeMap::new());
-        let parcels = self.entries.values().map(|entry| &entry.parcel);
-        for parcel in parcels.filter(|parcel| parcel.target == worker) {
-            let parts = if mode.joins() { parcel.position.siblings() } else { 1 };
-            units.entry(mode.turn_of(&parcel.position)).or_insert((parcel.note(), parts)).1 -= 1;
+        let envelopes = self.entries.values().map(|entry| &entry.envelope);
+        for envelope in envelopes.filter(|envelope| envelope.target == worker) {
+            let parts = if mode.joins() { envelope.position.siblings() } else { 1 };
+            units
+                .entry(mode.turn_of(&envelope.position))
+                .or_insert((envelope.record_id(), parts))
+                .1 -= 1;
         }
-        for (turn, (note, missing)) in units {
+        for (turn, (record_id, missing)) in units {
             if missing == 0
                 && (!layout.works_in_order(stage) || turn.begins(&self.progress[stage].next))
             {
-                self.fail(layout, worker, note, error);
+                self.fail(layout, worker, record_id, error);
             }
         }
     }
 
-    /// `worker` has died while it worked on `note`. One error takes the place of what it has not
-    /// sent on, in parcels that have no target yet.
-    pub fn fail(&mut self, layout: &Layout, worker: WorkerId, note: CallId, error: &Error) {
-        let is_it = |entry: &Entry| entry.parcel.target == worker && entry.parcel.note() == note;
+    /// `worker` has died while it worked on `record_id`. One error takes the place of what it has not
+    /// sent on, in envelopes that have no target yet.
+    pub fn fail(&mut self, layout: &Layout, worker: WorkerId, record_id: CallId, error: &Error) {
+        let is_it = |entry: &Entry| {
+            entry.envelope.target == worker && entry.envelope.record_id() == record_id
+        };
         let Some((&(step, ref position), entry)) = self.entries.iter().find(|it| is_it(it.1))
         else {
             return;
@@ -119,7 +132,7 @@ impl Journal {
         self.finish(layout, step, input, None);
         let mut content = (Content::Error, failure::encode(error));
         for position in missing {
-            self.enter(layout, step + 1, Parcel::new(position, std::mem::take(&mut content)));
+            self.enter(layout, step + 1, Envelope::new(position, std::mem::take(&mut content)));
         }
     }
 }

@@ -1,13 +1,13 @@
-//! The fixed shape of a pipeline: its steps, their stages and their posts.
+//! The fixed shape of a pipeline: its steps, their stages and their slots.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::protocol::{ObjectId, Post};
-use crate::stage::{Assignment, Mode, Position, Route, Settings, Shape};
-use crate::supervision::{Role, Supervisor};
-use crate::task::{Request, Task};
-use crate::{Error, Result, WorkerId};
+use super::stage::{Assignment, Mode, Position, Route, Settings, Shape};
+use crate::base::{Error, Result, WorkerId};
+use crate::protocol::{ObjectId, WorkerSlot};
+use crate::supervisor::{Role, Supervisor};
+use crate::task::{EncodedJob, Task};
 
 const MAX_BOUND: usize = 1 << 16;
 const MAX_STEPS: usize = 1024;
@@ -17,12 +17,12 @@ pub(super) struct StagePlan {
     pub step: usize,
     pub task: &'static Task,
     pub timeout: Option<Duration>,
-    pub posts: Vec<Post>,
+    pub slots: Vec<WorkerSlot>,
     workers: usize,
     bound: usize,
     cpus: Vec<usize>,
     hosts: Vec<String>,
-    init_jobs: Arc<[Request]>,
+    init_jobs: Arc<[EncodedJob]>,
     is_recyclable: bool,
 }
 
@@ -52,7 +52,7 @@ impl StagePlan {
             step,
             task,
             timeout,
-            posts: Vec::new(),
+            slots: Vec::new(),
             workers,
             bound,
             cpus,
@@ -88,12 +88,12 @@ impl Layout {
         Ok(layout)
     }
 
-    /// Starts a worker for each post.
-    pub fn hire(&mut self, supervisor: &Supervisor) -> Result<()> {
+    /// Starts a worker for each slot.
+    pub fn start_workers(&mut self, supervisor: &Supervisor) -> Result<()> {
         supervisor.check_room(
             self.stages.iter().fold(0, |sum, stage| stage.workers.saturating_add(sum)),
         )?;
-        let posts = self.stages.iter().flat_map(|stage| {
+        let slots = self.stages.iter().flat_map(|stage| {
             (0..stage.workers).map(|nth| {
                 let host = nth.checked_rem(stage.hosts.len()).map(|at| stage.hosts[at].as_str());
                 let cpu = nth.checked_rem(stage.cpus.len()).map(|at| stage.cpus[at]);
@@ -101,11 +101,11 @@ impl Layout {
                 Ok((site, Some(Role { cpu, init_jobs: stage.init_jobs.clone() })))
             })
         });
-        let workers = supervisor.add_posts(posts.collect::<Result<_>>()?)?;
-        let mut posts = workers.into_iter().map(|it| it.0.card.post);
+        let workers = supervisor.add_slots(slots.collect::<Result<_>>()?)?;
+        let mut slots = workers.into_iter().map(|it| it.0.connection.info.slot);
         self.stages
             .iter_mut()
-            .for_each(|stage| stage.posts = posts.by_ref().take(stage.workers).collect());
+            .for_each(|stage| stage.slots = slots.by_ref().take(stage.workers).collect());
         Ok(())
     }
 
@@ -118,7 +118,7 @@ impl Layout {
         self.stages.iter().filter(move |stage| stage.step == step)
     }
 
-    /// The place in `stages` of the one that gets a parcel at `position` in `step`.
+    /// The place in `stages` of the one that gets an envelope at `position` in `step`.
     pub fn stage_at(&self, step: usize, position: &Position) -> usize {
         let branch = position.parts.last().filter(|_| self.modes[step] == Mode::Branch);
         self.stages.partition_point(|stage| stage.step < step)
@@ -131,15 +131,15 @@ impl Layout {
         Shape { fans_out, forks: self.modes.get(step) == Some(&Mode::Branch) }
     }
 
-    fn posts_before(&self, step: usize) -> Vec<u64> {
+    fn slots_before(&self, step: usize) -> Vec<u64> {
         let Some(before) = step.checked_sub(1) else { return vec![WorkerId::LEADER.get()] };
-        self.stages_of(before).flat_map(|stage| &stage.posts).map(|post| post.0.get()).collect()
+        self.stages_of(before).flat_map(|stage| &stage.slots).map(|slot| slot.0.get()).collect()
     }
 
     pub fn route_into(&self, step: usize) -> Route {
-        let senders = self.posts_before(step).len();
+        let senders = self.slots_before(step).len();
         let branch = |stage: &StagePlan| {
-            (stage.posts.iter().map(|it| it.0.get()).collect(), (stage.bound / senders).max(1))
+            (stage.slots.iter().map(|it| it.0.get()).collect(), (stage.bound / senders).max(1))
         };
         Route {
             branches: self.stages_of(step).map(branch).collect(),
@@ -157,7 +157,7 @@ impl Layout {
             self.stages[stage];
         let (recycle_after, recycle_above) =
             if is_recyclable { self.recycling_limits } else { (None, None) };
-        let upstream = self.posts_before(step);
+        let upstream = self.slots_before(step);
         Assignment {
             pipeline: pipeline.0,
             task: task.id(),
@@ -167,8 +167,8 @@ impl Layout {
             recycle_after,
             recycle_above,
             first: self.works_in_order(stage).then(|| next.clone()),
-            // Among several workers, the receipts also tell who is least busy.
-            receipt_lot: if workers == 1 { (bound / upstream.len() / 2).max(1) as u64 } else { 1 },
+            // Among several workers, the credits also tell who is least busy.
+            credit_batch: if workers == 1 { (bound / upstream.len() / 2).max(1) as u64 } else { 1 },
             upstream,
             route: (step + 1 < self.modes.len()).then(|| self.route_into(step + 1)),
         }

@@ -1,193 +1,24 @@
 //! Chains of stages, as their leader runs them. The `stage` module tells how items travel.
 
-mod builder;
-mod crew;
-mod engine;
-mod flow;
-mod journal;
+pub(crate) mod stage;
+
 mod layout;
-mod outputs;
 mod sink;
 
-use std::fmt;
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+mod journal;
 
-use crate::figures::PipelineStatus;
+mod workers;
+
+mod coordinator;
+
+mod engine;
+
+mod handle;
+
+mod builder;
+mod outputs;
+
 pub use builder::PipelineBuilder;
+pub(crate) use engine::Pipelines;
+pub use handle::Pipeline;
 pub use outputs::Outputs;
-use ringleader_shm::frame::Payload;
-
-use self::engine::{Attempt, Engine};
-use crate::channel::write_item;
-use crate::node::{Condition, Outcome};
-use crate::stage::Encode;
-use crate::task::Decode;
-use crate::{Error, ErrorKind, Result, SendError};
-
-/// Stages with workers of their own, which hand each item straight to the next.
-///
-/// Send items in and receive results, from any threads; or let [`map`](Self::map) do both. A stage
-/// that fails, crashes or times out gives an error in the place of the item that it was working
-/// on. Its worker is replaced, and every other item comes out exactly once. If a worker cannot be
-/// replaced, every unfinished item fails with the reason, and the pipeline ends.
-///
-/// The workers leave when a closed pipeline has finished its items, or when it is dropped.
-///
-/// ```
-/// use ringleader::task;
-///
-/// #[task]
-/// fn words(line: String) -> Vec<String> {
-///     line.split_whitespace().map(String::from).collect()
-/// }
-///
-/// #[task]
-/// fn shout(word: String) -> String {
-///     word.to_uppercase()
-/// }
-/// # fn main() -> ringleader::Result<()> {
-/// # ringleader::init();
-///
-/// let cluster = ringleader::Cluster::builder().workers(0).start()?;
-/// let pipeline = cluster.pipeline().flat_map(words::stage()).then(shout::stage().workers(2)).start()?;
-/// let shouted = pipeline.map(["to be", "or not"].map(String::from));
-/// assert_eq!(shouted.collect::<Result<Vec<_>, _>>()?, ["TO", "BE", "OR", "NOT"]);
-/// # Ok(()) }
-/// ```
-pub struct Pipeline<I, O> {
-    engine: Arc<Engine>,
-    encode: Encode<I>,
-    decode: Decode<O>,
-}
-
-impl<I, O> Pipeline<I, O> {
-    /// Sends an item in. It waits while the stages are full, and so also while results are not
-    /// received: the pipeline holds as many items as the bounds of all its workers add up to.
-    pub fn send(&self, item: I) -> Result<(), SendError<I>> {
-        self.send_if(self.repeat(None, || self.engine.room()), item, ErrorKind::Full)
-    }
-
-    /// Like [`send`](Self::send), but fails with `Full` instead of waiting.
-    pub fn try_send(&self, item: I) -> Result<(), SendError<I>> {
-        self.send_if(self.engine.room().ok(), item, ErrorKind::Full)
-    }
-
-    /// Like [`send`](Self::send), but fails with `TimedOut` after `timeout`.
-    pub fn send_timeout(&self, item: I, timeout: Duration) -> Result<(), SendError<I>> {
-        let room = self.repeat(Instant::now().checked_add(timeout), || self.engine.room());
-        self.send_if(room, item, ErrorKind::TimedOut)
-    }
-
-    /// [`send`](Self::send) for async code.
-    pub async fn send_async(&self, item: I) -> Result<(), SendError<I>> {
-        self.send_if(Some(self.repeat_async(|| self.engine.room()).await), item, ErrorKind::Full)
-    }
-
-    /// Takes no more items. The results of those that it has still come out.
-    pub fn close(&self) {
-        self.engine.close();
-    }
-
-    /// Waits for the next result. `None` means that the pipeline has ended.
-    pub fn recv(&self) -> Option<Result<O>> {
-        self.recv_numbered().map(|(_, result)| result)
-    }
-
-    /// Like [`recv`](Self::recv), with the number of the item that the result has come of. Items
-    /// are numbered from 0, less those that are dropped.
-    pub fn recv_numbered(&self) -> Option<(u64, Result<O>)> {
-        let (item, outcome) = self.repeat(None, || self.engine.result(false))??;
-        Some((item, self.decode(outcome)))
-    }
-
-    /// Like [`recv`](Self::recv), but gives `Ok(None)` after `timeout`, and `Closed` at the end.
-    /// A zero timeout only looks.
-    pub fn recv_timeout(&self, timeout: Duration) -> Result<Option<O>> {
-        let found = self.repeat(Instant::now().checked_add(timeout), || self.engine.result(false));
-        let ended = || Error::new(ErrorKind::Closed, "the pipeline has ended");
-        found.map(|result| self.decode(result.ok_or_else(ended)?.1)).transpose()
-    }
-
-    /// [`recv`](Self::recv) for async code. Dropping the future loses no result.
-    pub async fn recv_async(&self) -> Option<Result<O>> {
-        self.repeat_async(|| self.engine.result(false))
-            .await
-            .map(|(_, outcome)| self.decode(outcome))
-    }
-
-    /// The results, until the pipeline has ended.
-    pub fn iter(&self) -> impl Iterator<Item = Result<O>> {
-        std::iter::from_fn(|| self.recv())
-    }
-
-    /// Sends `items` as there is room, closes the pipeline after the last, and yields the results.
-    /// An item that cannot be sent is an error among them. For a source that may block while
-    /// results are ready, send from another thread instead.
-    pub fn map<S: IntoIterator<Item = I>>(&self, items: S) -> Outputs<'_, S::IntoIter, O> {
-        Outputs::new(self, items.into_iter())
-    }
-
-    /// What it and its stages have done so far.
-    pub fn status(&self) -> PipelineStatus {
-        Engine::status(&self.engine)
-    }
-
-    fn send_if(
-        &self,
-        room: Option<Result<()>>,
-        item: I,
-        if_none: ErrorKind,
-    ) -> Result<(), SendError<I>> {
-        if let Err(error) = room.unwrap_or_else(|| Err(Error::new(if_none, "the pipeline is full")))
-        {
-            return Err(SendError::new(error, Some(item)));
-        }
-        let mut payload = Payload::default();
-        let kept = write_item(item, &mut payload, self.encode)?;
-        self.engine.accept(payload).map_err(|error| SendError::new(error, kept))
-    }
-
-    fn decode(&self, outcome: Outcome) -> Result<O> {
-        (self.decode)(&mut outcome?)
-            .map_err(|error| error.during("cannot decode a result of the pipeline"))
-    }
-
-    fn repeat<T, C: Condition>(
-        &self,
-        deadline: Option<Instant>,
-        attempt: impl Fn() -> Attempt<T, C>,
-    ) -> Option<T> {
-        loop {
-            match attempt() {
-                Ok(answer) => return Some(answer),
-                Err(_) if deadline.is_some_and(|deadline| Instant::now() >= deadline) => {
-                    return None;
-                }
-                Err(news) => drop(self.engine.node().wait(news, deadline)),
-            }
-        }
-    }
-
-    async fn repeat_async<T, C: Condition>(&self, attempt: impl Fn() -> Attempt<T, C>) -> T {
-        loop {
-            let news = match attempt() {
-                Ok(answer) => return answer,
-                Err(news) => news,
-            };
-            self.engine.node().wait_async(news).await;
-        }
-    }
-}
-
-impl<I, O> Drop for Pipeline<I, O> {
-    fn drop(&mut self) {
-        self.engine.abandon();
-    }
-}
-
-impl<I, O> fmt::Debug for Pipeline<I, O> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Pipeline").finish_non_exhaustive()
-    }
-}

@@ -2,8 +2,8 @@
 
 use std::fmt;
 
-use super::Pipeline;
-use crate::{ErrorKind, Result};
+use super::handle::Pipeline;
+use crate::base::{ErrorKind, Result};
 
 /// The results of [`Pipeline::map`].
 #[must_use = "no item is sent until results are asked for"]
@@ -11,13 +11,20 @@ pub struct Outputs<'a, S: Iterator, O> {
     pipeline: &'a Pipeline<S::Item, O>,
     /// `None` once it has ended.
     items: Option<S>,
+    /// The job that was iterating over it has been cancelled.
+    is_cancelled: bool,
 }
 
-impl<'a, S: Iterator, O> Outputs<'a, S, O> {
-    pub(super) fn new(pipeline: &'a Pipeline<S::Item, O>, items: S) -> Self {
-        Self { pipeline, items: Some(items) }
+impl<I, O> Pipeline<I, O> {
+    /// Sends `items` as there is room, closes the pipeline after the last, and yields the results.
+    /// An item that cannot be sent is an error among them. For a source that may block while
+    /// results are ready, send from another thread instead.
+    pub fn map<S: IntoIterator<Item = I>>(&self, items: S) -> Outputs<'_, S::IntoIter, O> {
+        Outputs { pipeline: self, items: Some(items.into_iter()), is_cancelled: false }
     }
+}
 
+impl<S: Iterator, O> Outputs<'_, S, O> {
     /// Sends one item, or closes the pipeline after the last.
     fn feed(&mut self, room: Result<()>) -> Result<()> {
         let Some(item) = self.items.as_mut().and_then(Iterator::next) else {
@@ -36,7 +43,7 @@ impl<S: Iterator, O> Iterator for Outputs<'_, S, O> {
 
     fn next(&mut self) -> Option<Result<O>> {
         let (pipeline, engine) = (self.pipeline, &self.pipeline.engine);
-        loop {
+        while !self.is_cancelled {
             let room = self.items.as_ref().and_then(|_| engine.room().ok());
             // Results come first for a live source, which always has room, and for a refusal.
             let is_plain = matches!(room, Some(Ok(()))) && !engine.is_live();
@@ -46,7 +53,9 @@ impl<S: Iterator, O> Iterator for Outputs<'_, S, O> {
                 (Some(Err(news)), None | Some(Err(_))) => {
                     // Reading the records may have made room.
                     if self.items.is_none() || !engine.has_room() {
-                        engine.node().wait_for(news);
+                        let Err(error) = engine.node().wait_for(news) else { continue };
+                        self.is_cancelled = true;
+                        return Some(Err(error));
                     }
                 }
                 (_, Some(room)) => {
@@ -58,6 +67,7 @@ impl<S: Iterator, O> Iterator for Outputs<'_, S, O> {
                 (_, None) => {}
             }
         }
+        None
     }
 }
 

@@ -3,11 +3,11 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Instant;
 
-use crate::Error;
-use crate::latency::Timings;
-use crate::node::Outcome;
+use super::stage::{Content, Envelope, Few, Position, Reorder};
+use crate::base::Error;
+use crate::base::latency::Timings;
+use crate::protocol::completions::Outcome;
 use crate::protocol::failure;
-use crate::stage::{Content, Few, Parcel, Position, Reorder};
 
 enum Output {
     Result(u64, Outcome),
@@ -16,7 +16,7 @@ enum Output {
 }
 
 pub(super) struct Sink {
-    order: Reorder<Parcel>,
+    order: Reorder<Envelope>,
     /// When each item whose results are not all here was sent.
     open: BTreeMap<u64, Instant>,
     /// How many parts of something have come, while some are missing.
@@ -57,13 +57,13 @@ impl Sink {
         Position { item, parts: Vec::new() }
     }
 
-    pub fn push(&mut self, parcel: Parcel) {
+    pub fn push(&mut self, envelope: Envelope) {
         let mut due = Few::new();
-        self.order.push(parcel.position.clone(), parcel, |parcel| due.push(parcel));
-        due.into_iter().for_each(|parcel| self.release(parcel));
+        self.order.push(envelope.position.clone(), envelope, |envelope| due.push(envelope));
+        due.into_iter().for_each(|envelope| self.release(envelope));
     }
 
-    fn release(&mut self, Parcel { mut position, content, mut payload, .. }: Parcel) {
+    fn release(&mut self, Envelope { mut position, content, mut payload, .. }: Envelope) {
         match content {
             Content::Nothing => {}
             Content::Value => self.outputs.push_back(Output::Result(position.item, Ok(payload))),
@@ -103,8 +103,8 @@ impl Sink {
     pub fn abort(&mut self, error: &Error) {
         let mut early = self.order.drain().peekable();
         while let Some((&item, _)) = self.open.first_key_value() {
-            while let Some(parcel) = early.next_if(|parcel| parcel.position.item <= item) {
-                self.release(parcel);
+            while let Some(envelope) = early.next_if(|envelope| envelope.position.item <= item) {
+                self.release(envelope);
             }
             if self.open.remove(&item).is_some() {
                 self.outputs.extend([Output::Result(item, Err(error.clone())), Output::End]);

@@ -7,9 +7,10 @@ use ringleader_shm::frame::Payload;
 use rkyv::with::Identity;
 use rkyv::{Archive, Deserialize, Serialize};
 
-use crate::error::MAX_CAUSES;
+use crate::base::error::MAX_CAUSES;
+use crate::base::{Error, ErrorKind, WorkerId};
+use crate::codec;
 use crate::task::registry;
-use crate::{Error, ErrorKind, WorkerId, codec};
 
 /// How many bytes of its text, and of a worker's stderr, a short error keeps.
 const SHORT: usize = 800;

@@ -3,8 +3,8 @@
 use ringleader_shm::frame::{Attachment, Payload};
 use ringleader_shm::heap::Home;
 
-use super::{Card, ClusterId};
-use crate::{Error, Result};
+use super::member::{ClusterId, MemberInfo};
+use crate::base::{Error, Result};
 
 /// Names something that one process keeps and others send messages to. It is random.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -20,6 +20,12 @@ pub(crate) enum Role {
     Receiver,
 }
 
+impl Role {
+    pub fn is_reference(self) -> bool {
+        matches!(self, Self::Result | Self::Slot)
+    }
+}
+
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Label {
     pub cluster: ClusterId,
@@ -27,22 +33,19 @@ pub(crate) struct Label {
     pub role: Role,
     /// A channel's.
     pub capacity: usize,
-    pub owner: Card,
-    pub maker: Card,
+    pub owner: MemberInfo,
+    pub maker: MemberInfo,
 }
 
 impl Label {
-    pub fn to_bytes(self) -> Vec<u8> {
-        let rest = [self.object.0, self.role as u64, self.capacity as u64];
+    pub fn to_words(self) -> [u64; 16] {
         let home = Home { host: self.owner.host, member: self.owner.id.get() as u32 };
-        let words = [
-            &[home.word()],
-            &self.cluster[..],
-            &rest,
-            &self.owner.to_words(),
-            &self.maker.to_words(),
-        ];
-        bytemuck::cast_slice(&words.concat()).to_vec()
+        let ([high, low], mut words) = (self.cluster, [0; 16]);
+        let head = [home.word(), high, low, self.object.0, self.role as u64, self.capacity as u64];
+        words[..6].copy_from_slice(&head);
+        words[6..11].copy_from_slice(&self.owner.to_words());
+        words[11..].copy_from_slice(&self.maker.to_words());
+        words
     }
 
     pub fn parse(bytes: &[u8]) -> Result<Self> {
@@ -55,8 +58,8 @@ impl Label {
             object: ObjectId(words[2]),
             role: *roles.get(words[3] as usize).ok_or_else(malformed)?,
             capacity: words[4] as usize,
-            owner: Card::from_words(&words[5..10])?,
-            maker: Card::from_words(&words[10..])?,
+            owner: MemberInfo::from_words(&words[5..10])?,
+            maker: MemberInfo::from_words(&words[10..])?,
         })
     }
 

@@ -8,15 +8,15 @@ use ringleader_shm::frame::Payload;
 use ringleader_shm::sys::{Generation, exit_forked_child};
 
 use super::{Job, Task};
+use crate::base::{Error, Result};
 use crate::codec::parameters::{Parameter, Travels};
-use crate::codec::{self, Enclosures, lookup};
-use crate::{Error, Result};
+use crate::codec::{self, Attachments, lookup};
 
 /// A job whose result is read with the rkyv wrapper `W`.
 #[inline]
 pub fn job<'a, T: Travels<W>, W: 'static>(
     task: &'static Task,
-    arguments: impl Fn(&mut Payload) -> Result<Enclosures> + Send + 'a,
+    arguments: impl Fn(&mut Payload) -> Result<Attachments> + Send + 'a,
 ) -> Job<'a, T> {
     Job::new(task, codec::decode_owned::<T, W>, arguments)
 }

@@ -4,21 +4,21 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ringleader_shm::Seldom;
 use ringleader_shm::frame::Payload;
 use smallbox::space::S8;
 use smallbox::{SmallBox, smallbox};
 
+use super::events::{EventSender, Events};
 use super::origin::{self, Origin};
-use super::{Options, Task};
-use crate::codec::Enclosures;
+use super::{Options, RareOptions, Task};
+use crate::base::{Error, Result};
+use crate::codec::Attachments;
 use crate::codec::parameters::Travels;
-use crate::{Error, EventSender, Events, Result};
 
 /// Reads a task's result.
 pub(crate) type Decode<T> = fn(&mut Payload) -> Result<T>;
 
-type WriteArguments<'a> = dyn Fn(&mut Payload) -> Result<Enclosures> + Send + 'a;
+type WriteArguments<'a> = dyn Fn(&mut Payload) -> Result<Attachments> + Send + 'a;
 
 /// A task with its arguments, ready to be given to a [`Worker`](crate::Worker) or a
 /// [`Pool`](crate::Pool). `name::job(..)` makes one for each [`task`](macro@crate::task).
@@ -31,42 +31,44 @@ pub struct Job<'a, T> {
     /// `None` once they are written.
     arguments: Option<SmallBox<WriteArguments<'a>, S8>>,
     decode: Decode<T>,
-    options: Seldom<Options>,
+    options: Options,
 }
 
 /// A job whose arguments have been written.
-pub(crate) struct Request {
+pub(crate) struct EncodedJob {
     pub task: &'static Task,
     pub payload: Payload,
-    pub options: Seldom<Options>,
+    pub options: Options,
 }
 
-impl Request {
+impl EncodedJob {
+    /// One with an empty payload, for [`Job::write`].
+    #[inline]
+    pub fn blank(task: &'static Task) -> Self {
+        Self { task, payload: Payload::default(), options: Options::default() }
+    }
+
     #[cold]
     fn note_origin(&mut self, capture: fn() -> Option<Origin>) {
         if let Some(origin) = capture() {
-            self.options.get_or_insert_default().origin = Some(origin);
+            self.options.rare.get_or_insert_default().origin = Some(origin);
         }
     }
 
     /// For one that is kept for later workers, and must not keep a span open until then.
     pub fn without_origin(mut self) -> Self {
-        self.options.iter_mut().for_each(|options| options.origin = None);
+        self.options.rare.iter_mut().for_each(|options| options.origin = None);
         self
     }
 
-    /// Moves the contents out.
-    pub fn take(&mut self) -> Self {
-        Self {
-            task: self.task,
-            payload: std::mem::take(&mut self.payload),
-            options: std::mem::take(&mut self.options),
-        }
+    /// A copy, for one more worker.
+    pub fn share(&self) -> Self {
+        Self { task: self.task, payload: self.payload.share(), options: self.options.clone() }
     }
 
     #[inline(always)]
     pub fn has_retries(&self) -> bool {
-        self.options.as_ref().is_some_and(|options| options.retry.left > 0)
+        self.options.retries > 0
     }
 
     /// Refuses a payload that can be delivered only once.
@@ -84,20 +86,23 @@ impl<'a, T> Job<'a, T> {
     pub(super) fn new(
         task: &'static Task,
         decode: Decode<T>,
-        arguments: impl Fn(&mut Payload) -> Result<Enclosures> + Send + 'a,
+        arguments: impl Fn(&mut Payload) -> Result<Attachments> + Send + 'a,
     ) -> Self {
-        Self { task, arguments: Some(smallbox!(arguments)), decode, options: Seldom::default() }
+        Self { task, arguments: Some(smallbox!(arguments)), decode, options: Options::default() }
     }
 
-    fn with(mut self, change: impl FnOnce(&mut Options)) -> Self {
-        change(self.options.get_or_insert_default());
+    fn with(mut self, change: impl FnOnce(&mut RareOptions)) -> Self {
+        change(self.options.rare.get_or_insert_default());
         self
     }
 
     /// Limits each attempt, counted from the task's start. Past it the job is stopped as by
-    /// [`Pending::cancel`](crate::Pending::cancel), and fails with `TimedOut`.
-    pub fn timeout(self, timeout: Duration) -> Self {
-        self.with(|options| options.timeout = Some(timeout))
+    /// [`Pending::cancel`](crate::Pending::cancel), and fails with `TimedOut`. A worker that has
+    /// stopped answering altogether is charged for the time in which the job waits for it.
+    #[inline]
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.options.timeout = Some(timeout);
+        self
     }
 
     /// Like [`timeout`](Self::timeout), but covers queueing and all attempts.
@@ -107,22 +112,24 @@ impl<'a, T> Job<'a, T> {
 
     /// Allows this many further attempts after `WorkerDied` or `TimedOut`, on another worker where
     /// there is one. Without it a job runs at most once.
-    pub fn retries(self, retries: u32) -> Self {
-        self.with(|options| options.retry.left = retries)
+    #[inline]
+    pub fn retries(mut self, retries: u32) -> Self {
+        self.options.retries = retries;
+        self
     }
 
     /// Decides which errors are retried, instead of `WorkerDied` and `TimedOut`. `Cancelled` and
     /// `Closed` never are. The predicate must be quick, and must not use the cluster.
     pub fn retry_if(self, predicate: impl Fn(&Error) -> bool + Send + Sync + 'static) -> Self {
-        self.with(|options| options.retry.predicate = Some(Arc::new(predicate)))
+        self.with(|options| options.retry_if = Some(Arc::new(predicate)))
     }
 
     /// Pauses before each retry: for `first`, then twice as long each time, up to `longest`.
     /// By default there is no pause.
     pub fn backoff(self, first: Duration, longest: Duration) -> Self {
         self.with(|options| {
-            options.retry.pause = first.min(longest);
-            options.retry.longest_pause = longest;
+            options.pause = first.min(longest);
+            options.longest_pause = longest;
         })
     }
 
@@ -148,37 +155,31 @@ impl<'a, T> Job<'a, T> {
         self.decode
     }
 
-    /// A request with an empty payload, for [`Self::write`].
-    #[inline]
-    pub(crate) fn blank_request(&self) -> Request {
-        Request { task: self.task, payload: Payload::default(), options: Seldom::default() }
-    }
-
     /// Writes the arguments and drops them, in place: moving a new job stalls the CPU.
     #[inline(always)]
-    pub(crate) fn write(&mut self, request: &mut Request) -> Result<()> {
+    pub(crate) fn write(&mut self, encoded: &mut EncodedJob) -> Result<()> {
         let task = self.task;
-        std::mem::swap(&mut request.options, &mut self.options);
+        encoded.options = self.options.take();
         if let Some(capture) = origin::CAPTURE.get() {
-            request.note_origin(*capture);
+            encoded.note_origin(*capture);
         }
-        let enclosures =
-            self.arguments.as_ref().expect("a job is written once")(&mut request.payload);
+        let attachments =
+            self.arguments.as_ref().expect("a job is written once")(&mut encoded.payload);
         self.arguments = None;
-        enclosures
-            .and_then(|enclosures| enclosures.commit(&mut request.payload))
+        attachments
+            .and_then(|attachments| attachments.commit(&mut encoded.payload))
             .map_err(|error| error.during("cannot encode its arguments").in_task(task.name()))?;
-        if request.has_retries() {
-            request.check_repeatable("its job cannot have retries")
+        if encoded.has_retries() {
+            encoded.check_repeatable("its job cannot have retries")
         } else {
             Ok(())
         }
     }
 
     #[inline]
-    pub(crate) fn into_request(mut self) -> Result<Request> {
-        let mut request = self.blank_request();
-        self.write(&mut request).map(|()| request)
+    pub(crate) fn encode(mut self) -> Result<EncodedJob> {
+        let mut encoded = EncodedJob::blank(self.task);
+        self.write(&mut encoded).map(|()| encoded)
     }
 }
 

@@ -4,36 +4,56 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::origin::Origin;
-use crate::events::Reporter;
-use crate::{Error, ErrorKind};
+use ringleader_shm::OptionalBox;
 
+use super::events::Reporter;
+use super::origin::Origin;
+use crate::base::{Error, ErrorKind};
+
+/// A timeout and retries need no allocation.
 #[derive(Clone, Default)]
 pub(crate) struct Options {
     pub timeout: Option<Duration>,
-    pub deadline: Option<Instant>,
-    pub retry: Retry,
-    pub reporter: Option<Reporter>,
-    pub origin: Option<Origin>,
+    /// How many more attempts are allowed.
+    pub retries: u32,
+    pub rare: OptionalBox<RareOptions>,
 }
 
 type Predicate = Arc<dyn Fn(&Error) -> bool + Send + Sync>;
 
-/// Whether, and after what pause, a failed job is tried again.
+/// Dropping these can run the user's code, so no lock may be held for that.
 #[derive(Clone, Default)]
-pub(crate) struct Retry {
-    pub left: u32,
-    /// The next pause. It doubles each time, up to the longest.
+pub(crate) struct RareOptions {
+    pub deadline: Option<Instant>,
+    pub retry_if: Option<Predicate>,
+    /// The pause before the next retry. It doubles each time, up to the longest.
     pub pause: Duration,
     pub longest_pause: Duration,
-    pub predicate: Option<Predicate>,
+    pub reporter: Option<Reporter>,
+    pub origin: Option<Origin>,
 }
 
-impl Retry {
+impl Options {
+    /// Field by field: to copy a whole struct that has just been written stalls the CPU.
+    #[inline(always)]
+    pub fn take(&mut self) -> Self {
+        Self { timeout: self.timeout, retries: self.retries, rare: self.rare.take().into() }
+    }
+
+    #[inline]
+    pub fn deadline(&self) -> Option<Instant> {
+        self.rare.as_ref()?.deadline
+    }
+
+    pub fn has_time_limit(&self) -> bool {
+        self.timeout.is_some() || self.deadline().is_some()
+    }
+
     /// Uses up a retry on `error`, if it deserves one, and returns the pause before it.
-    pub fn after(&mut self, error: &Error) -> Option<Duration> {
-        let left = self.left.checked_sub(1)?;
-        let deserves = match (error.kind(), &self.predicate) {
+    pub fn retry_after(&mut self, error: &Error) -> Option<Duration> {
+        let left = self.retries.checked_sub(1)?;
+        let deserves = match (error.kind(), self.rare.as_ref().and_then(|it| it.retry_if.as_ref()))
+        {
             (ErrorKind::Cancelled | ErrorKind::Closed, _) => false,
             (_, Some(accepts)) => {
                 catch_unwind(AssertUnwindSafe(|| accepts(error))).unwrap_or(false)
@@ -41,9 +61,10 @@ impl Retry {
             (kind, None) => matches!(kind, ErrorKind::WorkerDied | ErrorKind::TimedOut),
         };
         deserves.then(|| {
-            self.left = left;
-            let next = self.pause.saturating_mul(2).min(self.longest_pause);
-            std::mem::replace(&mut self.pause, next)
+            self.retries = left;
+            let Some(rare) = &mut *self.rare else { return Duration::ZERO };
+            let next = rare.pause.saturating_mul(2).min(rare.longest_pause);
+            std::mem::replace(&mut rare.pause, next)
         })
     }
 }

@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use ringleader_shm::frame::Payload;
 
-use crate::linked::Linked;
-use crate::{Result, hash};
+use crate::base::linked::Linked;
+use crate::base::{Result, hash};
 
 /// Decodes a job's arguments, runs the function and encodes its result into an empty payload.
 pub type Run = fn(&mut Payload, &mut Payload) -> Result<()>;

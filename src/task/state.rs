@@ -4,7 +4,7 @@ use std::any::{Any, TypeId};
 use std::cell::RefCell;
 use std::rc::Rc;
 
-use crate::{Error, Result};
+use crate::base::{Error, Result};
 
 /// It is `None` while a task has it mutably.
 type Entry = (TypeId, Option<Rc<dyn Any>>);

@@ -21,7 +21,7 @@ const LEN: usize = 300_000;
 fn cases(variable: &str, own: &[Point], folder: &Path) -> Vec<Vec<String>> {
     use Point::*;
     let passes = |point| match point {
-        SessionBegun | WorkerGreeted | AnswerTaken | ProposalTaken | ProposalMade => vec![1],
+        SessionBegun | HandshakeSent | AnswerTaken | OfferTaken | OfferMade => vec![1],
         HelloSent | FrameDelivered | BlockAnnounced | ChunkStored | TokenReturned => vec![1],
         FrameTaken | FrameArrived => vec![1, 8],
         _ => vec![1, 2],

@@ -29,7 +29,7 @@ fn a_job_and_its_value() {
         let [job, value] = [0, 3].map(|ring| hex(&first_records(ring).concat()));
         // The call, the task's hash, the kind, flags and depth, the body's length, and the body.
         let arguments = "6162630000000000 0201000000000000 0000000000000000 0300000000000000";
-        let golden_job = format!("0000000001000000 c4d937fe8ec8722b 01000000 2000 {arguments}");
+        let golden_job = format!("0000000001000000 c4d937fe8ec8722b 01000100 2000 {arguments}");
         assert_eq!(job, golden_job.replace(' ', ""));
         assert_eq!(value, "0000000001000000 0000000000000000 03000000 0200 0501".replace(' ', ""));
     });
@@ -38,7 +38,7 @@ fn a_job_and_its_value() {
 #[test]
 fn a_handshake() {
     for (settings, preamble) in
-        [(&[][..], b"ringleader\x01\0\0\0\0"), (&["plain"], b"ringleader\x01\0\0\0\x01")]
+        [(&[][..], b"ringleader\x02\0\0\0\0"), (&["plain"], b"ringleader\x02\0\0\0\x01")]
     {
         let stand = Stand::new(settings);
         let mut banner = [0; 31];

@@ -120,6 +120,26 @@ fn a_silent_cut_is_seen_on_both_sides_and_a_long_task_is_none() {
 }
 
 #[test]
+fn deadlines_hold_while_a_bridge_is_stopped() {
+    #[task]
+    fn length(bytes: &[u8]) -> usize {
+        bytes.len()
+    }
+    let stand = Stand::new(&[]);
+    // A lost host would end the calls too, with another error.
+    let host = stand.host().heartbeat_timeout(Duration::from_secs(3600));
+    let (cluster, worker) = with_worker(local(0).cancel_grace(BRIEF).connect(host));
+    pause(stand.pid());
+    let soon = || std::time::Instant::now() + BRIEF;
+    for bytes in [vec![0; 8], vec![0; 32 * MIB], vec![0; 8]] {
+        fails(worker.call(length::job(&bytes).deadline(soon())), ErrorKind::TimedOut, &[]);
+        fails(cluster.pool().call(length::job(&bytes).deadline(soon())), ErrorKind::TimedOut, &[]);
+    }
+    signal(stand.pid(), Signal::SIGCONT);
+    assert_eq!(cluster.pool().call(add::job(1, 2).retries(1)).unwrap(), 3);
+}
+
+#[test]
 fn altered_traffic_ends_the_link() {
     let stand = Stand::new(&[]);
     let (host, tap) = stand.tapped();

@@ -52,10 +52,12 @@ mod behaviour {
     pub mod pools;
     pub mod recycled_stages;
     pub mod references;
+    pub mod slow_peers;
     pub mod state;
     pub mod stopping;
     pub mod thread_limits;
     pub mod values;
+    pub mod waiting_tasks;
     pub mod watching;
 }
 

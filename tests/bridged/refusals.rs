@@ -44,7 +44,7 @@ fn what_is_not_a_bridge_of_this_version_with_this_key_is_named() {
     watchdog();
     let (listener, key) = (TcpListener::bind("127.0.0.1:0").unwrap(), Key::generate().unwrap());
     let host = Host::bridge(listener.local_addr().unwrap(), &key);
-    let impostor = [&b"ringleader\x01\0\0\0\0"[..], &[7; 16 + 48]].concat();
+    let impostor = [&b"ringleader\x02\0\0\0\0"[..], &[7; 16 + 48]].concat();
     for (greeting, kind, part) in [
         (&b"SSH-2.0-OpenSSH_9.2\x1b[2J\r\n"[..], ErrorKind::Refused, "not a ringleader bridge"),
         (b"ringleader\x09\0\0\0\0", ErrorKind::Refused, "protocol mismatch: it speaks version 9"),

@@ -68,7 +68,7 @@ fn a_death_at_any_step_hangs_nobody_and_leaks_nothing() {
     use Point::*;
     for &point in Point::OF_WORKERS {
         let passes = match point {
-            SegmentPassed | GreetingRead | GreetingPrepared | GreetingAnswered => 1,
+            SegmentPassed | HandshakeRead | HandshakePrepared | HandshakeAnswered => 1,
             _ => 6,
         };
         (1..=passes).for_each(|nth| survive(point, nth));

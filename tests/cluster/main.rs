@@ -31,11 +31,13 @@ mod pipelines;
 mod pools;
 mod recycled_stages;
 mod references;
+mod slow_peers;
 mod state;
 mod stopping;
 mod surroundings;
 mod thread_limits;
 mod values;
+mod waiting_tasks;
 mod watching;
 
 // The tests of faults run twice: with jobs given to a worker, and to a pool.

@@ -274,8 +274,8 @@ fn lazy_links_cost_only_the_pairs_that_have_talked() {
     all[9].call(pid_in::job(cluster.pool())).unwrap();
     let more: Vec<_> = costs().iter().map(|cost| (cost.0 - 1, cost.1 - before[0].1)).collect();
     assert_eq!(more[..3], [(1, 1), (2, 2), (1, 1)]);
-    assert_eq!(more[9], (2, 2), "it chose itself, over a link with both ends");
-    assert_eq!(more.iter().filter(|&&more| more == (0, 0)).count(), 60);
+    assert_eq!(more[9..11], [(1, 1), (1, 1)], "it chose the next worker");
+    assert_eq!(more.iter().filter(|&&more| more == (0, 0)).count(), 59);
 }
 
 #[test]
@@ -353,9 +353,12 @@ fn a_link_that_either_side_cannot_make_is_an_error() {
     assert_eq!(b.call(add::job(1, 2)).unwrap(), 3);
 }
 
+/// A recycled worker serves others until its last thread has stopped.
 #[task]
-fn call_with_retries(other: Worker) -> Result<u32> {
-    other.call(pid::job().retries(1))
+fn call_until_refused(other: Worker) -> Result<()> {
+    loop {
+        other.call(pid::job().retries(1))?;
+    }
 }
 
 #[test]
@@ -363,6 +366,6 @@ fn a_recycled_worker_that_stays_for_a_reference_refuses_other_workers_jobs() {
     let (_cluster, [a, b]) = all_workers(builder(2).recycle_after(3).threads_per_worker(2));
     let slot = b.empty_remote::<u8>().unwrap();
     until(|| b.call(pid::job()).is_err());
-    fails(a.call(call_with_retries::job(b)), ErrorKind::Failed, &["no workers"]);
+    fails(a.call(call_until_refused::job(b)), ErrorKind::Failed, &["no workers"]);
     slot.set(1).unwrap();
 }

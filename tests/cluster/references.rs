@@ -70,8 +70,8 @@ fn a_second_fetch_is_local() {
 
 #[test]
 fn a_graph_of_jobs_runs_on_a_pool() {
-    for count in [0, 1, 3] {
-        let cluster = staffed(count).start().unwrap();
+    for (count, threads) in [(0, 1), (1, 1), (3, 1), (3, 2)] {
+        let cluster = staffed(count).threads_per_worker(threads).start().unwrap();
         let pool = cluster.pool();
         let mut last = [0, 1].map(|n| pool.keep(add::job(n, 0)).unwrap());
         for _ in 2..=80 {

@@ -1,9 +1,10 @@
-//! iceoryx2's request-response, with both sides spinning.
+//! iceoryx2's request-response and publish-subscribe, with both sides spinning.
 
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use iceoryx2::prelude::*;
+use iceoryx2::service::port_factory::publish_subscribe;
 use iceoryx2::service::port_factory::request_response::PortFactory;
 
 use crate::helper::{self, Helper};
@@ -103,5 +104,45 @@ pub fn serve(arguments: &[&str]) {
         for request in requests.take_while(|request| request.len() > 1) {
             request.send_copy(request.len() as u64).unwrap();
         }
+    }
+}
+
+type Topic = publish_subscribe::PortFactory<ipc::Service, [u64; 2], ()>;
+
+/// One for requests and one for replies.
+fn topics(node: &Node<ipc::Service>, name: &str) -> [Topic; 2] {
+    ["there", "back"].map(|way| {
+        let builder = node.service_builder(&format!("{name}/{way}").as_str().try_into().unwrap());
+        let builder = builder.publish_subscribe::<[u64; 2]>().max_publishers(1).max_subscribers(1);
+        builder.history_size(0).subscriber_max_buffer_size(1).open_or_create().unwrap()
+    })
+}
+
+/// Adds two numbers through a topic each way, which is its fastest round trip.
+pub fn add_through_topics() -> Sample {
+    let (node, name) = (new_node(), new_name());
+    let [there, back] = topics(&node, &name);
+    let (requests, replies) =
+        (there.publisher_builder().create().unwrap(), back.subscriber_builder().create().unwrap());
+    let mut server = Helper::start(&["iceoryx-topics", &name]);
+    let sample = measure::latency(|| {
+        requests.send_copy([1, 2]).unwrap();
+        let reply = std::iter::repeat_with(|| replies.receive().unwrap()).flatten().next();
+        assert_eq!(reply.unwrap()[0], 3);
+    });
+    requests.send_copy([STOP, 0]).unwrap();
+    server.0.wait().unwrap();
+    sample
+}
+
+pub fn serve_topics(name: &str) {
+    let node = new_node();
+    let [there, back] = topics(&node, name);
+    let (requests, replies) =
+        (there.subscriber_builder().create().unwrap(), back.publisher_builder().create().unwrap());
+    helper::ready();
+    let requests = std::iter::repeat_with(|| requests.receive().unwrap()).flatten();
+    for request in requests.take_while(|request| request[0] != STOP) {
+        replies.send_copy([request[0] + request[1], 0]).unwrap();
     }
 }

@@ -7,6 +7,7 @@
 mod bare;
 mod bridged;
 mod chart;
+mod growth;
 mod helper;
 mod iceoryx;
 mod ipc;
@@ -26,6 +27,7 @@ fn main() {
     match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         [helper::FLAG, "bare", ref rest @ ..] => bare::serve(rest),
         [helper::FLAG, "far", wait] => bare::relay_far(wait),
+        [helper::FLAG, "iceoryx-topics", name] => iceoryx::serve_topics(name),
         [helper::FLAG, "iceoryx", ref rest @ ..] => iceoryx::serve(rest),
         [helper::FLAG, "ipc", name] => ipc::serve(name),
         [helper::FLAG, "tarpc", path] => rpc::serve(path),

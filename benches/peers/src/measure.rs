@@ -104,7 +104,7 @@ pub fn arrivals(rate: u32, other: u32, mut operation: impl FnMut()) -> Sample {
 }
 
 /// Nanoseconds that the living threads of a process have run.
-fn cpu_time(pid: u32) -> f64 {
+pub fn cpu_time(pid: u32) -> f64 {
     scheduled(pid, 0)
 }
 

@@ -11,7 +11,7 @@ use crate::measure::{self, Sample};
 use crate::{processes, rpc};
 
 #[task]
-fn add(a: u64, b: u64) -> u64 {
+pub fn add(a: u64, b: u64) -> u64 {
     a + b
 }
 
@@ -26,11 +26,18 @@ fn touch(bytes: &[u8]) -> u64 {
 }
 
 #[task]
-fn work(rounds: u64) -> u64 {
+pub fn work(rounds: u64) -> u64 {
     processes::work(rounds)
 }
 
-fn start(workers: usize) -> (Cluster, Worker) {
+#[task]
+fn refuse() -> Result<u64, std::num::ParseIntError> {
+    "x".parse()
+}
+
+const MINUTE: Duration = Duration::from_secs(60);
+
+pub fn start(workers: usize) -> (Cluster, Worker) {
     let cluster = Cluster::builder().workers(workers).start().unwrap();
     let worker = cluster.workers()[0].clone();
     (cluster, worker)
@@ -50,6 +57,26 @@ pub fn pool_call() -> Sample {
     let (cluster, _) = start(1);
     let pool = cluster.pool();
     measure::latency(|| assert_eq!(pool.call(add::job(1, 2)).unwrap(), 3))
+}
+
+pub fn guarded_pool_call() -> Sample {
+    let (cluster, _) = start(1);
+    let pool = cluster.pool();
+    measure::latency(|| {
+        assert_eq!(pool.call(add::job(1, 2).timeout(MINUTE).retries(1)).unwrap(), 3)
+    })
+}
+
+pub fn failing_call() -> Sample {
+    let (_cluster, worker) = start(1);
+    measure::latency(|| {
+        assert_eq!(worker.call(refuse::job()).unwrap_err().kind(), ErrorKind::Failed)
+    })
+}
+
+pub fn keep_and_fetch() -> Sample {
+    let (_cluster, worker) = start(1);
+    measure::latency(|| assert_eq!(worker.keep(add::job(1, 2)).unwrap().fetch().unwrap(), 3))
 }
 
 pub fn pipelined(window: usize) -> Sample {
@@ -115,11 +142,13 @@ pub fn kill() -> Sample {
     })
 }
 
-pub fn map(micros: u64) -> Sample {
+pub fn map(micros: u64, has_timeouts: bool) -> Sample {
     let ((rounds, jobs), (cluster, _)) = (processes::job_size(micros), start(2));
     let pool = cluster.pool();
     measure::throughput(jobs, || {
-        let results = pool.map((0..jobs).map(|_| work::job(rounds)));
+        let job =
+            |_| if has_timeouts { work::job(rounds).timeout(MINUTE) } else { work::job(rounds) };
+        let results = pool.map((0..jobs).map(job));
         black_box(results.map(Result::unwrap).collect::<Vec<_>>());
     })
 }

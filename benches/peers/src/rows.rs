@@ -8,7 +8,7 @@ use crate::rpc::Load;
 use crate::scripted::{JULIA, PYTHON};
 use crate::table::Figure::{self, Cpu, P50, P99, Rate};
 use crate::table::Row;
-use crate::{iceoryx, ipc, ours, rpc, streams};
+use crate::{growth, iceoryx, ipc, ours, rpc, streams};
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
@@ -49,6 +49,10 @@ fn call(name: &str, idle_workers: usize) -> Row {
         .against("iceoryx2", || iceoryx::add(1), &[(P50, 1.0 / 3.0), (P99, 0.5)])
 }
 
+fn beside_plain_call(name: &str, sample: fn() -> Sample, most: f64) -> Row {
+    Row::new(name, sample).against("a plain call", || ours::call(0), &[(P50, most)])
+}
+
 fn buffer(size: &str, len: usize) -> Row {
     // Its pool holds several requests, which at the largest size would not fit in memory.
     let loan = move || iceoryx::loan(len.min(16 * MIB));
@@ -66,7 +70,7 @@ fn bytes(size: &str, len: usize) -> Row {
 }
 
 fn map(micros: u64, least: f64) -> Row {
-    Row::new(format!("map of {micros} µs jobs"), move || ours::map(micros))
+    Row::new(format!("map of {micros} µs jobs"), move || ours::map(micros, false))
         .against("rayon", move || processes::rayon_map(micros), &[(Rate, least)])
         .against("procspawn pool", move || processes::procspawn_map(micros), &[])
         .beside(&[JULIA, PYTHON], &format!("map {micros}"))
@@ -84,14 +88,22 @@ fn bridged_buffers(name: &str, traffic: Traffic, least: f64) -> Row {
 pub fn all() -> Vec<Row> {
     vec![
         call("one call", 0)
+            .against("iceoryx2 publish-subscribe", iceoryx::add_through_topics, &[])
             .against("ipc-channel", || ipc::bytes(16), &[])
             .beside(&[JULIA, PYTHON], "call"),
+        Row::new("call by the machine's state", || ours::call(0))
+            .against("floor: spinning on one line", || bare(Wait::Spin), &[(P50, 1.5)])
+            .by_state(),
         call("call with 64 idle workers", 64),
         Row::new("call through a pool", ours::pool_call).against(
             "floor: spinning on one line",
             || bare(Wait::Spin),
             &[],
         ),
+        beside_plain_call("pool call with a timeout and a retry", ours::guarded_pool_call, 1.5),
+        beside_plain_call("call with a buffer", || ours::buffer(KIB), 2.0),
+        beside_plain_call("call that fails", ours::failing_call, 4.0),
+        beside_plain_call("keep, then fetch", ours::keep_and_fetch, 8.0),
         Row::new("256 calls in flight", || ours::pipelined(256)).against(
             "iceoryx2, 4 in flight",
             || iceoryx::add(4),
@@ -134,11 +146,32 @@ pub fn all() -> Vec<Row> {
             .against("waitpid", processes::waitpid, &[(P50, 2.0)])
             .beside(&[JULIA, PYTHON], "kill"),
         map(10, 0.9),
-        map(1, 0.7),
+        map(1, 0.9),
+        Row::new("map of 1 µs jobs with timeouts", || ours::map(1, true)).against(
+            "rayon",
+            || processes::rayon_map(1),
+            &[(Rate, 0.8)],
+        ),
         Row::new("channel that its consumer owns", || streams::channel(true))
             .against("crossbeam, between threads", streams::crossbeam, &[(Rate, 1.0)])
             .beside(&[JULIA], "channel"),
-        Row::new("channel that its producer owns", || streams::channel(false)),
+        Row::new("channel that its producer owns", || streams::channel(false)).against(
+            "one that its consumer owns",
+            || streams::channel(true),
+            &[(Rate, 0.5)],
+        ),
+        Row::new("item for one of 3,000 async receivers", || growth::item_among(3000)).against(
+            "one of 300",
+            || growth::item_among(300),
+            &[(P50, 1.5)],
+        ),
+        Row::new("CPU for a death among 500,000 references", || growth::death_among(500_000))
+            .against("among 5,000", || growth::death_among(5000), &[(P50, 3.0)]),
+        Row::new("2,000,000 queued pool jobs", || growth::queue_of(2_000_000)).against(
+            "200,000",
+            || growth::queue_of(200_000),
+            &[(Rate, 10.0 / 12.0)],
+        ),
         Row::new("pipeline of 3 stages, 1 MiB in flight", streams::pipeline)
             .against("bare chain: spin, then yield", || chain(Wait::SpinThenYield), &[(P50, 1.5)])
             .against("bare chain: plain futex", || chain(Wait::Futex), &[(P50, 1.5)]),

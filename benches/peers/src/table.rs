@@ -10,6 +10,8 @@ use crate::ours;
 use crate::scripted::Executor;
 
 const ROUNDS: usize = 11;
+/// A bare round trip of a cache line takes less than this while the machine is in its quick state.
+const QUICK: f64 = 300.0;
 const IDLE: Duration = Duration::from_secs(2);
 const LONG_MAP: u64 = 100_000_000;
 
@@ -66,11 +68,16 @@ pub struct Row {
     name: String,
     /// Ringleader, then its references.
     contenders: Vec<Contender>,
+    is_by_state: bool,
 }
 
 impl Row {
     pub fn new(name: impl Into<String>, ours: impl Fn() -> Sample + 'static) -> Self {
-        Self { name: name.into(), contenders: Vec::new() }.against("ringleader", ours, &[])
+        Self { name: name.into(), contenders: Vec::new(), is_by_state: false }.against(
+            "ringleader",
+            ours,
+            &[],
+        )
     }
 
     pub fn against(
@@ -89,9 +96,32 @@ impl Row {
         installed.fold(self, |row, it| row.against(it.name, it.sampler(request.into()), &[]))
     }
 
+    /// Reports the machine's quick and slow states apart. Its first reference must be the floor.
+    pub fn by_state(self) -> Self {
+        Self { is_by_state: true, ..self }
+    }
+
     fn print(self) -> Vec<Latency> {
-        let round = |_| self.contenders.iter().map(|it| (it.sample)()).collect();
-        let rounds: Vec<Vec<Sample>> = (0..ROUNDS).map(round).collect();
+        let round = |_| self.contenders.iter().map(|it| (it.sample)()).collect::<Vec<_>>();
+        if !self.is_by_state {
+            return self.print_rounds(&self.name, &(0..ROUNDS).map(round).collect::<Vec<_>>());
+        }
+        let (rounds, mut states): (Vec<_>, [Vec<_>; 2]) =
+            ((0..8 * ROUNDS).map(round).collect(), <_>::default());
+        // A round counts if the floor was in the same state just before ringleader's turn, and after.
+        for pair in
+            rounds.windows(2).filter(|pair| (pair[0][1].p50 < QUICK) == (pair[1][1].p50 < QUICK))
+        {
+            states[usize::from(pair[1][1].p50 >= QUICK)].push(pair[1].clone());
+        }
+        let seen = ["quick", "slow"].into_iter().zip(states).filter(|it| !it.1.is_empty());
+        let print = |(state, rounds): (_, Vec<_>)| {
+            self.print_rounds(&format!("{}: {state}, {} rounds", self.name, rounds.len()), &rounds)
+        };
+        seen.flat_map(print).collect()
+    }
+
+    fn print_rounds(&self, title: &str, rounds: &[Vec<Sample>]) -> Vec<Latency> {
         let typical =
             |figure: Figure, at: usize| median(rounds.iter().map(|it| figure.of(&it[at])));
         for (at, contender) in self.contenders.iter().enumerate() {
@@ -106,7 +136,7 @@ impl Row {
                 let name = format!("{figure:?}").to_lowercase();
                 format!("{name} × {ratio:.2} ({sign} {bound:.2}: {})", verdict(is_met))
             });
-            let work = if at == 0 { self.name.as_str() } else { "" };
+            let work = if at == 0 { title } else { "" };
             let verdicts = verdicts.collect::<Vec<_>>().join(", ");
             println!("| {work} | {} | {} | {verdicts} |", contender.name, figures.join(" | "));
         }

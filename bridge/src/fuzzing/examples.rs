@@ -5,10 +5,10 @@ use std::time::Duration;
 use serde::Serialize;
 
 use super::key;
-use crate::facts::Runtime;
-use crate::lifeline::End;
+use crate::exit_socket::End;
+use crate::host_info::Runtime;
 use crate::message::*;
-use crate::{Error, Facts};
+use crate::{Error, HostInfo};
 
 fn tagged(tag: u8, value: &impl Serialize) -> Vec<u8> {
     let mut bytes = vec![tag];
@@ -19,9 +19,9 @@ fn tagged(tag: u8, value: &impl Serialize) -> Vec<u8> {
 /// What a client says before its session.
 pub fn questions() -> Vec<Vec<u8>> {
     let (digest, runtime) = (blake3::hash(b"abc").into(), Some(Runtime::default()));
-    let recipe = Recipe { environment: vec![("LD_X".into(), None)], ..Recipe::default() };
+    let spawn_spec = SpawnSpec { environment: vec![("LD_X".into(), None)], ..SpawnSpec::default() };
     let heartbeat_timeout = Duration::from_secs(1);
-    let order = Order { host: 1, secret: key(), heartbeat_timeout, may_spin: false, recipe };
+    let order = Order { host: 1, secret: key(), heartbeat_timeout, may_spin: false, spawn_spec };
     vec![
         tagged(tag::OPENING, &Opening::Describe),
         tagged(tag::OPENING, &Opening::Offer { digest, len: 3, runtime }),
@@ -32,9 +32,10 @@ pub fn questions() -> Vec<Vec<u8>> {
 
 /// What it is answered.
 pub fn answers() -> Vec<Vec<u8>> {
-    let facts = Facts { name: "host".into(), accepts_programs: true, ..Facts::of_this_host() };
+    let host_info =
+        HostInfo { name: "host".into(), accepts_programs: true, ..HostInfo::of_this_host() };
     [
-        Opening::Description(facts),
+        Opening::Description(host_info),
         Opening::Send,
         Opening::Ready("/a".into()),
         Opening::Welcome([1; 16]),
@@ -46,10 +47,10 @@ pub fn answers() -> Vec<Vec<u8>> {
 /// Short exchanges within a session.
 pub fn traffic() -> Vec<Vec<Vec<u8>>> {
     let control = |control| tagged(tag::CONTROL, &control);
-    let line = |news| control(Control::Line(1, news));
-    let host = |news| control(Control::Host(2, news));
-    let worker = |news| control(Control::Worker(3, news));
-    // A job on line 1, with a body of two bytes.
+    let tunnel = |event| control(Control::Tunnel(1, event));
+    let host = |event| control(Control::Host(2, event));
+    let worker = |event| control(Control::Worker(3, event));
+    // A job on tunnel 1, with a body of two bytes.
     let frame = |rest: &[u8]| {
         [&[tag::FRAME][..], &1_u64.to_le_bytes(), &[1; 18], &[0, 0, 0, 2, 0, 7, 7], rest].concat()
     };
@@ -57,15 +58,19 @@ pub fn traffic() -> Vec<Vec<Vec<u8>>> {
         [&[tag::CHUNK][..], &[id, 4, 0, 1].map(u64::to_le_bytes).concat(), b"abcd"].concat()
     };
     let token = |home: u8| {
-        use TokenNews::*;
+        use TokenEvent::*;
         let label = [1, 0, 0, 0, home, 0, 0, 0];
-        let news = [Arrived(2), Counted(0), Wanted, Died(5), Unwanted, Released];
-        let news = news.map(|it| control(Control::Token(label.into(), it)));
-        [&[frame(&[&[0, 0, 1, 3, 8][..], &label].concat())][..], &news].concat()
+        let event = [Arrived(2), Counted(0), Wanted, Died(5), Unwanted, Released];
+        let event = event.map(|it| control(Control::Token(label.into(), it)));
+        [&[frame(&[&[0, 0, 1, 3, 8][..], &label].concat())][..], &event].concat()
     };
-    let notes = || vec![(1, Some(5)), (2, None)];
+    let jobs = || vec![(1, Some(5)), (2, None)];
     vec![
-        vec![frame(&[]), line(LineNews::Credit([0, 1])), control(Control::Beat(Duration::MAX))],
+        vec![
+            frame(&[]),
+            tunnel(TunnelEvent::Credit([0, 1])),
+            control(Control::Beat(Duration::MAX)),
+        ],
         // A small body, then an exclusive block, a tag and a gap; and lost contents.
         vec![frame(&[0, 1, 0, 0, 1, 9, 3, 0, 1, 1, 9, 4, 1, 2, 3, 5]), frame(&[1, 2, 0, b'x'])],
         // Large blocks with their chunks after and before them, and a part of the kept one.
@@ -81,29 +86,34 @@ pub fn traffic() -> Vec<Vec<Vec<u8>>> {
             ]
             .concat(),
         ],
-        [BlockNews::Forget(1), BlockNews::Unkept(1), BlockNews::Receipt(4)]
+        [BlockEvent::Forget(1), BlockEvent::Unkept(1), BlockEvent::Receipt(4)]
             .map(|it| control(Control::Block(it)))
             .into(),
         token(0),
         token(1),
         vec![
-            line(LineNews::Drain),
-            line(LineNews::Inspect { call: 1 }),
-            line(LineNews::Findings { call: 1, is_condemned: true, notes: notes() }),
-            line(LineNews::End { fate: 0, notes: notes() }),
+            tunnel(TunnelEvent::Drain),
+            tunnel(TunnelEvent::StatusRequest { call: 1 }),
+            tunnel(TunnelEvent::StatusReply { is_kill_ordered: true, jobs: jobs() }),
+            tunnel(TunnelEvent::End { fate: 0, jobs: jobs() }),
         ],
-        vec![control(Control::Line(9, LineNews::Open { from: 1, to: 1, key: 1, body: vec![1] }))],
+        vec![control(Control::Tunnel(
+            9,
+            TunnelEvent::Open { from: 1, to: 1, key: 1, body: vec![1] },
+        ))],
         vec![
-            [&[tag::VIA, 3, 0, 0, 0][..], &line(LineNews::Drain)].concat(),
+            [&[tag::VIA, 3, 0, 0, 0][..], &tunnel(TunnelEvent::Drain)].concat(),
             control(Control::Flush(1)),
         ],
-        [HostNews::There(None), HostNews::Lost, HostNews::Settled].map(host).into(),
-        [HostNews::Where, HostNews::Unreachable("x".into()), HostNews::Forgotten].map(host).into(),
-        [WorkerNews::Kill, WorkerNews::Printed(0, 1)].map(worker).into(),
+        [HostEvent::There(None), HostEvent::Lost, HostEvent::Settled].map(host).into(),
+        [HostEvent::Where, HostEvent::Unreachable("x".into()), HostEvent::Forgotten]
+            .map(host)
+            .into(),
+        [WorkerEvent::Kill, WorkerEvent::Printed(0, 1)].map(worker).into(),
         vec![
-            worker(WorkerNews::Greeted(b"inbox=9\n".into(), Some(vec![1]))),
-            worker(WorkerNews::Output(1, b"text".into())),
-            worker(WorkerNews::Ended(End::Failed(Error::malformed()))),
+            worker(WorkerEvent::Answered(b"inbox=9\n".into(), Some(vec![1]))),
+            worker(WorkerEvent::Output(1, b"text".into())),
+            worker(WorkerEvent::Ended(End::Failed(Error::malformed()))),
         ],
     ]
 }

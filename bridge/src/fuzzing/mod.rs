@@ -13,7 +13,7 @@ pub use rig::Step;
 use crate::Key;
 use crate::handshake::{self, Purpose, TIMEOUT};
 pub use crate::hub::fuzzing::{calling, hub};
-pub use crate::server::fuzzing::{reception, session};
+pub use crate::server::fuzzing::{negotiation, session};
 
 pub(crate) fn key() -> Key {
     Key::parse(&[b'7'; 64]).unwrap()

@@ -13,7 +13,7 @@ use ringleader_shm::sys::{Flag, Socket};
 
 use super::key;
 use crate::handshake::{self, Purpose, TIMEOUT};
-use crate::message::{self, Control, HostId, HostNews, WorkerNews, tag};
+use crate::message::{self, Control, HostEvent, HostId, WorkerEvent, tag};
 use crate::relay::{Relay, Role};
 use crate::wire::{self, Wire};
 
@@ -35,14 +35,14 @@ pub struct Rig {
     /// The far end of each connection, and all that it has sent.
     peers: Vec<(Wire, Vec<u8>)>,
     processes: Vec<(Link, Port)>,
-    /// Proposals, whose lines would end with their descriptors.
+    /// Offers, whose tunnels would end with their descriptors.
     kept: Vec<Payload>,
 }
 
 impl Rig {
     pub fn new(here: HostId) -> Self {
         let heap = Heap::found().unwrap();
-        // Too little to wake the janitor, whose threads would pile up.
+        // Too little to wake the reclaimer, whose threads would pile up.
         heap.set_limit(128 << 10);
         let relay = Relay::new(here, heap, HEARTBEAT).unwrap();
         Self { relay, peers: Vec::new(), processes: Vec::new(), kept: Vec::new() }
@@ -64,22 +64,20 @@ impl Rig {
         ours
     }
 
-    pub fn add_line(&mut self, id: u64, host: HostId) {
-        let (endpoint, poke) = (&self.relay.endpoint, Flag::new().unwrap());
+    pub fn add_tunnel(&mut self, id: u64, host: HostId) {
+        let (endpoint, notify_flag) = (&self.relay.endpoint, Flag::new().unwrap());
         let (ours, rings) = endpoint.offer().unwrap();
         let theirs = endpoint.accept(rings.as_fd().try_clone_to_owned().unwrap()).unwrap();
-        let [of_ours, of_theirs] =
-            [(&ours, poke.as_fd()), (&theirs, endpoint.bell_file())].map(|(half, bells)| {
-                Introduction {
-                    process: endpoint.heap().key(),
-                    inbox: half.inbox(),
-                    bells: bells.try_clone_to_owned().unwrap(),
-                }
+        let [of_ours, of_theirs] = [(&ours, notify_flag.as_fd()), (&theirs, endpoint.bell_file())]
+            .map(|(half, bells)| Introduction {
+                process: endpoint.heap().key(),
+                inbox: half.inbox(),
+                bells: bells.try_clone_to_owned().unwrap(),
             });
         let sockets = Socket::pair().unwrap();
         self.processes.push(theirs.join(sockets.0, of_ours).unwrap());
         let end = RelayEnd::new(ours.join(sockets.1, of_theirs).unwrap());
-        self.relay.add_line(id, host, end, poke).unwrap();
+        self.relay.add_tunnel(id, host, end, notify_flag).unwrap();
     }
 
     pub fn play(mut self, role: &mut impl Role, steps: impl Iterator<Item = Step>) {
@@ -119,7 +117,7 @@ impl Rig {
                 // Whatever a bridge is sent, it must not garble a ring.
                 while let Some(header) = link.receive(lane, &mut payload).unwrap() {
                     has_read = true;
-                    if header.kind == kind::PROPOSAL {
+                    if header.kind == kind::LINK_OFFER {
                         self.kept.push(std::mem::take(&mut payload));
                     } else {
                         let _ = link.send(lane, &header, &payload, Urgency::Urgent);
@@ -128,7 +126,7 @@ impl Rig {
                 link.report(lane);
             }
             link.flush();
-            port.ring(link.take_due());
+            port.ring(link.take_wakes());
         }
         has_read
     }
@@ -140,8 +138,8 @@ fn reaches_out(mut stream: &[u8]) -> bool {
     while let Ok(Some(message)) = message::first_in(stream) {
         if let [tag::CONTROL, control @ ..] = message
             && let Ok(
-                Control::Host(_, HostNews::There(Some(_)))
-                | Control::Worker(_, WorkerNews::Start(_)),
+                Control::Host(_, HostEvent::There(Some(_)))
+                | Control::Worker(_, WorkerEvent::Start(_)),
             ) = message::decode(control)
         {
             return true;

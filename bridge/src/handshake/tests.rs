@@ -8,7 +8,7 @@ use std::os::unix::net::UnixStream;
 use super::*;
 use crate::message::Opening;
 
-const ENCRYPTED: &[u8] = b"ringleader\x01\0\0\0\0";
+const ENCRYPTED: &[u8] = b"ringleader\x02\0\0\0\0";
 const PURPOSE: Purpose = Purpose { session: [0x55; 16], from: 7, is_bulk: true };
 
 fn key() -> Key {
@@ -58,14 +58,14 @@ fn the_proofs_and_the_first_records() {
     assert_eq!(
         hex(&proof),
         "7b4e909bbe7ffe44c465a220037d608ee35897d31ef972f07f74892cb0f73f13\
-         2b6ac61a3edcf5cdc05a3505d52e2816"
+         559efe58b0473e5705bb82d8ba233b12"
     );
     listener.read_message(&proof, &mut []).unwrap();
     let proof = prove(&mut listener).unwrap();
     assert_eq!(
         hex(&proof),
         "0faa684ed28867b97f4a6a2dee5df8ce974e76b7018e3f22a1c4cf2678570f20\
-         bd536a1bf7142f3b3be02a78f4ece610"
+         51ef11855a27935b8d5d5211af3f0631"
     );
     caller.read_message(&proof, &mut []).unwrap();
     assert_eq!(first_record(caller), "1600ebdbef535100993f44b522fb5db76c368588570083dc");

@@ -13,11 +13,11 @@ use ringleader_shm::sys::own_executable;
 
 use super::requests::{Access, Attach, Attached};
 
+use crate::artifact_cache::{ArtifactCache, CachedArtifact};
 use crate::handshake::{self, Purpose};
 use crate::message::{self, HUB, Opening, Order, SessionId};
-use crate::wares::{Ware, Wares};
 use crate::wire::{RECORD, Wire};
-use crate::{Error, Facts, Key, Result};
+use crate::{Error, HostInfo, Key, Result};
 
 /// How long a bridge has for each step of the handshake, and for its description.
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
@@ -45,27 +45,32 @@ fn hear(wire: &mut Wire, timeout: Duration) -> Result<Opening> {
     }
 }
 
-fn describe(wire: &mut Wire) -> Result<Facts> {
+fn describe(wire: &mut Wire) -> Result<HostInfo> {
     wire.say(&Opening::Describe, CALL_TIMEOUT)?;
     match hear(wire, CALL_TIMEOUT)? {
-        Opening::Description(facts) => Ok(facts),
+        Opening::Description(host_info) => Ok(host_info),
         _ => Err(Error::malformed()),
     }
 }
 
 /// What a bridge says about itself, and the shortest of three round trips.
-pub fn ping(access: &Access) -> Result<(Facts, Duration)> {
+pub fn ping(access: &Access) -> Result<(HostInfo, Duration)> {
     let mut wire = call(access)?.0;
     let mut timed = || {
         let began = Instant::now();
-        describe(&mut wire).map(|facts| (facts, began.elapsed()))
+        describe(&mut wire).map(|host_info| (host_info, began.elapsed()))
     };
-    let [first, second, (facts, third)] = [timed()?, timed()?, timed()?];
-    Ok((facts, third.min(first.1).min(second.1)))
+    let [first, second, (host_info, third)] = [timed()?, timed()?, timed()?];
+    Ok((host_info, third.min(first.1).min(second.1)))
 }
 
-fn offer(wire: &mut Wire, wares: &Wares, path: &Path, is_program: bool) -> Result<OsString> {
-    let Ware { file, digest, len, runtime } = &*wares.get(path)?;
+fn offer(
+    wire: &mut Wire,
+    artifact_cache: &ArtifactCache,
+    path: &Path,
+    is_program: bool,
+) -> Result<OsString> {
+    let CachedArtifact { file, digest, len, runtime } = &*artifact_cache.get(path)?;
     let runtime = is_program.then(|| runtime.clone()).transpose()?;
     wire.say(&Opening::Offer { digest: *digest, len: *len, runtime }, CALL_TIMEOUT)?;
     let mut answer = hear(wire, OFFER_TIMEOUT)?;
@@ -102,8 +107,13 @@ pub(super) struct Begun {
     pub attached: Attached,
 }
 
-pub(super) fn begin(attach: Attach, stream: Option<OwnedFd>, wares: &Wares) -> Result<Begun> {
-    let Attach { host, access, heartbeat_timeout, may_spin, program, artifacts, recipe } = attach;
+pub(super) fn begin(
+    attach: Attach,
+    stream: Option<OwnedFd>,
+    artifact_cache: &ArtifactCache,
+) -> Result<Begun> {
+    let Attach { host, access, heartbeat_timeout, may_spin, program, artifacts, spawn_spec } =
+        attach;
     let (mut wire, address) = match stream {
         Some(stream) => (
             handshake::call(
@@ -116,22 +126,22 @@ pub(super) fn begin(attach: Attach, stream: Option<OwnedFd>, wares: &Wares) -> R
         ),
         None => call(&access).map(|(wire, address)| (wire, Some(address)))?,
     };
-    let facts = describe(&mut wire)?;
-    if facts.accepts_programs && !recipe.is_shared {
+    let host_info = describe(&mut wire)?;
+    if host_info.accepts_programs && !spawn_spec.is_shared {
         let offered = offer(
             &mut wire,
-            wares,
+            artifact_cache,
             &program.map_or_else(own_executable, |it| Ok(it.into()))?,
             true,
         );
         offered.map_err(|error| error.during("cannot give it the program"))?;
     }
     let artifacts = artifacts.iter().map(|path| {
-        let offered = offer(&mut wire, wares, path.as_ref(), false);
+        let offered = offer(&mut wire, artifact_cache, path.as_ref(), false);
         offered.map_err(|error| error.during(format_args!("cannot give it {:?}", Path::new(path))))
     });
     let (artifacts, secret) = (artifacts.collect::<Result<_>>()?, Key::generate()?);
-    let order = Order { host, secret: secret.clone(), heartbeat_timeout, may_spin, recipe };
+    let order = Order { host, secret: secret.clone(), heartbeat_timeout, may_spin, spawn_spec };
     wire.say(&Opening::Begin(order), CALL_TIMEOUT)?;
     let Opening::Welcome(session) = hear(&mut wire, CALL_TIMEOUT)? else {
         return Err(Error::malformed());
@@ -143,5 +153,11 @@ pub(super) fn begin(attach: Attach, stream: Option<OwnedFd>, wares: &Wares) -> R
         handshake::call(socket, (&secret.for_host(HUB), is_plain), purpose, timeout).ok()
     });
     let entrance = Entrance { address, session, secret, is_plain };
-    Ok(Begun { wire, bulk, entrance, heartbeat_timeout, attached: Attached { facts, artifacts } })
+    Ok(Begun {
+        wire,
+        bulk,
+        entrance,
+        heartbeat_timeout,
+        attached: Attached { host_info, artifacts },
+    })
 }

@@ -11,7 +11,7 @@ use ringleader_shm::sys::{Process, Socket, Spawned, output_pipe, spawn_thread, w
 
 use super::OPENING;
 use super::requests::{self, Attach, Attached, Request};
-use crate::lifeline::{End, Lifeline};
+use crate::exit_socket::{End, ExitSocket};
 use crate::{Error, Result};
 
 const ENDED: &str = "the leader's own bridge has ended";
@@ -46,17 +46,17 @@ impl Hub {
         spawn: impl FnOnce(&Socket) -> std::result::Result<Spawned, E>,
     ) -> std::result::Result<Self, E> {
         let prepare = || Ok::<_, Error>((heap.admit()?, Socket::pair()?));
-        let (seat, (requests, theirs)) = prepare()?;
+        let (lease, (requests, theirs)) = prepare()?;
         let fields = format!(
             "\nkey={}\nmay_spin={may_spin}\nleave_signals={leaves_signals}\n",
-            seat.key().0
+            lease.key().0
         );
         let Spawned { process, output } = spawn(&theirs)?;
         let process = Arc::new(process);
         let (watched, tidied) = (process.clone(), heap.clone());
         let watcher = spawn_thread("rl-hub", move || {
             watched.reap();
-            drop((seat, output));
+            drop((lease, output));
             tidied.tidy();
         });
         let watcher = watcher.map_err(|cause| {
@@ -67,7 +67,7 @@ impl Hub {
         let watcher = Mutex::new(Some(watcher));
         let hub = Self { process, requests, watcher };
         let opening = [OPENING, fields.as_bytes()].concat();
-        hub.requests.send(&opening, &[heap.roster_file()]).map_err(Error::from)?;
+        hub.requests.send(&opening, &[heap.liveness_file()]).map_err(Error::from)?;
         Ok(hub)
     }
 
@@ -101,13 +101,13 @@ impl Hub {
         Ok((Attachment(socket), attached?))
     }
 
-    /// Starts a worker on a host, once its greeting has come to `socket`. Returns its lifeline,
+    /// Starts a worker on a host, once its greeting has come to `socket`. Returns its exit socket,
     /// and pipes from its stdout and stderr.
-    pub fn spawn(&self, host: u32, id: u32, socket: &Socket) -> Result<(Lifeline, [OwnedFd; 2])> {
+    pub fn spawn(&self, host: u32, id: u32, socket: &Socket) -> Result<(ExitSocket, [OwnedFd; 2])> {
         let ((stdout, to_stdout), (stderr, to_stderr)) = (output_pipe()?, output_pipe()?);
         let fds = [socket.as_fd(), to_stdout.as_fd(), to_stderr.as_fd()];
-        let lifeline = self.ask(&Request::Spawn { host, id }, &fds)?;
-        Ok((Lifeline::new(lifeline, End::Lost(ENDED.into())), [stdout, stderr]))
+        let exit_socket = self.ask(&Request::Spawn { host, id }, &fds)?;
+        Ok((ExitSocket::new(exit_socket, End::Lost(ENDED.into())), [stdout, stderr]))
     }
 
     /// Waits until all that the workers have printed so far is in their pipes, or until `deadline`.

@@ -2,10 +2,10 @@
 //! on what two of them cannot send each other themselves.
 
 mod calling;
-mod census;
 mod client;
 #[cfg(feature = "_fuzzing")]
 pub(crate) mod fuzzing;
+mod holder_table;
 mod proxy;
 mod requests;
 
@@ -15,20 +15,20 @@ use std::sync::{Arc, mpsc};
 
 pub use calling::ping;
 use calling::{Begun, Entrance};
-use census::Census;
 pub use client::{Attachment, Hub};
+use holder_table::HolderTable;
 use proxy::Proxy;
 use requests::Request;
 pub use requests::{Access, Attach, Attached};
 use ringleader_shm::crash::Point;
 use ringleader_shm::heap::Heap;
-use ringleader_shm::roster::Key;
+use ringleader_shm::liveness::Key;
 use ringleader_shm::sys::{Message, Socket, spawn_thread, survive_termination_signals};
 
-use crate::lifeline::End;
-use crate::message::{Contact, Control, HUB, HostId, HostNews, field_of};
-use crate::relay::{Joining, Mailbox, Relay, Role, Source};
-use crate::{Error, Result, Wares, handshake};
+use crate::exit_socket::End;
+use crate::message::{Contact, Control, HUB, HostEvent, HostId, field_of};
+use crate::relay::{EventQueue, Joining, Relay, Role, Source};
+use crate::{ArtifactCache, Error, Result, handshake};
 
 /// How the first packet of a process that is to be a hub begins.
 pub const OPENING: &[u8] = b"ringleader hub";
@@ -39,9 +39,9 @@ pub fn serve(requests: Socket, mut opening: Message) -> Result<()> {
         survive_termination_signals()?;
     }
     let key = field_of(&opening.bytes, "key").map(Key);
-    let (key, roster) = key.zip(opening.descriptors.pop()).ok_or_else(Error::malformed)?;
-    let mut relay = Relay::new(HUB, Heap::join(roster, key)?, handshake::TIMEOUT)?;
-    let mut hub = Switchboard::new(requests)?;
+    let (key, liveness) = key.zip(opening.descriptors.pop()).ok_or_else(Error::malformed)?;
+    let mut relay = Relay::new(HUB, Heap::join(liveness, key)?, handshake::TIMEOUT)?;
+    let mut hub = HubState::new(requests)?;
     relay.poller.watch(&hub.requests, Source::Requests, 0_u64)?;
     relay.poller.watch(&hub.attachments, Source::Attachments, 0_u64)?;
     ringleader_shm::wait::allow_moves();
@@ -64,53 +64,60 @@ struct Flush {
     marks: Vec<(u32, [u64; 2])>,
 }
 
-struct Switchboard {
+struct HubState {
     requests: Socket,
     is_wanted: bool,
-    wares: Arc<Wares>,
-    attachments: Mailbox<(HostId, Socket, Result<Begun>)>,
+    artifact_cache: Arc<ArtifactCache>,
+    attachments: EventQueue<(HostId, Socket, Result<Begun>)>,
     hosts: BTreeMap<HostId, Host>,
-    /// Requests to spawn. To block until their greetings come would stall every line.
-    ungreeted: BTreeMap<u32, (HostId, Socket, Vec<OwnedFd>)>,
+    /// Requests to spawn. To block until their greetings come would stall every tunnel.
+    awaiting_handshake: BTreeMap<u32, (HostId, Socket, Vec<OwnedFd>)>,
     proxies: BTreeMap<u32, Proxy>,
     /// Those that have their end.
     ending: BTreeSet<u32>,
-    census: Census,
+    holder_table: HolderTable,
     flushes: BTreeMap<u64, Flush>,
     rounds: u64,
 }
 
-impl Switchboard {
+impl HubState {
     fn new(requests: Socket) -> Result<Self> {
         Ok(Self {
             requests,
             is_wanted: true,
-            wares: Arc::default(),
-            attachments: Mailbox::new()?,
+            artifact_cache: Arc::default(),
+            attachments: EventQueue::new()?,
             hosts: BTreeMap::new(),
-            ungreeted: BTreeMap::new(),
+            awaiting_handshake: BTreeMap::new(),
             proxies: BTreeMap::new(),
             ending: BTreeSet::new(),
-            census: Census::default(),
+            holder_table: HolderTable::default(),
             flushes: BTreeMap::new(),
             rounds: 0,
         })
     }
 
     fn obey(&mut self, relay: &mut Relay) -> Result<()> {
-        relay.allow_for_line(self.ungreeted.len() + self.proxies.len() + self.hosts.len());
+        relay.allow_for_tunnel(
+            self.awaiting_handshake.len() + self.proxies.len() + self.hosts.len(),
+        );
         let Some(packet) = self.requests.receive()? else { return Ok(()) };
         let (request, mut fds) = requests::read(packet)?;
         let answer =
             Socket::from((!fds.is_empty()).then(|| fds.remove(0)).ok_or_else(Error::malformed)?);
         match request {
             Request::Attach(attach) => {
-                let (postbox, wares) = (self.attachments.postbox(), self.wares.clone());
+                let (sender, artifact_cache) =
+                    (self.attachments.sender(), self.artifact_cache.clone());
                 // The thread gets the socket once it runs. Until then a failure is told from here.
                 let (give, take) = mpsc::channel();
                 let begin = move || {
                     let Ok(answer) = take.recv() else { return };
-                    postbox.post((attach.host, answer, calling::begin(*attach, fds.pop(), &wares)))
+                    sender.post((
+                        attach.host,
+                        answer,
+                        calling::begin(*attach, fds.pop(), &artifact_cache),
+                    ))
                 };
                 match spawn_thread("rl-attach", begin) {
                     Ok(_) => drop(give.send(answer)),
@@ -122,8 +129,8 @@ impl Switchboard {
             }
             Request::Spawn { host, id } => {
                 let socket = fds.first().ok_or_else(Error::malformed)?;
-                match relay.poller.watch(socket, Source::Greeting, id) {
-                    Ok(()) => _ = self.ungreeted.insert(id, (host, answer, fds)),
+                match relay.poller.watch(socket, Source::Handshake, id) {
+                    Ok(()) => _ = self.awaiting_handshake.insert(id, (host, answer, fds)),
                     Err(cause) => End::Failed(cause.into()).tell(&answer),
                 }
             }
@@ -142,12 +149,13 @@ impl Switchboard {
 
     /// The leader has greeted a worker that it has asked for, or has given up.
     fn spawn(&mut self, relay: &mut Relay, id: u32) {
-        let Some((host, lifeline, fds)) = self.ungreeted.remove(&id) else { return };
+        let Some((host, exit_socket, fds)) = self.awaiting_handshake.remove(&id) else { return };
         relay.poller.remove(&fds[0]);
         if self.hosts.contains_key(&host) {
-            self.proxies.extend(Proxy::start(relay, (host, id), lifeline, fds).map(|it| (id, it)));
+            self.proxies
+                .extend(Proxy::start(relay, (host, id), exit_socket, fds).map(|it| (id, it)));
         } else {
-            End::Lost("its host has just been lost".into()).tell(&lifeline);
+            End::Lost("its host has just been lost".into()).tell(&exit_socket);
         }
     }
 
@@ -193,7 +201,7 @@ impl Switchboard {
     }
 }
 
-impl Role for Switchboard {
+impl Role for HubState {
     fn ready(&mut self, relay: &mut Relay, source: Source, number: u64) {
         match (source, self.proxies.get_mut(&(number as u32))) {
             (Source::Requests, _) => self.is_wanted = self.obey(relay).is_ok(),
@@ -208,8 +216,8 @@ impl Role for Switchboard {
                     .failures
                     .push((number as HostId, Error::broken("the leader has let it go")));
             }
-            (Source::Greeting, _) => self.spawn(relay, number as u32),
-            (Source::Life, Some(proxy)) => proxy.kill(relay),
+            (Source::Handshake, _) => self.spawn(relay, number as u32),
+            (Source::Exit, Some(proxy)) => proxy.kill(relay),
             (Source::Stdout, Some(proxy)) => proxy.write_output(relay, 0),
             (Source::Stderr, Some(proxy)) => proxy.write_output(relay, 1),
             _ => {}
@@ -219,19 +227,21 @@ impl Role for Switchboard {
     fn hear(&mut self, relay: &mut Relay, from: HostId, control: Control) -> Result<()> {
         let network = &mut relay.network;
         match control {
-            Control::Token(label, news) => self.census.hear(from, label, news, network),
-            Control::Host(host, HostNews::Forgotten) => self.census.forgotten(host, from, network),
-            Control::Host(host, HostNews::Where) => {
+            Control::Token(label, event) => self.holder_table.hear(from, label, event, network),
+            Control::Host(host, HostEvent::Forgotten) => {
+                self.holder_table.forgotten(host, from, network)
+            }
+            Control::Host(host, HostEvent::Where) => {
                 match self.hosts.get(&host).zip(self.hosts.get(&from)) {
                     Some((theirs, ours)) => {
                         let contact = Self::contact(from, &theirs.entrance, &ours.entrance);
-                        network.tell(from, Control::Host(host, HostNews::There(contact)));
+                        network.tell(from, Control::Host(host, HostEvent::There(contact)));
                     }
-                    None => self.census.tell_of_loss(host, from, network),
+                    None => self.holder_table.tell_of_loss(host, from, network),
                 }
             }
             // If the two cannot reach each other, both say so, and one of them stays.
-            Control::Host(host, HostNews::Unreachable(why)) => {
+            Control::Host(host, HostEvent::Unreachable(why)) => {
                 if network.failures.iter().all(|it| it.0 != from) && self.hosts.contains_key(&host)
                 {
                     network
@@ -239,9 +249,9 @@ impl Role for Switchboard {
                         .push((host, Error::broken(why).during("another host has lost it")));
                 }
             }
-            Control::Worker(id, news) => {
+            Control::Worker(id, event) => {
                 if let Some(proxy) = self.proxies.get_mut(&id).filter(|it| it.host == from) {
-                    proxy.hear(relay, news)?;
+                    proxy.hear(relay, event)?;
                     self.ending.extend(proxy.end.is_some().then_some(id));
                 }
             }
@@ -261,7 +271,7 @@ impl Role for Switchboard {
         self.hosts.remove(&host).into_iter().for_each(|it| relay.poller.remove(&it.attachment));
         // Before the leader hears of it, so that no bridge relays to a worker that is known to be lost.
         let others: BTreeSet<_> = self.hosts.keys().copied().chain([HUB]).collect();
-        self.census.lose(host, others, &mut relay.network);
+        self.holder_table.lose(host, others, &mut relay.network);
         for flush in self.flushes.values_mut() {
             flush.awaited.remove(&host);
         }
@@ -273,7 +283,7 @@ impl Role for Switchboard {
 
     fn go_on(&mut self, relay: &mut Relay) -> bool {
         self.ending.retain(|&id| {
-            relay.has_line(id.into()) || {
+            relay.has_tunnel(id.into()) || {
                 self.proxies.remove(&id).into_iter().for_each(|proxy| proxy.finish(relay));
                 false
             }

@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::message::{self, HostId};
-use crate::{Error, Facts, Key, Recipe, Result, wire};
+use crate::{Error, HostInfo, Key, Result, SpawnSpec, wire};
 
 /// How long a full socket is waited for.
 const SEND_TIMEOUT: Duration = Duration::from_secs(60);
@@ -45,14 +45,14 @@ pub struct Attach {
     /// The other files that it is offered.
     pub artifacts: Vec<OsString>,
     /// How its workers are started.
-    pub recipe: Recipe,
+    pub spawn_spec: SpawnSpec,
 }
 
 /// A host has joined.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Attached {
     /// What its bridge said.
-    pub facts: Facts,
+    pub host_info: HostInfo,
     /// Where it has the artifacts.
     pub artifacts: Vec<OsString>,
 }
@@ -62,7 +62,8 @@ pub(super) enum Request {
     /// The host stays for as long as the answer's socket is open. A stream to it may follow, to be
     /// used instead of its address.
     Attach(Box<Attach>),
-    /// The answer's socket is the worker's lifeline. Those for its greeting, stdout and stderr follow.
+    /// The answer's socket is the worker's exit socket. Those for its greeting, stdout and stderr
+    /// follow.
     Spawn { host: HostId, id: u32 },
     /// The answer's socket is closed when all output so far is in the pipes.
     Flush,

@@ -47,7 +47,7 @@ pub struct Plan {
 
 /// What a launched bridge is told, in hexadecimal.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Terms {
+pub(crate) struct LaunchConfig {
     pub key: Key,
     pub is_plain: bool,
     pub listen: Option<(Option<String>, u16)>,
@@ -58,7 +58,7 @@ pub(crate) struct Terms {
     pub has_artifacts: bool,
 }
 
-impl Terms {
+impl LaunchConfig {
     fn to_line(&self) -> String {
         let mut bytes = Vec::new();
         crate::message::encode(self, &mut bytes);

@@ -5,9 +5,9 @@ use std::os::unix::ffi::OsStrExt;
 
 use super::marks::MARK;
 use super::{ADDRESS_VARIABLE, ON_STDIO, Plan, STORE_VARIABLE};
+use crate::artifact_cache::CachedArtifact;
 use crate::key::random;
 use crate::store::{ARRIVING, FILES};
-use crate::wares::Ware;
 use crate::{Error, Result};
 
 const DEFAULT_STORE: &str = r#""${XDG_CACHE_HOME:-${HOME:?}/.cache}/ringleader""#;
@@ -68,7 +68,11 @@ fn is_name(name: &OsStr) -> bool {
 }
 
 /// It is one compound command, so the shell has read all of it before it runs any.
-pub(super) fn write(plan: &Plan, copy: Option<&Ware>, arguments: &[OsString]) -> Result<Vec<u8>> {
+pub(super) fn write(
+    plan: &Plan,
+    copy: Option<&CachedArtifact>,
+    arguments: &[OsString],
+) -> Result<Vec<u8>> {
     let mut script = Script::default();
     script.code("{\n");
     if let Some(folder) = &plan.folder {
@@ -79,7 +83,7 @@ pub(super) fn write(plan: &Plan, copy: Option<&Ware>, arguments: &[OsString]) ->
         None if copy.is_some() => script.code("store=").code(DEFAULT_STORE),
         None => script.code("store=").code(&DEFAULT_STORE.replace(":?", "")),
     };
-    if let Some(Ware { digest, len, runtime, .. }) = copy {
+    if let Some(CachedArtifact { digest, len, runtime, .. }) = copy {
         let (name, nonce) = (blake3::Hash::from(*digest), u64::from_le_bytes(random()?));
         script.code(&format!("\nprogram=$store/{FILES}/{name} partial=$store/{ARRIVING}{nonce:x}"));
         script.code(&format!(" len={len} mark=")).text(MARK)?.code(" loader=");

@@ -16,9 +16,9 @@ use ringleader_shm::lock;
 use ringleader_shm::sys::spawn_thread;
 use rustix::event::{PollFd, PollFlags, poll};
 
-use super::{Plan, Terms, marks, script};
-use crate::wares::Ware;
-use crate::{Error, Key, Result, VERSION, Wares, wire};
+use super::{LaunchConfig, Plan, marks, script};
+use crate::artifact_cache::CachedArtifact;
+use crate::{ArtifactCache, Error, Key, Result, VERSION, wire};
 
 /// How much of what a launcher prints is kept for errors.
 const TAIL: usize = 8 << 10;
@@ -99,9 +99,9 @@ impl Talk {
         Ok(Self { socket, tail, silence: Mutex::new(silence), deadline })
     }
 
-    /// The end of what the launcher has printed, once it has finished or `patience` has passed.
-    pub fn tail(&self, patience: Duration) -> Vec<u8> {
-        let _ = lock(&self.silence).recv_timeout(patience);
+    /// The end of what the launcher has printed, once it has finished or `timeout` has passed.
+    pub fn tail(&self, timeout: Duration) -> Vec<u8> {
+        let _ = lock(&self.silence).recv_timeout(timeout);
         lock(&self.tail).iter().copied().collect()
     }
 
@@ -140,15 +140,20 @@ impl Talk {
 
     /// Starts the bridge, and returns where it listens. `on_login` is called once the host answers.
     pub fn start(&self, start: Start<'_>, on_login: impl FnOnce()) -> Result<Option<SocketAddr>> {
-        let Start { plan, wares, program, arguments, key, is_plain, has_artifacts, abort } = start;
+        let Start { plan, artifact_cache, program, arguments, key, is_plain, has_artifacts, abort } =
+            start;
         let giving = |error: Error| error.during("cannot give it the program");
-        let copy =
-            plan.program.is_none().then(|| wares.get(program)).transpose().map_err(giving)?;
+        let copy = plan
+            .program
+            .is_none()
+            .then(|| artifact_cache.get(program))
+            .transpose()
+            .map_err(giving)?;
         self.write(&script::write(plan, copy.as_deref(), arguments)?, abort)?;
         let mut line = self.read_line(abort)?;
         on_login();
-        if let Some((ware, host)) = copy.as_ref().zip(line.strip_prefix("needs ")) {
-            self.send(ware, host, abort).map_err(giving)?;
+        if let Some((artifact, host)) = copy.as_ref().zip(line.strip_prefix("needs ")) {
+            self.send(artifact, host, abort).map_err(giving)?;
             line = self.read_line(abort)?;
         }
         let version = line.strip_prefix("ready ").ok_or_else(Error::malformed)?;
@@ -158,8 +163,8 @@ impl Talk {
         let timeout =
             self.deadline.map_or(LONGEST_WAIT, |it| it.saturating_duration_since(Instant::now()));
         let (key, listen, digest) = (key.clone(), plan.listen.clone(), copy.map(|it| it.digest));
-        let terms = Terms { key, is_plain, listen, timeout, digest, has_artifacts };
-        self.write(marks::line(format_args!("begin {}", terms.to_line())).as_bytes(), abort)?;
+        let config = LaunchConfig { key, is_plain, listen, timeout, digest, has_artifacts };
+        self.write(marks::line(format_args!("begin {}", config.to_line())).as_bytes(), abort)?;
         Ok(self
             .read_line(abort)?
             .strip_prefix("listening ")
@@ -168,15 +173,19 @@ impl Talk {
             .ok())
     }
 
-    fn send(&self, ware: &Ware, host: &str, abort: BorrowedFd<'_>) -> Result<()> {
+    fn send(&self, artifact: &CachedArtifact, host: &str, abort: BorrowedFd<'_>) -> Result<()> {
         let mut words = host.split(' ');
         let (architecture, has_loader) =
             (words.next().unwrap_or_default(), words.next() == Some("yes"));
-        ware.runtime.clone()?.check_for(architecture, has_loader, words.nth(1).map(Into::into))?;
+        artifact.runtime.clone()?.check_for(
+            architecture,
+            has_loader,
+            words.nth(1).map(Into::into),
+        )?;
         let mut space = vec![0; 256 << 10];
-        for offset in (0..ware.len).step_by(space.len()) {
-            let chunk = &mut space[..(ware.len - offset).min(256 << 10) as usize];
-            ware.file.read_exact_at(chunk, offset)?;
+        for offset in (0..artifact.len).step_by(space.len()) {
+            let chunk = &mut space[..(artifact.len - offset).min(256 << 10) as usize];
+            artifact.file.read_exact_at(chunk, offset)?;
             self.write(chunk, abort)?;
         }
         Ok(())
@@ -197,7 +206,7 @@ impl Talk {
 #[allow(missing_docs)]
 pub struct Start<'a> {
     pub plan: &'a Plan,
-    pub wares: &'a Wares,
+    pub artifact_cache: &'a ArtifactCache,
     /// The file that is copied, unless the plan names one on the host.
     pub program: &'a Path,
     /// Those after its name.

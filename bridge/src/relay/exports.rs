@@ -3,11 +3,11 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use ringleader_shm::crash::Point;
-use ringleader_shm::heap::{BlockName, Bytes, Heap, Imprint};
+use ringleader_shm::heap::{BlockName, Bytes, Fingerprint, Heap};
 
 use super::imports::ChunkHead;
 use super::network::Network;
-use crate::message::{self, BlockNews, Control, HostId, LineId};
+use crate::message::{self, BlockEvent, Control, HostId, TunnelId};
 use crate::wire::RECORD;
 
 /// Whole Noise records, and few enough that a small frame does not wait long for them.
@@ -27,17 +27,17 @@ struct Transfer {
 pub struct Exports {
     serial: u64,
     /// By id, which is also by age.
-    kept: BTreeMap<u64, Imprint>,
+    kept: BTreeMap<u64, Fingerprint>,
     by_block: BTreeMap<BlockName, Vec<u64>>,
     kept_bytes: usize,
     swept_to: u64,
-    /// The lines take turns.
-    transfers: VecDeque<(LineId, VecDeque<Transfer>)>,
+    /// The tunnels take turns.
+    transfers: VecDeque<(TunnelId, VecDeque<Transfer>)>,
 }
 
 impl Exports {
     /// The id of a block that the other host has these bytes in, and their offset there.
-    pub fn find(&self, bytes: &Imprint) -> Option<(u64, usize)> {
+    pub fn find(&self, bytes: &Fingerprint) -> Option<(u64, usize)> {
         self.by_block.get(&bytes.block)?.iter().find_map(|id| {
             let kept = &self.kept[id].range;
             (kept.start <= bytes.range.start && bytes.range.end <= kept.end)
@@ -45,18 +45,18 @@ impl Exports {
         })
     }
 
-    /// Queues a block, which the other host will keep if it has an imprint. Returns its id.
-    pub fn add(&mut self, line: LineId, bytes: Bytes, imprint: Option<Imprint>) -> u64 {
+    /// Queues a block, which the other host will keep if it has a fingerprint. Returns its id.
+    pub fn add(&mut self, tunnel: TunnelId, bytes: Bytes, fingerprint: Option<Fingerprint>) -> u64 {
         self.serial += 1;
-        if let Some(imprint) = imprint {
+        if let Some(fingerprint) = fingerprint {
             self.kept_bytes += bytes.len();
-            self.by_block.entry(imprint.block).or_default().push(self.serial);
-            self.kept.insert(self.serial, imprint);
+            self.by_block.entry(fingerprint.block).or_default().push(self.serial);
+            self.kept.insert(self.serial, fingerprint);
         }
         let transfer = Transfer { id: self.serial, bytes, sent: 0 };
-        match self.transfers.iter_mut().find(|it| it.0 == line) {
+        match self.transfers.iter_mut().find(|it| it.0 == tunnel) {
             Some((_, queue)) => queue.push_back(transfer),
-            None => self.transfers.push_back((line, [transfer].into())),
+            None => self.transfers.push_back((tunnel, [transfer].into())),
         }
         self.serial
     }
@@ -66,15 +66,15 @@ impl Exports {
     }
 
     pub fn forget(&mut self, id: u64, host: HostId, network: &mut Network) {
-        let Some(imprint) = self.kept.remove(&id) else { return };
-        self.kept_bytes -= imprint.range.len();
-        if let Some(ids) = self.by_block.get_mut(&imprint.block) {
+        let Some(fingerprint) = self.kept.remove(&id) else { return };
+        self.kept_bytes -= fingerprint.range.len();
+        if let Some(ids) = self.by_block.get_mut(&fingerprint.block) {
             ids.retain(|&other| other != id);
             if ids.is_empty() {
-                self.by_block.remove(&imprint.block);
+                self.by_block.remove(&fingerprint.block);
             }
         }
-        network.tell(host, Control::Block(BlockNews::Forget(id)));
+        network.tell(host, Control::Block(BlockEvent::Forget(id)));
     }
 
     /// Forgets the blocks that no process of this host has any more: among a few, or among all.
@@ -82,9 +82,9 @@ impl Exports {
         let count = if is_thorough { usize::MAX } else { SWEEP_STEP };
         let next = self.kept.range(self.swept_to..).chain(self.kept.range(..self.swept_to));
         let mut stale = Vec::new();
-        for (&id, imprint) in next.take(count) {
+        for (&id, fingerprint) in next.take(count) {
             self.swept_to = id + 1;
-            stale.extend((!imprint.is_current(heap)).then_some(id));
+            stale.extend((!fingerprint.is_current(heap)).then_some(id));
         }
         stale.into_iter().for_each(|id| self.forget(id, host, network));
     }

@@ -13,7 +13,7 @@ use super::exports::Exports;
 use super::imports::{Imports, Incoming};
 use super::network::Network;
 use super::tokens::Tokens;
-use crate::message::{self, BlockNews, Control, HostId, LineId, tag};
+use crate::message::{self, BlockEvent, Control, HostId, TunnelId, tag};
 use crate::{Error, Result};
 
 /// A block up to this size travels in its frame's message.
@@ -21,7 +21,7 @@ const SMALL: usize = 16 << 10;
 /// So many bytes of one frame's blocks do.
 const SMALL_TOTAL: usize = 64 << 10;
 const MAX_ATTACHMENTS: usize = 1 << 18;
-/// The line, the lane and urgency, the header, and the length of the body.
+/// The tunnel, the lane and urgency, the header, and the length of the body.
 const HEAD: usize = 8 + 1 + 20 + 2;
 
 #[derive(Serialize, Deserialize)]
@@ -59,15 +59,21 @@ enum Rest<'a> {
 }
 
 #[inline]
-fn write(out: &mut Vec<u8>, line: LineId, relayed: &Relayed, body: &[u8], rest: Option<&Rest<'_>>) {
+fn write(
+    out: &mut Vec<u8>,
+    tunnel: TunnelId,
+    relayed: &Relayed,
+    body: &[u8],
+    rest: Option<&Rest<'_>>,
+) {
     let Header { kind, flags, depth, call, task } = relayed.header;
     let mut head = [0; HEAD];
-    head[..8].copy_from_slice(&line.to_le_bytes());
+    head[..8].copy_from_slice(&tunnel.to_le_bytes());
     head[8] = relayed.lane as u8 | (relayed.urgency as u8) << 1;
     head[9..17].copy_from_slice(&call.to_le_bytes());
     head[17..25].copy_from_slice(&task.to_le_bytes());
-    [head[25], head[26]] = [kind, flags];
-    head[27..29].copy_from_slice(&depth.to_le_bytes());
+    [head[25], head[28]] = [kind, depth];
+    head[26..28].copy_from_slice(&flags.to_le_bytes());
     head[29..].copy_from_slice(&(body.len() as u16).to_le_bytes());
     message::write(out, tag::FRAME, |out| {
         out.extend_from_slice(&head);
@@ -76,22 +82,22 @@ fn write(out: &mut Vec<u8>, line: LineId, relayed: &Relayed, body: &[u8], rest: 
     });
 }
 
-/// A message's line and frame, and its bytes after the body. The body is put in `payload`.
+/// A message's tunnel and frame, and its bytes after the body. The body is put in `payload`.
 #[inline]
-pub fn read<'a>(message: &'a [u8], payload: &mut Payload) -> Option<(LineId, Relayed, &'a [u8])> {
-    let (line, message) = message.split_first_chunk()?;
+pub fn read<'a>(message: &'a [u8], payload: &mut Payload) -> Option<(TunnelId, Relayed, &'a [u8])> {
+    let (tunnel, message) = message.split_first_chunk()?;
     let (&marks, message) = message.split_first()?;
     let (call, message) = message.split_first_chunk()?;
     let (task, message) = message.split_first_chunk()?;
-    let (&[kind, flags, a, b, c, d], message) = message.split_first_chunk()?;
+    let (&[kind, a, b, depth, c, d], message) = message.split_first_chunk()?;
     let len = Some(u16::from_le_bytes([c, d]).into()).filter(|&len| len <= INLINE_LIMIT)?;
     let (body, rest) = message.split_at_checked(len)?;
     payload.set_body(body);
-    let [line, call, task] = [*line, *call, *task].map(u64::from_le_bytes);
-    let header = Header { kind, flags, depth: u16::from_le_bytes([a, b]), call, task };
+    let [tunnel, call, task] = [*tunnel, *call, *task].map(u64::from_le_bytes);
+    let header = Header { kind, flags: u16::from_le_bytes([a, b]), depth, call, task };
     let (lane, urgency) =
         (Lane::BOTH[usize::from(marks & 1)], Urgency::ALL[usize::from(marks >> 1 & 3)]);
-    Some((line, Relayed { lane, header, urgency }, rest))
+    Some((tunnel, Relayed { lane, header, urgency }, rest))
 }
 
 /// The blocks that go to one host, and those that come from it.
@@ -102,7 +108,7 @@ pub struct Blocks {
 }
 
 /// What the contents of a frame to or from `host` pass through.
-pub struct Customs<'a> {
+pub struct AttachmentTranslator<'a> {
     pub host: HostId,
     pub heap: &'a Arc<Heap>,
     pub blocks: &'a mut Blocks,
@@ -116,16 +122,16 @@ pub struct Customs<'a> {
 pub fn send_plain(
     network: &mut Network,
     host: HostId,
-    line: LineId,
+    tunnel: TunnelId,
     relayed: &Relayed,
     body: &[u8],
 ) {
-    network.outbox(host).into_iter().for_each(|out| write(out, line, relayed, body, None));
+    network.outbox(host).into_iter().for_each(|out| write(out, tunnel, relayed, body, None));
 }
 
-impl Customs<'_> {
+impl AttachmentTranslator<'_> {
     /// Empties the payload.
-    pub fn send(&mut self, line: LineId, relayed: &Relayed, payload: &mut Payload) {
+    pub fn send(&mut self, tunnel: TunnelId, relayed: &Relayed, payload: &mut Payload) {
         let refuse = |why: String| Err(ringleader_shm::Error::TooLarge(why));
         let can_go = payload.check().and_then(|()| match payload.attachments() {
             all if all.len() > MAX_ATTACHMENTS => refuse(format!(
@@ -138,20 +144,20 @@ impl Customs<'_> {
         });
         match can_go {
             _ if self.network.is_gone(self.host) => {}
-            Ok(()) => self.send_pieces(line, relayed, payload),
-            Err(error) => self.write(line, relayed, &[], &Rest::Lost(error.to_bytes())),
+            Ok(()) => self.send_pieces(tunnel, relayed, payload),
+            Err(error) => self.write(tunnel, relayed, &[], &Rest::Lost(error.to_bytes())),
         }
         payload.clear();
     }
 
-    fn write(&mut self, line: LineId, relayed: &Relayed, body: &[u8], rest: &Rest<'_>) {
+    fn write(&mut self, tunnel: TunnelId, relayed: &Relayed, body: &[u8], rest: &Rest<'_>) {
         self.network
             .outbox(self.host)
             .into_iter()
-            .for_each(|it| write(it, line, relayed, body, Some(rest)));
+            .for_each(|it| write(it, tunnel, relayed, body, Some(rest)));
     }
 
-    fn send_pieces(&mut self, line: LineId, relayed: &Relayed, payload: &mut Payload) {
+    fn send_pieces(&mut self, tunnel: TunnelId, relayed: &Relayed, payload: &mut Payload) {
         let attachments = payload.parts().1.map(std::mem::take).unwrap_or_default();
         let freeze = |attachment| match attachment {
             Attachment::Exclusive(bytes) => (Attachment::Shared(bytes.freeze()), true),
@@ -160,9 +166,9 @@ impl Customs<'_> {
         let attachments: Vec<_> = attachments.into_iter().map(freeze).collect();
         self.blocks.exports.sweep(false, self.heap, self.host, self.network);
         let mut room = SMALL_TOTAL;
-        let body = payload.block().map(|bytes| self.piece_for(line, bytes, false, &mut room));
+        let body = payload.block().map(|bytes| self.piece_for(tunnel, bytes, false, &mut room));
         let describe = attachments.iter().map(|(attachment, is_exclusive)| match attachment {
-            Attachment::Shared(bytes) => self.piece_for(line, bytes, *is_exclusive, &mut room),
+            Attachment::Shared(bytes) => self.piece_for(tunnel, bytes, *is_exclusive, &mut room),
             Attachment::Token(token) => {
                 self.tokens.export(token, self.host);
                 Piece::Token(token.label())
@@ -172,26 +178,26 @@ impl Customs<'_> {
         });
         let inline = if body.is_some() { &[] } else { payload.body() };
         let rest = Rest::Pieces { body, attachments: describe.collect() };
-        self.write(line, relayed, inline, &rest);
+        self.write(tunnel, relayed, inline, &rest);
         self.blocks.exports.trim(self.most_kept, self.host, self.network);
     }
 
     fn piece_for<'b>(
         &mut self,
-        line: LineId,
+        tunnel: TunnelId,
         bytes: &'b Bytes,
         is_exclusive: bool,
         room: &mut usize,
     ) -> Piece<'b> {
         let (exports, len) = (&mut self.blocks.exports, bytes.len());
-        let imprint = (!is_exclusive).then(|| bytes.imprint());
-        if let Some((id, offset)) = imprint.as_ref().and_then(|it| exports.find(it)) {
+        let fingerprint = (!is_exclusive).then(|| bytes.fingerprint());
+        if let Some((id, offset)) = fingerprint.as_ref().and_then(|it| exports.find(it)) {
             Piece::Kept { id, offset, len }
         } else if len <= SMALL.min(*room) {
             *room -= len;
             Piece::Small { is_exclusive, bytes }
         } else {
-            Piece::Large { is_exclusive, id: exports.add(line, bytes.clone(), imprint), len }
+            Piece::Large { is_exclusive, id: exports.add(tunnel, bytes.clone(), fingerprint), len }
         }
     }
 
@@ -221,7 +227,7 @@ impl Customs<'_> {
             Piece::Large { is_exclusive, id, len } => {
                 let block = self.blocks.imports.announce(id, len, !is_exclusive, self.heap);
                 if block.has_failed() {
-                    self.network.tell(self.host, Control::Block(BlockNews::Unkept(id)));
+                    self.network.tell(self.host, Control::Block(BlockEvent::Unkept(id)));
                 }
                 if is_exclusive { Part::Exclusive(block) } else { Part::Shared(block, 0, len) }
             }

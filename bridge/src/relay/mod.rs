@@ -1,18 +1,18 @@
 //! The loop that serves one cluster on one host, on one thread.
 //!
 //! It never stops reading a connection. What bounds its memory is that a process can have only a
-//! ring's worth of frames, and a window's worth of blocks, unread on each line.
+//! ring's worth of frames, and a window's worth of blocks, unread on each tunnel.
 
-mod allowance;
+mod descriptor_budget;
 mod exports;
 mod frames;
 mod imports;
-mod line;
-mod lines;
 mod network;
 mod opening;
 mod poller;
 mod tokens;
+mod tunnel;
+mod tunnels;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
@@ -20,18 +20,20 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::time::{Duration, Instant};
 
-use frames::{Blocks, Customs};
+use frames::{AttachmentTranslator, Blocks};
 use imports::ChunkHead;
-use line::Line;
 pub use network::{Joining, Network};
-pub use poller::{Mailbox, Poller, Postbox, Source};
+pub use poller::{EventQueue, Poller, QueueSender, Source};
 use ringleader_shm::frame::{Frame, Payload};
 use ringleader_shm::heap::{Heap, Home};
 use ringleader_shm::link::{Endpoint, kind};
-use ringleader_shm::wait::{Vigil, WaitPolicy};
+use ringleader_shm::wait::{SpinWait, WaitPolicy};
 use tokens::Tokens;
+use tunnel::Tunnel;
 
-use crate::message::{self, BlockNews, Control, HUB, HostId, HostNews, LineId, TokenNews, tag};
+use crate::message::{
+    self, BlockEvent, Control, HUB, HostEvent, HostId, TokenEvent, TunnelId, tag,
+};
 use crate::{Error, Result};
 
 /// Processes let go of blocks, and the dead of tokens, without a word. So the relay looks after
@@ -81,16 +83,16 @@ pub struct Relay {
     pub endpoint: Endpoint,
     pub poller: Rc<Poller>,
     pub network: Network,
-    pub connections: Mailbox<Joining>,
+    pub connections: EventQueue<Joining>,
     pub jobs_served: Arc<AtomicU64>,
-    allowance: allowance::Allowance,
+    descriptor_budget: descriptor_budget::DescriptorBudget,
     jobs: u64,
     has_delivered_job: bool,
-    lines: BTreeMap<LineId, Line>,
-    line_serial: u32,
-    hot: Vec<LineId>,
-    /// The lines that have arrivals.
-    waiting: BTreeSet<LineId>,
+    tunnels: BTreeMap<TunnelId, Tunnel>,
+    tunnel_serial: u32,
+    hot: Vec<TunnelId>,
+    /// The tunnels that have arrivals.
+    waiting: BTreeSet<TunnelId>,
     blocks: BTreeMap<HostId, Blocks>,
     most_kept: usize,
     tokens: Tokens,
@@ -103,7 +105,7 @@ pub struct Relay {
 impl Relay {
     pub fn new(here: HostId, heap: Arc<Heap>, heartbeat_timeout: Duration) -> Result<Self> {
         heap.on_last_handle(tokens::note_lonely);
-        let (poller, connections) = (Rc::new(Poller::new()?), Mailbox::new()?);
+        let (poller, connections) = (Rc::new(Poller::new()?), EventQueue::new()?);
         poller.watch(&connections, Source::Connections, 0_u64)?;
         Ok(Self {
             endpoint: Endpoint::new(heap)?,
@@ -111,11 +113,11 @@ impl Relay {
             poller,
             connections,
             jobs_served: Arc::default(),
-            allowance: Default::default(),
+            descriptor_budget: Default::default(),
             jobs: 0,
             has_delivered_job: false,
-            lines: BTreeMap::new(),
-            line_serial: 0,
+            tunnels: BTreeMap::new(),
+            tunnel_serial: 0,
             hot: Vec::new(),
             waiting: BTreeSet::new(),
             blocks: BTreeMap::new(),
@@ -130,7 +132,7 @@ impl Relay {
 
     pub fn run(&mut self, role: &mut impl Role, may_spin: bool) {
         let policy = if may_spin { WaitPolicy::Adaptive } else { WaitPolicy::Sleep };
-        let (mut vigil, mut may_sleep) = (Vigil::new(policy).distant(true), false);
+        let (mut spin_wait, mut may_sleep) = (SpinWait::new(policy).remote(true), false);
         loop {
             let has_worked = self.turn(role, may_sleep);
             if !role.go_on(self) {
@@ -138,21 +140,21 @@ impl Relay {
             }
             self.network.flush();
             if has_worked {
-                vigil.finish();
+                spin_wait.finish();
                 if std::mem::take(&mut self.has_delivered_job) {
-                    self.watch_for_reply(Vigil::new(policy));
+                    self.watch_for_reply(SpinWait::new(policy));
                 }
             }
             may_sleep = !has_worked
-                && self.network.own_mail.is_empty()
+                && self.network.own_messages.is_empty()
                 && self.network.failures.is_empty()
-                && !vigil.stay_awake(self.is_crowded());
+                && !spin_wait.stay_awake(self.shares_cpu());
         }
     }
 
     /// Returns whether it has done anything.
     pub fn turn(&mut self, role: &mut impl Role, may_sleep: bool) -> bool {
-        let mut has_worked = may_sleep && self.poll_lines(true);
+        let mut has_worked = may_sleep && self.poll_tunnels(true);
         let timeout = match may_sleep && !has_worked {
             true => self.next_time().map(|time| time.saturating_duration_since(Instant::now())),
             false => Some(Duration::ZERO),
@@ -163,8 +165,8 @@ impl Relay {
             has_worked = true;
             match source {
                 Source::Connection => self.read(role, number),
-                Source::Poke => self.poked(number),
-                Source::Hangup => self.close_line(number),
+                Source::Notify => self.notified(number),
+                Source::Hangup => self.close_tunnel(number),
                 Source::Connections => {
                     self.connections.take().into_iter().for_each(|it| self.join(role, it, None));
                 }
@@ -172,12 +174,15 @@ impl Relay {
             }
         }
         self.ready = ready;
-        has_worked |= self.poll_lines(false);
+        has_worked |= self.poll_tunnels(false);
         self.network.flush();
         for (&host, blocks) in &mut self.blocks {
-            has_worked |= blocks.exports.send_some(host, &mut self.network);
+            if blocks.exports.send_some(host, &mut self.network) {
+                Self::count_transfer(&self.tunnels, host);
+                has_worked = true;
+            }
         }
-        self.check_times() | self.do_errands(role) | has_worked
+        self.check_times() | self.run_deferred(role) | has_worked
     }
 
     pub fn join(&mut self, role: &mut impl Role, joining: Joining, timeout: Option<Duration>) {
@@ -212,24 +217,25 @@ impl Relay {
         if self.review.is_due(now) {
             let is_short = self.review.0.is_some_and(|it| it.1 < LONGEST_PAUSE);
             self.review.again_if(is_short || !self.tokens.is_empty(), now);
-            let unseated = self.lines.iter().filter(|(_, line)| !line.end.is_peer_seated());
-            unseated
+            let expired = self.tunnels.iter().filter(|(_, tunnel)| !tunnel.end.peer_has_lease());
+            expired
                 .map(|it| *it.0)
                 .collect::<Vec<_>>()
                 .into_iter()
-                .for_each(|id| self.close_line(id));
+                .for_each(|id| self.close_tunnel(id));
             self.tokens.review_all(&mut self.network);
         }
         true
     }
 
-    fn do_errands(&mut self, role: &mut impl Role) -> bool {
+    fn run_deferred(&mut self, role: &mut impl Role) -> bool {
         self.count_jobs();
-        let (labels, mail) = (tokens::take_lonely(), std::mem::take(&mut self.network.own_mail));
+        let (labels, messages) =
+            (tokens::take_lonely(), std::mem::take(&mut self.network.own_messages));
         let failures = std::mem::take(&mut self.network.failures);
-        let has_any = !(labels.is_empty() && mail.is_empty() && failures.is_empty());
+        let has_any = !(labels.is_empty() && messages.is_empty() && failures.is_empty());
         labels.iter().for_each(|label| self.release(label));
-        mail.into_iter().for_each(|control| drop(self.hear(role, HUB, control)));
+        messages.into_iter().for_each(|control| drop(self.hear(role, HUB, control)));
         for (host, why) in failures {
             if !self.network.is_gone(host) {
                 self.cut(host);
@@ -239,7 +245,7 @@ impl Relay {
         has_any
     }
 
-    /// The token with this label may have only one hold left on this host.
+    /// The token with this label may have only one reference left on this host.
     fn release(&mut self, label: &[u8]) {
         let Home { host, member } = Home::of(label);
         if host != self.network.here {
@@ -248,24 +254,24 @@ impl Relay {
         let mut frame = Frame::default();
         frame.header.kind = kind::RELEASE;
         frame.payload.set_body(label);
-        // The leader passes it on, whichever of its lines it comes by.
-        let to_leader = self.lines.keys().next().copied().filter(|&id| id >> 32 == 0);
-        let line = if host == HUB { to_leader } else { Some(member.into()) };
-        line.into_iter().for_each(|line| drop(self.tell(line, &frame)));
+        // The leader passes it on, whichever of its tunnels it comes by.
+        let to_leader = self.tunnels.keys().next().copied().filter(|&id| id >> 32 == 0);
+        let tunnel = if host == HUB { to_leader } else { Some(member.into()) };
+        tunnel.into_iter().for_each(|tunnel| drop(self.tell(tunnel, &frame)));
     }
 
     fn cut(&mut self, host: HostId) {
         self.network.cut(host);
         self.blocks.remove(&host);
-        for (&id, line) in self.lines.iter_mut().filter(|it| it.1.host == host) {
-            line.cut_short();
+        for (&id, tunnel) in self.tunnels.iter_mut().filter(|it| it.1.host == host) {
+            tunnel.cut_short();
             self.waiting.insert(id);
         }
         self.advance_all();
     }
 
-    fn customs(&mut self, host: HostId) -> Customs<'_> {
-        Customs {
+    fn translator(&mut self, host: HostId) -> AttachmentTranslator<'_> {
+        AttachmentTranslator {
             host,
             heap: self.endpoint.heap(),
             blocks: self.blocks.entry(host).or_default(),
@@ -327,8 +333,9 @@ impl Relay {
 
     fn receive_chunk(&mut self, from: HostId, chunk: &[u8]) -> Result<()> {
         let (head, bytes) = ChunkHead::read(chunk)?;
+        Self::count_transfer(&self.tunnels, from);
         if head.wants_receipt {
-            self.network.tell(from, Control::Block(BlockNews::Receipt(bytes.len())));
+            self.network.tell(from, Control::Block(BlockEvent::Receipt(bytes.len())));
         }
         if self.blocks.entry(from).or_default().imports.fill(head, bytes, self.endpoint.heap())? {
             self.advance_all();
@@ -337,34 +344,35 @@ impl Relay {
     }
 
     fn hear(&mut self, role: &mut impl Role, from: HostId, control: Control) -> Result<()> {
-        use TokenNews::{Counted, Died, Unwanted, Wanted};
+        use TokenEvent::{Counted, Died, Unwanted, Wanted};
         let here = self.network.here;
         match control {
-            Control::Line(id, news) => self.hear_of_line(from, id, news),
-            Control::Block(news) => {
+            Control::Tunnel(id, event) => self.hear_of_tunnel(from, id, event),
+            Control::Block(event) => {
                 let Blocks { exports, imports } = self.blocks.entry(from).or_default();
-                match news {
-                    BlockNews::Forget(id) => imports.forget(id),
-                    BlockNews::Unkept(id) => exports.forget(id, from, &mut self.network),
-                    BlockNews::Receipt(bytes) => self.network.receipt(from, bytes),
+                match event {
+                    BlockEvent::Forget(id) => imports.forget(id),
+                    BlockEvent::Unkept(id) => exports.forget(id, from, &mut self.network),
+                    BlockEvent::Receipt(bytes) => self.network.receipt(from, bytes),
                 }
             }
-            Control::Token(label, news @ (Counted(_) | Wanted | Unwanted | Died(_)))
-                if from == HUB && (Home::of(&label).host == here || matches!(news, Counted(_))) =>
+            Control::Token(label, event @ (Counted(_) | Wanted | Unwanted | Died(_)))
+                if from == HUB
+                    && (Home::of(&label).host == here || matches!(event, Counted(_))) =>
             {
-                self.tokens.hear(&label, &news, &mut self.network);
+                self.tokens.hear(&label, &event, &mut self.network);
             }
-            Control::Host(host, HostNews::There(contact)) if from == HUB => {
-                self.network.dial(host, contact, self.connections.postbox());
+            Control::Host(host, HostEvent::There(contact)) if from == HUB => {
+                self.network.dial(host, contact, self.connections.sender());
             }
-            Control::Host(host, HostNews::Lost) if from == HUB => {
+            Control::Host(host, HostEvent::Lost) if from == HUB => {
                 if !self.network.is_gone(host) {
                     self.cut(host);
                 }
 
-                self.network.tell(HUB, Control::Host(host, HostNews::Forgotten));
+                self.network.tell(HUB, Control::Host(host, HostEvent::Forgotten));
             }
-            Control::Host(host, HostNews::Settled) if from == HUB => {
+            Control::Host(host, HostEvent::Settled) if from == HUB => {
                 self.tokens.write_off(host, &mut self.network)
             }
             control => return role.hear(self, from, control),

@@ -9,9 +9,9 @@ use std::time::{Duration, Instant};
 
 use ringleader_shm::sys::EventFlags;
 
-use super::poller::{Poller, Postbox, Source};
+use super::poller::{Poller, QueueSender, Source};
 use crate::handshake::{self, Purpose};
-use crate::message::{self, Contact, Control, HUB, HostId, HostNews, tag};
+use crate::message::{self, Contact, Control, HUB, HostEvent, HostId, tag};
 use crate::wire::{Buffer, Wire};
 use crate::{Error, Result};
 
@@ -67,7 +67,7 @@ pub struct Network {
     written_to: Vec<HostId>,
     gone: BTreeSet<HostId>,
     /// What the hub has told itself.
-    pub own_mail: Vec<Control>,
+    pub own_messages: Vec<Control>,
     /// Hosts whose connections have failed since the relay last looked.
     pub failures: Vec<(HostId, Error)>,
     pub next_check: Option<Instant>,
@@ -84,7 +84,7 @@ impl Network {
             neighbours: BTreeMap::new(),
             written_to: Vec::new(),
             gone: BTreeSet::new(),
-            own_mail: Vec::new(),
+            own_messages: Vec::new(),
             failures: Vec::new(),
             next_check: None,
         }
@@ -120,7 +120,7 @@ impl Network {
     }
 
     /// Connects to `host` on a thread of its own.
-    pub fn dial(&mut self, host: HostId, contact: Option<Contact>, postbox: Postbox<Joining>) {
+    pub fn dial(&mut self, host: HostId, contact: Option<Contact>, sender: QueueSender<Joining>) {
         if self.neighbours.get(&host).is_none_or(|it| it.route != Route::Unknown) {
             return;
         }
@@ -137,9 +137,9 @@ impl Network {
             };
             let wire = call(false).ok();
             let is_reached = wire.is_some();
-            postbox.post(Joining { host, wire, is_bulk: false });
+            sender.post(Joining { host, wire, is_bulk: false });
             if let Some(Ok(wire)) = is_reached.then(|| call(true)) {
-                postbox.post(Joining { host, wire: Some(wire), is_bulk: true });
+                sender.post(Joining { host, wire: Some(wire), is_bulk: true });
             }
         };
         let thread =
@@ -173,7 +173,7 @@ impl Network {
                 return None;
             }
             self.neighbours.insert(host, Neighbour::default());
-            self.tell(HUB, Control::Host(host, HostNews::Where));
+            self.tell(HUB, Control::Host(host, HostEvent::Where));
         }
         let outbox = &mut self.neighbours.get_mut(&host)?.outbox;
         if outbox.is_empty() {
@@ -184,7 +184,7 @@ impl Network {
 
     pub fn tell(&mut self, host: HostId, control: Control) {
         if host == self.here {
-            self.own_mail.push(control);
+            self.own_messages.push(control);
         } else if let Some(outbox) = self.outbox(host) {
             message::write(outbox, tag::CONTROL, |out| message::encode(&control, out));
         }

@@ -11,9 +11,9 @@ use ringleader_shm::sys::{Epoll, EventFlags, Flag};
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Source {
     Connection,
-    /// A line's process has written, or has read.
-    Poke,
-    /// A line's socket.
+    /// A tunnel's process has written, or has read.
+    Notify,
+    /// A tunnel's socket.
     Hangup,
     /// Connections from other threads.
     Connections,
@@ -21,8 +21,8 @@ pub enum Source {
     Requests,
     Attachments,
     Attachment,
-    Greeting,
-    Life,
+    Handshake,
+    Exit,
     Stdout,
     Stderr,
 }
@@ -30,14 +30,14 @@ pub enum Source {
 impl Source {
     const ALL: [Self; 11] = [
         Self::Connection,
-        Self::Poke,
+        Self::Notify,
         Self::Hangup,
         Self::Connections,
         Self::Requests,
         Self::Attachments,
         Self::Attachment,
-        Self::Greeting,
-        Self::Life,
+        Self::Handshake,
+        Self::Exit,
         Self::Stdout,
         Self::Stderr,
     ];
@@ -85,18 +85,18 @@ impl Poller {
 }
 
 /// A queue from other threads. It is readable while it may hold something.
-pub struct Mailbox<T>(Postbox<T>, mpsc::Receiver<T>);
+pub struct EventQueue<T>(QueueSender<T>, mpsc::Receiver<T>);
 
-pub struct Postbox<T>(mpsc::Sender<T>, Arc<Flag>);
+pub struct QueueSender<T>(mpsc::Sender<T>, Arc<Flag>);
 
-impl<T> Mailbox<T> {
+impl<T> EventQueue<T> {
     pub fn new() -> io::Result<Self> {
         let (sender, receiver) = mpsc::channel();
-        Ok(Self(Postbox(sender, Arc::new(Flag::new()?)), receiver))
+        Ok(Self(QueueSender(sender, Arc::new(Flag::new()?)), receiver))
     }
 
-    pub fn postbox(&self) -> Postbox<T> {
-        Postbox(self.0.0.clone(), self.0.1.clone())
+    pub fn sender(&self) -> QueueSender<T> {
+        QueueSender(self.0.0.clone(), self.0.1.clone())
     }
 
     pub fn take(&self) -> Vec<T> {
@@ -105,13 +105,13 @@ impl<T> Mailbox<T> {
     }
 }
 
-impl<T> AsFd for Mailbox<T> {
+impl<T> AsFd for EventQueue<T> {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.1.as_fd()
     }
 }
 
-impl<T> Postbox<T> {
+impl<T> QueueSender<T> {
     pub fn post(&self, item: T) {
         let _ = self.0.send(item);
         self.1.raise();

@@ -12,13 +12,13 @@ use std::sync::Arc;
 
 use ringleader_shm::crash::Point;
 use ringleader_shm::heap::{Heap, Home, Token};
-use ringleader_shm::roster::Key;
+use ringleader_shm::liveness::Key;
 
 use super::network::Network;
-use crate::message::{Control, HUB, HostId, TokenNews};
+use crate::message::{Control, HUB, HostId, TokenEvent};
 
 thread_local! {
-    /// The labels of the tokens that may have only one hold left on this host.
+    /// The labels of the tokens that may have only one reference left on this host.
     static LONELY: RefCell<Vec<Vec<u8>>> = const { RefCell::new(Vec::new()) };
 }
 
@@ -56,7 +56,7 @@ impl Tokens {
         Point::TokenExported.pass();
     }
 
-    /// Returns a hold of its own, for the frame.
+    /// Returns a reference of its own, for the frame.
     pub fn import(
         &mut self,
         label: &[u8],
@@ -64,11 +64,11 @@ impl Tokens {
         heap: &Arc<Heap>,
         network: &mut Network,
     ) -> ringleader_shm::Result<Token> {
-        network.tell(HUB, Control::Token(label.into(), TokenNews::Arrived(from)));
+        network.tell(HUB, Control::Token(label.into(), TokenEvent::Arrived(from)));
         let known = self.0.get(label).map(|entry| entry.token.clone());
         let token = known.map_or_else(|| heap.mint(label), Ok);
         let token = token.inspect_err(|_| {
-            network.tell(HUB, Control::Token(label.into(), TokenNews::Released))
+            network.tell(HUB, Control::Token(label.into(), TokenEvent::Released))
         })?;
         // The sender holds it until the hub has heard of this arrival.
         self.entry(&token).is_wanted = true;
@@ -77,22 +77,22 @@ impl Tokens {
     }
 
     /// Acts on what the hub says.
-    pub fn hear(&mut self, label: &[u8], news: &TokenNews, network: &mut Network) {
+    pub fn hear(&mut self, label: &[u8], event: &TokenEvent, network: &mut Network) {
         let Some(entry) = self.0.get_mut(label) else { return };
-        match *news {
-            TokenNews::Counted(host) => {
+        match *event {
+            TokenEvent::Counted(host) => {
                 entry.uncounted.entry(host).and_modify(|count| *count -= 1);
                 entry.uncounted.retain(|_, count| *count > 0);
             }
-            TokenNews::Wanted => entry.is_wanted = true,
-            TokenNews::Unwanted => entry.is_wanted = false,
-            TokenNews::Died(key) => {
+            TokenEvent::Wanted => entry.is_wanted = true,
+            TokenEvent::Unwanted => entry.is_wanted = false,
+            TokenEvent::Died(key) => {
                 NonZeroU32::new(key | 1 << 31)
                     .into_iter()
                     .for_each(|it| entry.token.add_dead_holder(Key(it)));
                 note_lonely(label);
             }
-            TokenNews::Arrived(_) | TokenNews::Released => {}
+            TokenEvent::Arrived(_) | TokenEvent::Released => {}
         }
         self.review(label, network);
     }
@@ -123,15 +123,15 @@ impl Entry {
         if Home::of(label).host == here {
             return self.is_wanted || !self.uncounted.is_empty();
         }
-        let mut tell = |news| network.tell(HUB, Control::Token(label.into(), news));
+        let mut tell = |event| network.tell(HUB, Control::Token(label.into(), event));
         // In this order, so that no holder can be missed by dying in between.
         let is_needed = !(self.uncounted.is_empty() && self.token.is_alone());
         for dead in self.token.take_dead_holders() {
-            tell(TokenNews::Died(Key::far(here, Some(dead)).0.get()));
+            tell(TokenEvent::Died(Key::remote(here, Some(dead)).0.get()));
         }
         if !is_needed {
             Point::TokenReturned.pass();
-            tell(TokenNews::Released);
+            tell(TokenEvent::Released);
         }
         is_needed
     }

@@ -10,22 +10,15 @@ use std::time::Duration;
 
 use ringleader_shm::sys::{keep_exit_statuses, own_executable, spawn_thread};
 
-use super::{House, Server, Settings, reception};
-use crate::launch::{STORE_VARIABLE, Terms, marks};
+use super::state::{Event, ServerState};
+use super::{Server, Settings, negotiation};
+use crate::launch::{LaunchConfig, STORE_VARIABLE, marks};
 use crate::store::Pinned;
 use crate::{Error, Key, Result, Store, VERSION, handshake};
 
 /// How long it waits to be told how long to wait.
 const FIRST_TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_LINE: u64 = 1 << 20;
-
-pub(super) enum Event {
-    /// It listens, and will wait so long.
-    Begun(Duration),
-    Connected,
-    Gone,
-    Failed(Error),
-}
 
 /// Returns when the leader has gone. The process must then exit, which ends its workers.
 pub fn serve_launcher() -> Result<()> {
@@ -36,14 +29,14 @@ pub fn serve_launcher() -> Result<()> {
     let (input, output) = (BufReader::with_capacity(64 << 10, input?), output?);
     rustix::stdio::dup2_stdin(File::open("/dev/null")?)?;
     rustix::stdio::dup2_stdout(io::stderr())?;
-    let (events, news) = mpsc::channel();
+    let (events, incoming) = mpsc::channel();
     spawn_thread("rl-launcher", move || {
         let _ =
             events.send(talk(input, output, &events).map_or_else(Event::Failed, |()| Event::Gone));
     })?;
     let mut timeout = FIRST_TIMEOUT;
     loop {
-        timeout = match news.recv_timeout(timeout) {
+        timeout = match incoming.recv_timeout(timeout) {
             Ok(Event::Begun(timeout)) => timeout,
             Ok(Event::Connected) => Duration::MAX,
             Ok(Event::Gone) => return Ok(()),
@@ -70,9 +63,9 @@ fn next_line(input: &mut impl BufRead, word: &str) -> Result<Option<String>> {
 fn talk(mut input: BufReader<File>, mut output: File, events: &mpsc::Sender<Event>) -> Result<()> {
     output.write_all(marks::line(format_args!("ready {VERSION}")).as_bytes())?;
     let Some(line) = next_line(&mut input, "begin")? else { return Ok(()) };
-    let terms = Terms::from_line(&line)?;
-    let (store, _own_file) = open_store(&terms)?;
-    let Terms { key, is_plain, listen, timeout, .. } = terms;
+    let config = LaunchConfig::from_line(&line)?;
+    let (store, _own_file) = open_store(&config)?;
+    let LaunchConfig { key, is_plain, listen, timeout, .. } = config;
     let listen = listen.map(|(host, port)| (address_for(host, port), key.clone()));
     let settings = Settings {
         listen,
@@ -82,26 +75,26 @@ fn talk(mut input: BufReader<File>, mut output: File, events: &mpsc::Sender<Even
         ..Settings::default()
     };
     let server = Server::bind_for(settings, Some(events.clone()))?;
-    let (house, address) = (server.house.clone(), server.address());
+    let (server_state, address) = (server.server_state.clone(), server.address());
     let _ = events.send(Event::Begun(timeout));
     if address.is_some() {
-        spawn_thread("rl-door", move || server.serve())?;
+        spawn_thread("rl-acceptor", move || server.serve())?;
     }
     let address = address.map_or("nowhere".into(), |it| it.to_string());
     output.write_all(marks::line(format_args!("listening {address}")).as_bytes())?;
     match next_line(&mut input, "stream")? {
-        Some(_) => stream(input, output, house, key),
+        Some(_) => stream(input, output, server_state, key),
         None => Ok(()),
     }
 }
 
 /// Also keeps this bridge's own file in it.
-fn open_store(terms: &Terms) -> Result<(Option<Store>, Option<Pinned>)> {
-    let folder =
-        std::env::var_os(STORE_VARIABLE).filter(|_| terms.has_artifacts || terms.digest.is_some());
+fn open_store(config: &LaunchConfig) -> Result<(Option<Store>, Option<Pinned>)> {
+    let folder = std::env::var_os(STORE_VARIABLE)
+        .filter(|_| config.has_artifacts || config.digest.is_some());
     let store = folder.map(|it| Store::open(it.as_ref(), None)).transpose()?;
     let pinned =
-        store.as_ref().zip(terms.digest).and_then(|(store, digest)| store.adopt(digest).ok());
+        store.as_ref().zip(config.digest).and_then(|(store, digest)| store.adopt(digest).ok());
     Ok((store, pinned))
 }
 
@@ -129,13 +122,20 @@ fn address_for(host: Option<String>, port: u16) -> String {
 }
 
 /// Serves the leader over the launcher's own streams, until the input ends.
-fn stream(mut input: BufReader<File>, output: File, house: Arc<House>, key: Key) -> Result<()> {
+fn stream(
+    mut input: BufReader<File>,
+    output: File,
+    server_state: Arc<ServerState>,
+    key: Key,
+) -> Result<()> {
     let (mut ours, theirs) = UnixStream::pair()?;
     let outgoing = ours.try_clone()?;
     spawn_thread("rl-launcher", move || drop(marks::pack(outgoing, output)))?;
     spawn_thread("rl-session", move || {
-        if let Ok((wire, _)) = handshake::answer(theirs.into(), house.is_plain, |_| Some(key)) {
-            reception::receive(&house, wire, &"the leader");
+        if let Ok((wire, _)) =
+            handshake::answer(theirs.into(), server_state.is_plain, |_| Some(key))
+        {
+            negotiation::receive(&server_state, wire, &"the leader");
         }
     })?;
     loop {

@@ -1,32 +1,30 @@
 //! A standing bridge: it listens, and runs one session for each client.
 
-mod crew;
-mod door;
+mod acceptor;
+mod environment;
 #[cfg(feature = "_fuzzing")]
 pub(crate) mod fuzzing;
 mod launched;
-mod reception;
+mod negotiation;
 mod session;
-mod standing;
+mod shared_worker;
+mod state;
+mod workers;
 
-use std::collections::HashMap;
 use std::ffi::OsString;
 use std::net::{SocketAddr, TcpListener};
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, mpsc};
 use std::time::Instant;
 
-use door::Door;
+use acceptor::Acceptor;
 pub use launched::serve_launcher;
-use ringleader_shm::lock;
 use ringleader_shm::sys::wait_readable;
-use standing::{Hatch, Standing};
+use shared_worker::{SharedWorker, UnixPacketListener};
+use state::{Event, ServerState};
 
-use crate::message::SessionId;
-use crate::relay::{Joining, Postbox};
-use crate::{Error, Facts, Key, Result, Store};
+use crate::{Error, Key, Result, Store};
 
 /// What a bridge offers, and to whom.
 #[derive(Debug, Default)]
@@ -45,37 +43,11 @@ pub struct Settings {
     pub socket: Option<PathBuf>,
 }
 
-/// What the threads of a bridge share.
-struct House {
-    is_plain: bool,
-    program: Option<PathBuf>,
-    store: Option<Store>,
-    standing: Option<Standing>,
-    /// If it was launched for one leader: told when that has connected, and when it has gone.
-    launcher: Option<mpsc::Sender<launched::Event>>,
-    began: Instant,
-    jobs_served: Arc<AtomicU64>,
-    /// For each session, its secret and where its further connections go.
-    sessions: Mutex<HashMap<SessionId, (Key, Postbox<Joining>)>>,
-}
-
-impl House {
-    fn facts(&self) -> Facts {
-        Facts {
-            uptime: self.began.elapsed(),
-            jobs_served: self.jobs_served.load(Relaxed),
-            clients: lock(&self.sessions).len(),
-            accepts_programs: self.program.is_none() && self.store.is_some(),
-            ..Facts::of_this_host()
-        }
-    }
-}
-
 /// A bridge that is ready for clients. It has started no process.
 pub struct Server {
-    house: Arc<House>,
-    listener: Option<(TcpListener, Arc<Door>)>,
-    hatch: Option<Hatch>,
+    server_state: Arc<ServerState>,
+    listener: Option<(TcpListener, Arc<Acceptor>)>,
+    unix_listener: Option<UnixPacketListener>,
 }
 
 impl Server {
@@ -84,14 +56,14 @@ impl Server {
         Self::bind_for(settings, None)
     }
 
-    fn bind_for(
-        settings: Settings,
-        launcher: Option<mpsc::Sender<launched::Event>>,
-    ) -> Result<Self> {
+    fn bind_for(settings: Settings, launcher: Option<mpsc::Sender<Event>>) -> Result<Self> {
         let Settings { listen, is_plain, program, store, shared, socket } = settings;
-        let house = Arc::new(House {
+        let server_state = Arc::new(ServerState {
             is_plain,
-            standing: program.clone().zip(shared).map(|(path, it)| Standing::new(path, it)),
+            shared_worker: program
+                .clone()
+                .zip(shared)
+                .map(|(path, it)| SharedWorker::new(path, it)),
             program,
             store,
             launcher,
@@ -104,10 +76,14 @@ impl Server {
                 TcpListener::bind(&address).and_then(|it| it.set_nonblocking(true).map(|()| it));
             let failed =
                 |cause| Error::from(cause).during(format_args!("cannot listen on {address:?}"));
-            Ok::<_, Error>((listener.map_err(failed)?, Door::new(house.clone(), key)))
+            Ok::<_, Error>((listener.map_err(failed)?, Acceptor::new(server_state.clone(), key)))
         };
         let listener = listen.map(listen_on).transpose()?;
-        Ok(Self { listener, hatch: socket.map(Hatch::open).transpose()?, house })
+        Ok(Self {
+            listener,
+            unix_listener: socket.map(UnixPacketListener::open).transpose()?,
+            server_state,
+        })
     }
 
     /// Where it listens.
@@ -118,18 +94,20 @@ impl Server {
     /// Serves clients for ever.
     pub fn serve(&self) -> ! {
         let listener = self.listener.iter().map(|it| it.0.as_fd());
-        let fds: Vec<_> = listener.chain(self.hatch.iter().map(AsFd::as_fd)).collect();
+        let fds: Vec<_> = listener.chain(self.unix_listener.iter().map(AsFd::as_fd)).collect();
         loop {
             wait_readable(&fds, None);
-            if let Some((listener, door)) = &self.listener {
+            if let Some((listener, acceptor)) = &self.listener {
                 accepted(listener.accept())
                     .into_iter()
-                    .for_each(|(stream, from)| door.admit(stream, from));
+                    .for_each(|(stream, from)| acceptor.admit(stream, from));
             }
-            if let Some((hatch, standing)) = self.hatch.as_ref().zip(self.house.standing.as_ref()) {
-                accepted::<OwnedFd>(hatch.accept())
+            if let Some((unix_listener, shared_worker)) =
+                self.unix_listener.as_ref().zip(self.server_state.shared_worker.as_ref())
+            {
+                accepted::<OwnedFd>(unix_listener.accept())
                     .into_iter()
-                    .for_each(|it| standing.lodge_visitor(it.into()));
+                    .for_each(|it| shared_worker.connect_local(it.into()));
             }
         }
     }

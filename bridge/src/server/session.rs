@@ -6,10 +6,10 @@ use ringleader_shm::crash::Point;
 use ringleader_shm::heap::Heap;
 use ringleader_shm::lock;
 
-use super::House;
-use super::crew::Crew;
+use super::state::ServerState;
+use super::workers::Workers;
 use crate::key::random;
-use crate::message::{Control, HUB, HostId, HostNews, Opening, Order};
+use crate::message::{Control, HUB, HostEvent, HostId, Opening, Order};
 use crate::relay::{Joining, Relay, Role, Source};
 use crate::wire::Wire;
 use crate::{Error, Result, handshake};
@@ -17,17 +17,22 @@ use crate::{Error, Result, handshake};
 const MAX_CLIENTS: usize = 1024;
 
 /// Returns why it has ended. Its workers have by then.
-pub(super) fn run(house: &House, mut wire: Wire, order: Order, program: PathBuf) -> Error {
-    let Order { host, secret, heartbeat_timeout, may_spin, recipe } = order;
+pub(super) fn run(
+    server_state: &ServerState,
+    mut wire: Wire,
+    order: Order,
+    program: PathBuf,
+) -> Error {
+    let Order { host, secret, heartbeat_timeout, may_spin, spawn_spec } = order;
     let prepare = || {
         let (id, relay) = (random()?, Relay::new(host, Heap::found()?, heartbeat_timeout)?);
-        // Its connections take about as many descriptors as a line.
-        relay.allow_for_line(1);
-        let mut sessions = lock(&house.sessions);
+        // Its connections take about as many descriptors as a tunnel.
+        relay.allow_for_tunnel(1);
+        let mut sessions = lock(&server_state.sessions);
         if sessions.len() >= MAX_CLIENTS {
             return Err(Error::refused(format!("it has {MAX_CLIENTS} clients already")));
         }
-        sessions.insert(id, (secret, relay.connections.postbox()));
+        sessions.insert(id, (secret, relay.connections.sender()));
         Ok((id, relay))
     };
     let (id, mut relay) = match prepare() {
@@ -37,35 +42,35 @@ pub(super) fn run(house: &House, mut wire: Wire, order: Order, program: PathBuf)
             return why;
         }
     };
-    relay.jobs_served = house.jobs_served.clone();
+    relay.jobs_served = server_state.jobs_served.clone();
     let end = wire.say(&Opening::Welcome(id), handshake::TIMEOUT).err();
     Point::SessionBegun.pass();
-    let mut session = Session { crew: Crew::new(house, program, recipe), end };
+    let mut session = Session { workers: Workers::new(server_state, program, spawn_spec), end };
     relay.join(&mut session, Joining { host: HUB, wire: Some(wire), is_bulk: false }, None);
     if session.end.is_none() {
         relay.run(&mut session, may_spin);
     }
     let end = session.end.take();
     drop(session);
-    lock(&house.sessions).remove(&id);
+    lock(&server_state.sessions).remove(&id);
     end.unwrap_or_else(Error::malformed)
 }
 
 pub(super) struct Session<'a> {
-    pub crew: Crew<'a>,
+    pub workers: Workers<'a>,
     pub end: Option<Error>,
 }
 
 impl Role for Session<'_> {
     fn ready(&mut self, relay: &mut Relay, source: Source, number: u64) {
-        self.crew.ready(relay, source, number as u32);
+        self.workers.ready(relay, source, number as u32);
     }
 
     fn hear(&mut self, relay: &mut Relay, from: HostId, control: Control) -> Result<()> {
         match control {
-            Control::Worker(id, news) if from == HUB => self.crew.hear(relay, id, news),
+            Control::Worker(id, event) if from == HUB => self.workers.hear(relay, id, event),
             Control::Flush(round) if from == HUB => {
-                self.crew.read_all_output(relay);
+                self.workers.read_all_output(relay);
                 relay.network.tell(HUB, Control::Flush(round));
                 Ok(())
             }
@@ -76,9 +81,9 @@ impl Role for Session<'_> {
     fn lose(&mut self, relay: &mut Relay, host: HostId, why: Error) {
         match host {
             HUB => self.end = Some(why),
-            _ => {
-                relay.network.tell(HUB, Control::Host(host, HostNews::Unreachable(why.to_string())))
-            }
+            _ => relay
+                .network
+                .tell(HUB, Control::Host(host, HostEvent::Unreachable(why.to_string()))),
         }
     }
 

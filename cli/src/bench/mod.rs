@@ -5,7 +5,8 @@ mod measure;
 use measure::{Figures, Percentiles};
 use serde_json::{Value, json};
 
-use crate::{Result, print, units};
+use crate::output::{Result, print};
+use crate::units;
 
 /// Smaller differences are within the noise of one run.
 const WORTHWHILE: f64 = 1.3;

@@ -13,11 +13,11 @@ use ringleader_fuzz::{Input, sow};
 
 const LISTENER: u8 = 0;
 const CALLER: u8 = 1;
-const RECEPTION: u8 = 2;
+const NEGOTIATION: u8 = 2;
 const CALLING: u8 = 3;
 const SESSION: u8 = 4;
 const HUB: u8 = 5;
-/// Beside the reader: the traffic is encrypted, or for a reception, the bridge has a program.
+/// Beside the reader: the traffic is encrypted, or for a negotiation, the bridge has a program.
 const VARIANT: u8 = 8;
 
 /// Among a step's options, whose two lowest bits are its connection: the piece is any part of the
@@ -49,7 +49,7 @@ fn run(mut input: Input<'_>) -> bool {
     match reader & !VARIANT {
         LISTENER => assert!(!fuzzing::admits(rest, is_plain)),
         CALLER => assert!(!fuzzing::trusts(rest, is_plain)),
-        RECEPTION => return fuzzing::reception(&stream(steps), &FOLDER, !is_plain),
+        NEGOTIATION => return fuzzing::negotiation(&stream(steps), &FOLDER, !is_plain),
         CALLING => return fuzzing::calling(&stream(steps), &FOLDER),
         SESSION => fuzzing::session(steps, is_plain),
         HUB => fuzzing::hub(steps, is_plain),
@@ -83,7 +83,7 @@ fn seeds() -> Vec<Vec<u8>> {
         [reader].into_iter().chain(steps).collect::<Vec<_>>()
     };
     let mut seeds =
-        vec![script(RECEPTION, &fuzzing::questions()), script(CALLING, &fuzzing::answers())];
+        vec![script(NEGOTIATION, &fuzzing::questions()), script(CALLING, &fuzzing::answers())];
     assert!(seeds.iter().all(|seed| run(Input(seed))));
     for reader in [LISTENER, CALLER] {
         seeds.push([&[reader][..], b"ringleader\x01\0\0\0\x01", &[0; 21], &[9; 48]].concat());

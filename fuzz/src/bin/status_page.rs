@@ -9,7 +9,7 @@ mod columns;
 #[path = "../../../cli/src/units.rs"]
 mod units;
 
-#[path = "../../../src/hash.rs"]
+#[path = "../../../src/base/hash.rs"]
 mod hash;
 
 use ringleader::fuzzing::status_page;

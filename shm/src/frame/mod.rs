@@ -11,7 +11,7 @@ use std::os::fd::OwnedFd;
 pub use writer::BodyWriter;
 
 use crate::heap::{Bytes, BytesMut, Token};
-use crate::{Error, Result, Seldom};
+use crate::{Error, OptionalBox, Result};
 
 /// The longest body that is copied through a ring. Longer ones lie in the sender's heap.
 pub const INLINE_LIMIT: usize = 2048;
@@ -30,9 +30,9 @@ pub struct Header {
     /// What the frame is.
     pub kind: u8,
     /// Options of that kind.
-    pub flags: u8,
+    pub flags: u16,
     /// How many calls enclose this one.
-    pub depth: u16,
+    pub depth: u8,
     /// The call that it belongs to, as numbered by the caller.
     pub call: u64,
     /// The task that is called.
@@ -55,9 +55,9 @@ pub enum Attachment {
     Shared(Bytes),
     /// Bytes that become the receiver's alone.
     Exclusive(BytesMut),
-    /// A hold that keeps something alive in another process.
+    /// A reference that keeps something alive in another process.
     Token(Token),
-    /// A descriptor. It travels only in the express lane.
+    /// A descriptor. It travels only in the control lane.
     File(OwnedFd),
     /// Numbers for those who pass the frame on without opening its body.
     Tag([u64; 3]),
@@ -81,7 +81,7 @@ impl Attachment {
 #[derive(Debug, Default)]
 pub struct Payload {
     short: [u128; SHORT_LIMIT / 16],
-    extra: Seldom<Extra>,
+    extra: OptionalBox<Extra>,
     len: PrivateLen,
 }
 
@@ -193,6 +193,12 @@ impl Payload {
             _ => None,
         });
         self.block().into_iter().chain(attached)
+    }
+
+    /// How many bytes of the shared heap it holds.
+    #[inline]
+    pub fn shared_len(&self) -> usize {
+        if self.extra.is_none() { 0 } else { self.weight(|_| true) }
     }
 
     /// How many bytes of the shared heap it holds, less the immutable ones that do not `count`.

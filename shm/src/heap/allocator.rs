@@ -8,9 +8,9 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::extents::{Extent, Extents};
-use super::ledger::Card;
+use super::refcounts::BlockEntry;
 use super::segment::{GRANULE, MAX_LEN, PAGE, Segment, SegmentId};
-use crate::roster::{Key, Roster};
+use crate::liveness::{Key, LivenessTable};
 use crate::{Error, Result};
 
 const FIRST_SEGMENT: usize = 4 << 20;
@@ -19,39 +19,39 @@ const BYTES_PER_CHECK: usize = 128;
 
 /// The place of one block.
 #[derive(Debug, Clone, Copy)]
-pub struct Lot {
+pub struct Allocation {
     pub extent: Extent,
-    pub card: Card,
+    pub entry: BlockEntry,
 }
 
-pub struct Allocation {
+pub struct NewBlock {
     pub segment: Arc<Segment>,
-    pub lot: Lot,
+    pub allocation: Allocation,
     pub is_zeroed: bool,
 }
 
 struct OwnSegment {
     segment: Arc<Segment>,
-    free_cards: Vec<Card>,
-    cards_issued: u32,
+    free_entries: Vec<BlockEntry>,
+    entries_used: u32,
 }
 
 impl OwnSegment {
-    fn has_card(&self) -> bool {
-        !self.free_cards.is_empty()
-            || (self.cards_issued as usize) < Segment::cards_for(self.segment.len)
+    fn has_entry(&self) -> bool {
+        !self.free_entries.is_empty()
+            || (self.entries_used as usize) < Segment::entries_for(self.segment.len)
     }
 }
 
 pub struct Allocator {
-    maker: Key,
-    roster: Roster,
+    creator: Key,
+    liveness: LivenessTable,
     /// The most bytes that may be in use, lent or warm. Unset until the first allocation.
     pub limit: Option<usize>,
     segments: Vec<OwnSegment>,
     warm: Extents,
     cold: Extents,
-    lent: VecDeque<Lot>,
+    lent: VecDeque<Allocation>,
     lent_bytes: usize,
     /// Bytes in use or lent.
     taken_bytes: usize,
@@ -61,10 +61,10 @@ pub struct Allocator {
 }
 
 impl Allocator {
-    pub fn new(maker: Key, roster: Roster) -> Self {
+    pub fn new(creator: Key, liveness: LivenessTable) -> Self {
         Self {
-            maker,
-            roster,
+            creator,
+            liveness,
             limit: None,
             segments: Vec::new(),
             warm: Extents::default(),
@@ -89,6 +89,10 @@ impl Allocator {
         self.lent_bytes
     }
 
+    pub fn may_have_lent_to(&self, process: Key) -> bool {
+        self.segments.iter().any(|own| own.segment.refcounts.may_have_holder(process))
+    }
+
     pub fn limit(&mut self) -> usize {
         *self.limit.get_or_insert_with(|| crate::sys::memory_limit() / 4 * 3)
     }
@@ -97,7 +101,7 @@ impl Allocator {
         self.segments.get(index as usize).map(|own| &own.segment)
     }
 
-    pub fn allocate(&mut self, bytes: usize) -> Result<Allocation> {
+    pub fn allocate(&mut self, bytes: usize) -> Result<NewBlock> {
         let limit = self.limit().min(MAX_LEN) / GRANULE * GRANULE;
         if bytes > limit {
             return Err(Error::TooLarge(format!(
@@ -106,9 +110,11 @@ impl Allocator {
         }
         let len = bytes.max(1).next_multiple_of(GRANULE);
         // Blocks mostly come back in the order in which they were lent.
-        while let Some(&lot) = self.lent.front().filter(|&&lot| !self.is_held(lot)) {
+        while let Some(&allocation) =
+            self.lent.front().filter(|&&allocation| !self.is_held(allocation))
+        {
             self.lent.pop_front();
-            self.take_back(lot);
+            self.take_back(allocation);
         }
         if self.taken_bytes + len > limit {
             self.check_lent();
@@ -128,27 +134,46 @@ impl Allocator {
         self.least_warm = self.least_warm.min(self.warm.bytes());
 
         let own = &mut self.segments[extent.segment as usize];
-        let card = own.free_cards.pop().unwrap_or_else(|| {
-            own.cards_issued += 1;
-            Card(own.cards_issued - 1)
+        let entry = own.free_entries.pop().unwrap_or_else(|| {
+            own.entries_used += 1;
+            BlockEntry(own.entries_used - 1)
         });
-        own.segment.ledger.issue(card, (extent.start / GRANULE) as u32, (len / GRANULE) as u32);
-        Ok(Allocation { segment: own.segment.clone(), lot: Lot { extent, card }, is_zeroed })
+        own.segment.refcounts.assign(
+            entry,
+            (extent.start / GRANULE) as u32,
+            (len / GRANULE) as u32,
+        );
+        Ok(NewBlock {
+            segment: own.segment.clone(),
+            allocation: Allocation { extent, entry },
+            is_zeroed,
+        })
     }
 
     /// This process has no more use for the block.
-    pub fn free(&mut self, lot: Lot) {
-        self.lent_bytes += lot.extent.len;
-        self.segments[lot.extent.segment as usize].segment.ledger.disown(lot.card);
-        if self.is_held(lot) { self.lent.push_back(lot) } else { self.take_back(lot) }
+    pub fn free(&mut self, allocation: Allocation) {
+        self.lent_bytes += allocation.extent.len;
+        self.segments[allocation.extent.segment as usize]
+            .segment
+            .refcounts
+            .disown(allocation.entry);
+        if self.is_held(allocation) {
+            self.lent.push_back(allocation)
+        } else {
+            self.take_back(allocation)
+        }
     }
 
     /// Takes back every lent block that has no living holder.
     pub fn check_lent(&mut self) {
         self.cold_bytes_since_check = 0;
         for _ in 0..self.lent.len() {
-            let Some(lot) = self.lent.pop_front() else { break };
-            if self.is_held(lot) { self.lent.push_back(lot) } else { self.take_back(lot) }
+            let Some(allocation) = self.lent.pop_front() else { break };
+            if self.is_held(allocation) {
+                self.lent.push_back(allocation)
+            } else {
+                self.take_back(allocation)
+            }
         }
     }
 
@@ -174,15 +199,18 @@ impl Allocator {
         }
     }
 
-    fn is_held(&self, lot: Lot) -> bool {
-        self.segments[lot.extent.segment as usize].segment.ledger.is_held(lot.card)
+    fn is_held(&self, allocation: Allocation) -> bool {
+        self.segments[allocation.extent.segment as usize]
+            .segment
+            .refcounts
+            .is_held(allocation.entry)
     }
 
-    fn take_back(&mut self, lot: Lot) {
-        self.lent_bytes -= lot.extent.len;
-        self.taken_bytes -= lot.extent.len;
-        self.segments[lot.extent.segment as usize].free_cards.push(lot.card);
-        self.warm.insert(lot.extent);
+    fn take_back(&mut self, allocation: Allocation) {
+        self.lent_bytes -= allocation.extent.len;
+        self.taken_bytes -= allocation.extent.len;
+        self.segments[allocation.extent.segment as usize].free_entries.push(allocation.entry);
+        self.warm.insert(allocation.extent);
     }
 
     fn take_warm(&mut self, len: usize) -> Option<Extent> {
@@ -214,14 +242,15 @@ impl Allocator {
     }
 
     fn take_from(free: &mut Extents, segments: &[OwnSegment], len: usize) -> Option<Extent> {
-        free.take(len, |segment| segments[segment as usize].has_card())
+        free.take(len, |segment| segments[segment as usize].has_entry())
     }
 
     fn grow(&mut self, len: usize) -> Result<()> {
         let index = self.segments.len() as u32;
-        let segment = Segment::create(SegmentId { maker: self.maker, index }, len, &self.roster)?;
+        let segment =
+            Segment::create(SegmentId { creator: self.creator, index }, len, &self.liveness)?;
         let segment = Arc::new(segment);
-        self.segments.push(OwnSegment { segment, free_cards: Vec::new(), cards_issued: 0 });
+        self.segments.push(OwnSegment { segment, free_entries: Vec::new(), entries_used: 0 });
         self.cold.insert(Extent { len, segment: index, start: 0 });
         Ok(())
     }

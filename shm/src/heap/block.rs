@@ -3,11 +3,13 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
-use super::allocator::Lot;
-use super::janitor::Janitor;
-use super::ledger::{Card, Hold};
-use super::{Heap, Segment};
-use crate::roster::Seat;
+use super::allocator::Allocation;
+use super::reclaimer::NEGLIGIBLE;
+use super::refcounts::{BlockEntry, BlockRef};
+use super::segment::Segment;
+use super::state::{Heap, Reclaimer};
+use crate::liveness::Lease;
+use crate::sync::lock;
 use crate::{Error, Result};
 
 #[cold]
@@ -23,44 +25,47 @@ pub struct Block {
 }
 
 enum Claim {
-    Made(Arc<Heap>, Lot),
-    Received(Arc<Inbox>, Hold),
+    Made(Arc<Heap>, Allocation),
+    Received(Arc<Inbox>, BlockRef),
     /// Under the process's own key.
-    Traced(Arc<Heap>, Hold),
+    Traced(Arc<Heap>, BlockRef),
 }
 
 /// What one link has delivered to this process is held under a key of its own. A sender that is
-/// killed between counting a hold and sending it leaves a count that nobody will lower; it lapses
-/// with this key, when the link and everything that came over it are gone.
+/// killed between counting a reference and sending it leaves a count that nobody will lower; it
+/// lapses with this key, when the link and everything that came over it are gone.
 pub struct Inbox {
     pub heap: Arc<Heap>,
-    pub seat: Seat,
+    pub lease: Lease,
 }
 
 impl Block {
-    pub(super) fn made(heap: Arc<Heap>, segment: Arc<Segment>, lot: Lot) -> Self {
-        Self { segment, hosts: 0.into(), claim: Claim::Made(heap, lot) }
+    pub(super) fn made(heap: Arc<Heap>, segment: Arc<Segment>, allocation: Allocation) -> Self {
+        Self { segment, hosts: 0.into(), claim: Claim::Made(heap, allocation) }
     }
 
-    pub fn received(inbox: Arc<Inbox>, segment: Arc<Segment>, hold: Hold) -> Self {
-        Self { segment, hosts: 0.into(), claim: Claim::Received(inbox, hold) }
+    pub fn received(inbox: Arc<Inbox>, segment: Arc<Segment>, reference: BlockRef) -> Self {
+        Self { segment, hosts: 0.into(), claim: Claim::Received(inbox, reference) }
     }
 
-    /// A new hold of this process on the same block.
+    /// A new reference of this process to the same block.
     pub(super) fn trace(&self, heap: &Arc<Heap>) -> Result<Self> {
-        let hold =
-            self.segment.ledger.grant_traced(self.card(), heap.key).ok_or_else(too_many_holders)?;
+        let reference = self
+            .segment
+            .refcounts
+            .grant_traced(self.entry(), heap.key)
+            .ok_or_else(too_many_holders)?;
         Ok(Self {
             segment: self.segment.clone(),
             hosts: 0.into(),
-            claim: Claim::Traced(heap.clone(), hold),
+            claim: Claim::Traced(heap.clone(), reference),
         })
     }
 
-    pub fn card(&self) -> Card {
+    pub fn entry(&self) -> BlockEntry {
         match &self.claim {
-            Claim::Made(_, lot) => lot.card,
-            Claim::Received(_, hold) | Claim::Traced(_, hold) => hold.card,
+            Claim::Made(_, allocation) => allocation.entry,
+            Claim::Received(_, reference) | Claim::Traced(_, reference) => reference.entry,
         }
     }
 }
@@ -70,20 +75,32 @@ impl Drop for Block {
         if self.segment.generation().is_inherited() {
             return;
         }
-        let (heap, hold) = match &self.claim {
-            Claim::Made(heap, lot) => return heap.free(*lot),
-            Claim::Received(inbox, hold) => (&inbox.heap, *hold),
-            Claim::Traced(heap, hold) => (heap, *hold),
+        let (heap, reference) = match &self.claim {
+            Claim::Made(heap, allocation) => return heap.free(*allocation),
+            Claim::Received(inbox, reference) => (&inbox.heap, *reference),
+            Claim::Traced(heap, reference) => (heap, *reference),
         };
-        let is_orphan = || !heap.roster.is_alive(self.segment.id.maker);
-        // Asked first: a maker that dies after the release may have reused the block's bytes.
+        let is_orphan = || !heap.liveness.is_alive(self.segment.id.creator);
+        // Asked first: a creator that dies after the release may have reused the block's bytes.
         let was_orphan = is_orphan();
-        self.segment.release(hold);
-        if was_orphan && !self.segment.ledger.is_held(hold.card) {
-            self.segment.punch(self.segment.place(hold.card));
+        self.segment.release(reference);
+        if was_orphan && !self.segment.refcounts.is_held(reference.entry) {
+            self.segment.punch(self.segment.place(reference.entry));
         }
         if was_orphan || is_orphan() {
-            Janitor::summon(heap);
+            Reclaimer::wake(heap);
+        }
+    }
+}
+
+impl Heap {
+    fn free(self: &Arc<Self>, allocation: Allocation) {
+        let mut allocator = lock(&self.allocator);
+        allocator.free(allocation);
+        let spare = allocator.warm_bytes() + allocator.lent_bytes();
+        drop(allocator);
+        if spare > NEGLIGIBLE {
+            Reclaimer::notify(self);
         }
     }
 }

@@ -16,7 +16,7 @@ pub struct Span {
     pub offset: usize,
     pub len: usize,
     address: *mut u8,
-    /// A copy of the segment's. Its holds do not count for a forked child.
+    /// A copy of the segment's. Its references do not count for a forked child.
     pub generation: Generation,
 }
 
@@ -54,9 +54,9 @@ impl Span {
     #[inline]
     pub fn as_slice(&self) -> &[u8] {
         self.generation.assert_current();
-        // SAFETY: the range is mapped, and the hold keeps its maker from reusing it. Only the one
-        // `BytesMut` of a range writes to it, and that needs `&mut` to this very span. Peers could
-        // map it for writing, and are trusted not to.
+        // SAFETY: the range is mapped, and the reference keeps its creator from reusing it. Only
+        // the one `BytesMut` of a range writes to it, and that needs `&mut` to this very span.
+        // Peers could map it for writing, and are trusted not to.
         unsafe { std::slice::from_raw_parts(self.address, self.len) }
     }
 }
@@ -115,7 +115,7 @@ impl BytesMut {
     pub fn unsplit(&mut self, next: Self) -> std::result::Result<(), Self> {
         let (ours, theirs) = (&self.0.block, &next.0.block);
         let same_block =
-            Arc::ptr_eq(&ours.segment, &theirs.segment) && ours.card() == theirs.card();
+            Arc::ptr_eq(&ours.segment, &theirs.segment) && ours.entry() == theirs.entry();
         if !same_block || self.0.offset + self.0.len != next.0.offset {
             return Err(next);
         }

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
-use super::ledger::Card;
+use super::refcounts::BlockEntry;
 use super::{Bytes, Heap, Segment};
 
 /// Some hosts. Those whose numbers differ by a multiple of 64 are not told apart.
@@ -24,17 +24,17 @@ impl HostSet {
     }
 }
 
-/// Names a block among all that a roster's processes have ever made.
+/// Names a block among all that a liveness table's processes have ever made.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct BlockName {
     segment: u64,
-    card: Card,
-    issue: u64,
+    entry: BlockEntry,
+    epoch: u64,
 }
 
 /// Recognises immutable bytes when they come by again.
 #[derive(Debug, Clone)]
-pub struct Imprint {
+pub struct Fingerprint {
     /// The block.
     pub block: BlockName,
     /// The bytes, from the start of its segment.
@@ -42,25 +42,25 @@ pub struct Imprint {
     segment: Weak<Segment>,
 }
 
-impl Imprint {
+impl Fingerprint {
     /// Whether some process may still have these bytes.
     pub fn is_current(&self, heap: &Heap) -> bool {
         self.segment.upgrade().is_some_and(|segment| {
-            let (issue, is_with_maker) = segment.ledger.issue_of(self.block.card);
-            issue == self.block.issue
-                && (is_with_maker && heap.roster.is_alive(segment.id.maker)
-                    || segment.ledger.is_held(self.block.card))
+            let (epoch, is_with_creator) = segment.refcounts.epoch_of(self.block.entry);
+            epoch == self.block.epoch
+                && (is_with_creator && heap.liveness.is_alive(segment.id.creator)
+                    || segment.refcounts.is_held(self.block.entry))
         })
     }
 }
 
 impl Bytes {
     /// What to recognise them by.
-    pub fn imprint(&self) -> Imprint {
-        let (segment, card) = (&self.0.block.segment, self.0.block.card());
-        let issue = segment.ledger.issue_of(card).0;
-        Imprint {
-            block: BlockName { segment: segment.id.word(), card, issue },
+    pub fn fingerprint(&self) -> Fingerprint {
+        let (segment, entry) = (&self.0.block.segment, self.0.block.entry());
+        let epoch = segment.refcounts.epoch_of(entry).0;
+        Fingerprint {
+            block: BlockName { segment: segment.id.word(), entry, epoch },
             range: self.0.offset..self.0.offset + self.0.len,
             segment: Arc::downgrade(segment),
         }
@@ -74,7 +74,7 @@ impl Bytes {
     /// A small part does not count for the block.
     pub(crate) fn note_sent_to(&self, host: u32) {
         let block = &self.0.block;
-        if 2 * self.len() > block.segment.place(block.card()).len() {
+        if 2 * self.len() > block.segment.place(block.entry()).len() {
             block.hosts.fetch_or(HostSet::default().with(host).0, Relaxed);
         }
     }

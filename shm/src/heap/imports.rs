@@ -1,14 +1,14 @@
 //! The segments of other processes that this one has been given.
 //!
 //! A peer sends each segment once, so it must be kept for as long as anyone could name it: until
-//! its maker is dead (it is then an *orphan*) and none of its blocks is held anywhere.
+//! its creator is dead (it is then an *orphan*) and none of its blocks is held anywhere.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
 use super::segment::{Segment, SegmentId};
 use crate::Result;
-use crate::roster::Roster;
+use crate::liveness::LivenessTable;
 use crate::sync::lock;
 use crate::sys::MemoryFile;
 
@@ -21,13 +21,13 @@ enum Import {
 }
 
 pub struct Imports {
-    roster: Roster,
+    liveness: LivenessTable,
     table: Mutex<BTreeMap<SegmentId, Import>>,
 }
 
 impl Imports {
-    pub fn new(roster: Roster) -> Self {
-        Self { roster, table: Mutex::default() }
+    pub fn new(liveness: LivenessTable) -> Self {
+        Self { liveness, table: Mutex::default() }
     }
 
     pub fn add(&self, id: SegmentId, len: usize, file: MemoryFile) {
@@ -43,7 +43,7 @@ impl Imports {
     }
 
     pub fn has_orphans(&self) -> bool {
-        lock(&self.table).keys().any(|id| !self.roster.is_alive(id.maker))
+        lock(&self.table).keys().any(|id| !self.liveness.is_alive(id.creator))
     }
 
     pub fn open(&self, id: SegmentId) -> Result<Option<Arc<Segment>>> {
@@ -51,7 +51,9 @@ impl Imports {
         let Some(import) = table.get_mut(&id) else { return Ok(None) };
         let segment = match import {
             Import::Open { segment, .. } => return Ok(Some(segment.clone())),
-            Import::Received { len, file } => Segment::open(id, *len, file.clone(), &self.roster)?,
+            Import::Received { len, file } => {
+                Segment::open(id, *len, file.clone(), &self.liveness)?
+            }
         };
         let segment = Arc::new(segment);
         *import = Import::Open { segment: segment.clone(), trimmed: false };
@@ -61,12 +63,12 @@ impl Imports {
     /// Drops the orphans that nobody needs, and trims the rest to what is held. Returns whether
     /// any is left that only other processes hold, since their release will not be announced.
     pub fn sweep(&self) -> bool {
-        let is_orphan = |id: &&SegmentId| !self.roster.is_alive(id.maker);
+        let is_orphan = |id: &&SegmentId| !self.liveness.is_alive(id.creator);
         let orphans: Vec<_> = lock(&self.table).keys().filter(is_orphan).copied().collect();
         let (mut kept, mut held_elsewhere) = (0, false);
         for id in orphans {
             let Ok(Some(segment)) = self.open(id) else { continue };
-            if segment.ledger.held_cards().next().is_none() {
+            if segment.refcounts.held_entries().next().is_none() {
                 // A process that has not heard of the death may still have it open.
                 segment.trim();
                 lock(&self.table).remove(&id);

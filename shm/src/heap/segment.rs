@@ -1,4 +1,4 @@
-//! One memfd of a heap: a ledger, then the bytes of its blocks.
+//! One memfd of a heap: a refcount table, then the bytes of its blocks.
 
 use std::ops::Range;
 use std::sync::atomic::{
@@ -7,8 +7,8 @@ use std::sync::atomic::{
 };
 use std::sync::{Arc, Mutex, OnceLock};
 
-use super::ledger::{Card, Hold, Ledger, MAX_CARDS};
-use crate::roster::{Key, Roster};
+use super::refcounts::{BlockEntry, BlockRef, MAX_ENTRIES, RefcountTable};
+use crate::liveness::{Key, LivenessTable};
 use crate::sync::{Atomics, futex, lock};
 use crate::sys::{Generation, Mapping, MemoryFile};
 use crate::{Error, Result};
@@ -17,30 +17,31 @@ use crate::{Error, Result};
 pub const GRANULE: usize = 256;
 /// A multiple of the page size on every supported kernel.
 pub const PAGE: usize = 64 << 10;
-/// The largest segment, and so the largest block: a card counts granules in 32 bits.
+/// The largest segment, and so the largest block: an entry counts granules in 32 bits.
 pub const MAX_LEN: usize = (1 << 32) * GRANULE - PAGE;
 
-/// In a process's word of the roster: its janitor sleeps until any of its blocks is released.
+/// In a process's word of the liveness table: its reclaimer sleeps until any of its blocks is
+/// released.
 pub const AWAITS_RELEASE: u32 = 1;
-/// In that word: its janitor is to make a round.
-pub const SUMMONED: u32 = 2;
+/// In that word: its reclaimer is to make a round.
+pub const ROUND_REQUESTED: u32 = 2;
 
-/// Names a segment among all the processes of a roster.
+/// Names a segment among all the processes of a liveness table.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct SegmentId {
-    pub maker: Key,
+    pub creator: Key,
     pub index: u32,
 }
 
 impl SegmentId {
     pub fn word(self) -> u64 {
-        u64::from(self.index) << 32 | self.maker.word()
+        u64::from(self.index) << 32 | self.creator.word()
     }
 
     pub fn from_word(word: u64) -> Result<Self> {
-        let maker =
+        let creator =
             Key::from_word(word).ok_or_else(|| Error::malformed("a segment has no maker"))?;
-        Ok(Self { maker, index: (word >> 32) as u32 })
+        Ok(Self { creator, index: (word >> 32) as u32 })
     }
 }
 
@@ -48,8 +49,8 @@ pub struct Segment {
     pub id: SegmentId,
     /// The bytes that blocks can use.
     pub len: usize,
-    pub ledger: Ledger,
-    /// Closed early only after the maker's death, to save descriptors.
+    pub refcounts: RefcountTable,
+    /// Closed early only after the creator's death, to save descriptors.
     file: Mutex<Option<Arc<MemoryFile>>>,
     data: OnceLock<Mapping>,
     writable: AtomicBool,
@@ -57,33 +58,39 @@ pub struct Segment {
 
 impl Segment {
     /// How many blocks a segment of `len` bytes can hold at once.
-    pub fn cards_for(len: usize) -> usize {
-        (len / 1024).clamp(1024, MAX_CARDS)
+    pub fn entries_for(len: usize) -> usize {
+        (len / 1024).clamp(1024, MAX_ENTRIES)
     }
 
-    fn ledger_len(len: usize) -> usize {
-        (Ledger::words_for(Self::cards_for(len)) * 8).next_multiple_of(PAGE)
+    fn refcounts_len(len: usize) -> usize {
+        (RefcountTable::words_for(Self::entries_for(len)) * 8).next_multiple_of(PAGE)
     }
 
     pub fn file_len(len: usize) -> usize {
-        Self::ledger_len(len) + len
+        Self::refcounts_len(len) + len
     }
 
     /// A new segment of this process, mapped for writing.
-    pub fn create(id: SegmentId, len: usize, roster: &Roster) -> Result<Self> {
+    pub fn create(id: SegmentId, len: usize, liveness: &LivenessTable) -> Result<Self> {
         let file = MemoryFile::create("ringleader-heap", Self::file_len(len))?;
-        let segment = Self::open(id, len, Arc::new(file), roster)?;
+        let segment = Self::open(id, len, Arc::new(file), liveness)?;
         segment.start(true)?;
         Ok(segment)
     }
 
-    /// Maps only the ledger, so that holds can be released even if the rest does not fit.
-    pub fn open(id: SegmentId, len: usize, file: Arc<MemoryFile>, roster: &Roster) -> Result<Self> {
-        let words = Atomics::over(file.map(0, Self::ledger_len(len), true)?);
+    /// Maps only the refcount table, so that references can be released even if the rest does not
+    /// fit.
+    pub fn open(
+        id: SegmentId,
+        len: usize,
+        file: Arc<MemoryFile>,
+        liveness: &LivenessTable,
+    ) -> Result<Self> {
+        let words = Atomics::over(file.map(0, Self::refcounts_len(len), true)?);
         Ok(Self {
             id,
             len,
-            ledger: Ledger::new(words, Self::cards_for(len), roster.clone()),
+            refcounts: RefcountTable::new(words, Self::entries_for(len), liveness.clone()),
             file: Mutex::new(Some(file)),
             data: OnceLock::new(),
             writable: AtomicBool::new(false),
@@ -109,7 +116,7 @@ impl Segment {
         let Some(file) = self.file() else {
             return Ok(self.data.get().expect("the file is closed only once it is mapped"));
         };
-        let mapping = file.map(Self::ledger_len(self.len), self.len, false)?;
+        let mapping = file.map(Self::refcounts_len(self.len), self.len, false)?;
         Ok(self.data.get_or_init(|| mapping))
     }
 
@@ -127,37 +134,38 @@ impl Segment {
     /// That of the process which has mapped it.
     #[inline(always)]
     pub fn generation(&self) -> Generation {
-        self.ledger.roster().generation()
+        self.refcounts.liveness().generation()
     }
 
-    /// Ends a hold, and wakes the segment's maker if it waits for that.
+    /// Ends a reference, and wakes the segment's creator if it waits for that.
     #[inline]
-    pub fn release(&self, hold: Hold) {
-        self.ledger.release(hold);
-        let word = self.ledger.roster().futex_of(self.id.maker);
+    pub fn release(&self, reference: BlockRef) {
+        self.refcounts.release(reference);
+        let word = self.refcounts.liveness().futex_of(self.id.creator);
         // SeqCst: [reclaim]
         if !cfg!(loom) && word.load(SeqCst) == AWAITS_RELEASE {
-            word.store(SUMMONED, Relaxed);
+            word.store(ROUND_REQUESTED, Relaxed);
             futex::wake(word);
         }
     }
 
     /// Zeroes bytes that nobody holds, and gives their pages back to the system.
     pub fn punch(&self, range: Range<usize>) -> bool {
-        let offset = Self::ledger_len(self.len) + range.start;
+        let offset = Self::refcounts_len(self.len) + range.start;
         self.file().is_some_and(|file| file.punch(offset, range.len()))
     }
 
-    /// Where the block on `card` lies.
-    pub fn place(&self, card: Card) -> Range<usize> {
-        let (start, len) = self.ledger.place(card);
+    /// Where the block on `entry` lies.
+    pub fn place(&self, entry: BlockEntry) -> Range<usize> {
+        let (start, len) = self.refcounts.place(entry);
         let bytes = |granules: usize| (granules * GRANULE).min(self.len);
         bytes(start as usize)..bytes(start as usize + len as usize)
     }
 
-    /// Punches out everything but the held blocks. Only for a segment whose maker is dead.
+    /// Punches out everything but the held blocks. Only for a segment whose creator is dead.
     pub fn trim(&self) {
-        let mut held: Vec<_> = self.ledger.held_cards().map(|card| self.place(card)).collect();
+        let mut held: Vec<_> =
+            self.refcounts.held_entries().map(|entry| self.place(entry)).collect();
         held.sort_unstable_by_key(|range| range.start);
         let mut gap_start = 0;
         for block in held.into_iter().chain(std::iter::once(self.len..self.len)) {

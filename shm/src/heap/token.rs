@@ -1,17 +1,18 @@
 //! A count, across processes, of who has a handle on something.
 //!
-//! A token is a small block, so it is counted in a ledger: it can be forwarded by anyone, is safe
-//! in flight, and is given up by a death. Whoever owns the thing keeps one hold, and knows that all
-//! handles are gone when that is the only one. A process that leaves a single hold behind says so
-//! through [`Heap::on_last_handle`]; after a death the owner must look for itself.
+//! A token is a small block, so it is counted in a refcount table: it can be forwarded by anyone,
+//! is safe in flight, and is given up by a death. Whoever owns the thing keeps one reference, and
+//! knows that all handles are gone when that is the only one. A process that leaves a single
+//! reference behind says so through [`Heap::on_last_handle`]; after a death the owner must look for
+//! itself.
 
 use std::fmt;
 use std::sync::Arc;
 
-use super::ledger::Card;
+use super::refcounts::{BlockEntry, GROUP};
 use super::{Heap, Segment, Span};
 use crate::crash::Point;
-use crate::roster::Key;
+use crate::liveness::Key;
 use crate::{Error, Result};
 
 /// The longest label.
@@ -39,28 +40,28 @@ impl Home {
     }
 }
 
-/// One hold of this process. Its clones share that hold.
+/// One reference of this process. Its clones share that reference.
 #[derive(Clone)]
-pub struct Token(Arc<Holding>);
+pub struct Token(Arc<TokenState>);
 
-struct Holding {
+struct TokenState {
     span: Span,
-    // Declared after the span, so that it is dropped after the hold is released.
-    farewell: Farewell,
+    // Declared after the span, so that it is dropped after the reference is released.
+    guard: ReleaseGuard,
 }
 
-struct Farewell {
+struct ReleaseGuard {
     heap: Arc<Heap>,
     segment: Arc<Segment>,
-    card: Card,
+    entry: BlockEntry,
     label: Box<[u8]>,
 }
 
-impl Drop for Farewell {
+impl Drop for ReleaseGuard {
     fn drop(&mut self) {
         Point::TokenReleased.pass();
         if !self.segment.generation().is_inherited()
-            && self.segment.ledger.leaves_one_hold(self.card)
+            && self.segment.refcounts.leaves_one_reference(self.entry)
         {
             self.heap.last_handle_hook.get().into_iter().for_each(|hook| hook(&self.label));
         }
@@ -81,7 +82,7 @@ impl Heap {
 }
 
 impl Token {
-    /// Takes a new hold on the block of `label`.
+    /// Takes a new reference to the block of `label`.
     pub(crate) fn new(heap: &Arc<Heap>, label: &Span) -> Result<Self> {
         if label.len > MAX_LABEL {
             return Err(Error::malformed(format!("a token has a label of {} bytes", label.len)));
@@ -89,9 +90,9 @@ impl Token {
         let block = &label.block;
         let span = Span::new(block.trace(heap)?, label.offset, label.len, false)?;
         let (heap, segment) = (heap.clone(), block.segment.clone());
-        let farewell =
-            Farewell { heap, segment, card: block.card(), label: label.as_slice().into() };
-        Ok(Self(Arc::new(Holding { span, farewell })))
+        let guard =
+            ReleaseGuard { heap, segment, entry: block.entry(), label: label.as_slice().into() };
+        Ok(Self(Arc::new(TokenState { span, guard })))
     }
 
     pub(crate) fn span(&self) -> &Span {
@@ -103,30 +104,45 @@ impl Token {
         self.0.span.generation.check()
     }
 
-    /// What its maker wrote on it.
+    /// What its creator wrote on it.
     pub fn label(&self) -> &[u8] {
-        &self.0.farewell.label
+        &self.0.guard.label
     }
 
-    /// A second hold of this process, which is counted by itself.
+    /// A second reference of this process, which is counted by itself.
     pub fn duplicate(&self) -> Result<Self> {
-        Self::new(&self.0.farewell.heap, self.span())
+        Self::new(&self.0.guard.heap, self.span())
     }
 
-    /// Whether no other hold is left, here, elsewhere or in flight.
+    /// Whether no other reference is left, here, elsewhere or in flight.
     pub fn is_alone(&self) -> bool {
-        self.0.farewell.segment.ledger.has_one_hold(self.0.farewell.card)
+        self.0.guard.segment.refcounts.has_one_reference(self.0.guard.entry)
     }
 
-    /// Makes it look as if `holder`, a [far](Key::far) key, had died holding it here.
+    /// How many references there are on this host. `None` if that is just changing.
+    pub fn count_references(&self) -> Option<u64> {
+        self.0.guard.segment.refcounts.count_references(self.0.guard.entry)
+    }
+
+    /// Tokens with the same number give the same answers to [`Self::may_be_held_by`].
+    pub fn group(&self) -> (u64, u32) {
+        (self.0.guard.segment.id.word(), self.0.guard.entry.0 / GROUP as u32)
+    }
+
+    /// False if `process` has never held it, and was never sent it.
+    pub fn may_be_held_by(&self, process: Key) -> bool {
+        self.0.guard.segment.refcounts.may_be_held_by(self.0.guard.entry, process)
+    }
+
+    /// Makes it look as if `holder`, a [remote](Key::remote) key, had died holding it here.
     pub fn add_dead_holder(&self, holder: Key) {
-        self.0.farewell.segment.ledger.grant_traced(self.0.farewell.card, holder);
+        self.0.guard.segment.refcounts.grant_traced(self.0.guard.entry, holder);
     }
 
     /// The processes that have died holding it since anyone last asked.
     pub fn take_dead_holders(&self) -> Vec<Key> {
         let mut dead = Vec::new();
-        self.0.farewell.segment.ledger.take_traces(self.0.farewell.card, |key| dead.push(key));
+        self.0.guard.segment.refcounts.take_traces(self.0.guard.entry, |key| dead.push(key));
         dead
     }
 }

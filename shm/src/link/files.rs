@@ -14,7 +14,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use crate::doorbell::{Bell, Due};
+use crate::doorbell::{Bell, PendingWakes};
 use crate::sync::{AtomicU64, Atomics};
 use crate::sys::Socket;
 use crate::{Error, Result};
@@ -65,13 +65,13 @@ impl Files {
         label: Label,
         file: BorrowedFd<'_>,
         keep: impl FnOnce() -> io::Result<SharedFile>,
-        due: &mut Due,
+        wakes: &mut PendingWakes,
     ) -> Result<()> {
         let failed = |cause| Error::denied("pass shared memory to a peer", cause);
         if !(self.unsent.is_empty() && self.try_send(label, file).map_err(failed)?) {
             self.unsent.push_back((label, keep().map_err(failed)?));
         }
-        self.ask_peer_to_receive(due);
+        self.ask_peer_to_receive(wakes);
         Ok(())
     }
 
@@ -88,14 +88,14 @@ impl Files {
         Ok(true)
     }
 
-    fn ask_peer_to_receive(&mut self, due: &mut Due) {
+    fn ask_peer_to_receive(&mut self, wakes: &mut PendingWakes) {
         self.request = (self.request | 1) + 1 + u64::from(!self.unsent.is_empty());
         self.ours[REQUEST].store(self.request, Relaxed);
-        due.add(Bell::SERVICE);
+        wakes.add(Bell::SERVICE);
     }
 
     /// Sends as many of the queue as fit. `on_lost` is told of those that will never arrive.
-    pub fn flush(&mut self, due: &mut Due, mut on_lost: impl FnMut(Label)) {
+    pub fn flush(&mut self, wakes: &mut PendingWakes, mut on_lost: impl FnMut(Label)) {
         let before = self.sent;
         while let Some((label, file)) = self.unsent.front().cloned() {
             let is_refused = self.theirs[REFUSED].load(Relaxed) == self.request;
@@ -110,7 +110,7 @@ impl Files {
             self.unsent.pop_front();
         }
         if self.sent != before {
-            self.ask_peer_to_receive(due);
+            self.ask_peer_to_receive(wakes);
         }
     }
 
@@ -120,10 +120,10 @@ impl Files {
         (std::mem::replace(&mut self.answered, request) != request).then_some(request)
     }
 
-    pub fn answer(&mut self, request: u64, has_emptied: bool, due: &mut Due) {
+    pub fn answer(&mut self, request: u64, has_emptied: bool, wakes: &mut PendingWakes) {
         if request & 1 != 0 {
             self.ours[REFUSED].store(if has_emptied { 0 } else { request }, Relaxed);
-            due.add(Bell::SERVICE);
+            wakes.add(Bell::SERVICE);
         }
     }
 

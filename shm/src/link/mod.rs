@@ -1,75 +1,66 @@
 //! Frames between two processes: two rings each way, and a socket for descriptors.
 
-mod courier;
+mod cursor;
 mod files;
+mod flow_window;
 pub mod kind;
-mod outlet;
+mod lane;
+mod offer;
 mod port;
-mod proposal;
 mod relay;
+mod sender;
 mod setup;
-mod tally;
+mod transfer;
 mod wire;
 
 use std::os::fd::{AsFd, BorrowedFd};
 
-use courier::{Courier, Grant};
-use outlet::{Outlet, Postage};
+pub use cursor::{Cursor, CursorPosition};
+use flow_window::{FlowWindow, HEAVY};
+pub use lane::Lane;
+use lane::SendOptions;
+pub use offer::{Addressing, LinkOffer, pop_file};
 use port::Leave;
-pub use port::{NOTE_SLOTS, Note, Port};
-pub use proposal::{Addressing, Proposal, pop_file};
-pub use relay::{Finding, RelayEnd, Relayed};
+pub use port::{JOB_SLOTS, Port, RunningJob};
+pub use relay::{RelayEnd, Relayed, RelayedJob};
+use sender::Sender;
 pub use setup::{Endpoint, HalfLink, Introduction};
-use tally::{HEAVY, Tally};
+use transfer::{DescriptorTransfer, Grant};
 use wire::Manifest;
 
-use crate::cadence::Cadence;
-use crate::doorbell::{Bell, Due, Urgency};
+use crate::doorbell::{Bell, PendingWakes, Urgency};
 use crate::frame::{Header, Payload, SmallBody};
-use crate::ring::Consumer;
-use crate::wait::Vigil;
+use crate::poll_delay::PollDelay;
+use crate::ring::{Consumer, LINE};
+use crate::wait::SpinWait;
 use crate::{Error, Result};
-
-/// One of the two rings in each direction.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Lane {
-    /// Read only as fast as jobs are run.
-    Jobs,
-    /// Can always be drained, so nothing in it waits behind a job.
-    Express,
-}
-
-impl Lane {
-    /// Both, by their numbers.
-    pub const BOTH: [Self; 2] = [Self::Jobs, Self::Express];
-}
 
 /// One end of a link. No method blocks; the bells that become due are rung through its [`Port`].
 pub struct Link {
-    outlets: [Outlet; 2],
-    inlets: [Consumer; 2],
-    cadences: [Cadence; 2],
+    senders: [Sender; 2],
+    receivers: [Consumer; 2],
+    poll_delays: [PollDelay; 2],
     /// The host that the peer, a bridge, relays to. It is dropped before the socket is closed.
-    far: Option<(u32, Leave)>,
-    courier: Courier,
-    due: Due,
+    remote: Option<(u32, Leave)>,
+    transfer: DescriptorTransfer,
+    wakes: PendingWakes,
 }
 
 /// The socket. It hangs up when the other end of the link is gone.
 impl AsFd for Link {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.courier.transfer.socket()
+        self.transfer.file_queue.socket()
     }
 }
 
 impl Link {
     /// Says, before the first frame, that the peer is a bridge that relays to `host`.
     pub fn lead_to(&mut self, host: u32, port: &Port) {
-        self.far = Some((host, port.leave()));
-        self.outlets
+        self.remote = Some((host, port.leave()));
+        self.senders
             .iter_mut()
-            .zip(Tally::toward_bridge())
-            .for_each(|(it, tally)| it.keep_tally(tally));
+            .zip(FlowWindow::toward_bridge())
+            .for_each(|(it, flow_window)| it.set_flow_window(flow_window));
     }
 
     /// Sends a frame. If the ring is full, the frame waits in private memory for [`Self::flush`].
@@ -114,7 +105,32 @@ impl Link {
     ) -> bool {
         let Some((head, body, len)) = wire::to_pair(header, payload) else { return false };
         let word = |at: usize| if at < head.len() { head[at] } else { body[at - head.len()] };
-        self.outlets[lane as usize].try_send_pair(word, len, urgency, &mut self.due)
+        self.senders[lane as usize].try_send_pair(word, len, urgency, &mut self.wakes)
+    }
+
+    /// Like [`Self::send`], for the first `len` bytes of `body` and no attachments.
+    #[inline(always)]
+    pub fn send_small(
+        &mut self,
+        lane: Lane,
+        header: &Header,
+        (len, body): (usize, &SmallBody),
+        urgency: Urgency,
+    ) {
+        let (head, body) = (wire::head(header, len), bytemuck::cast_ref::<_, [u64; 12]>(body));
+        let word = |at: usize| if at < head.len() { head[at] } else { body[at - head.len()] };
+        let (sender, words) = (&mut self.senders[lane as usize], head.len() + len.div_ceil(8));
+        let is_sent = match words < LINE {
+            true => {
+                sender.try_send_line(std::array::from_fn(word), words, urgency, &mut self.wakes)
+            }
+            false => sender.try_send_pair(word, words, urgency, &mut self.wakes),
+        };
+        let parts = [&head[..], &[], &body[..len.div_ceil(8)]];
+        let options = SendOptions { urgency, weight: 0 };
+        if !is_sent && !sender.try_send(parts, options, &mut self.wakes) {
+            sender.queue(parts, <_>::default(), 0, options, &mut self.wakes);
+        }
     }
 
     /// Sends a frame if it fits in one cache line, and the ring has room.
@@ -127,7 +143,7 @@ impl Link {
         urgency: Urgency,
     ) -> bool {
         let Some((words, len)) = wire::to_line(header, payload) else { return false };
-        self.outlets[lane as usize].try_send_line(words, len, urgency, &mut self.due)
+        self.senders[lane as usize].try_send_line(words, len, urgency, &mut self.wakes)
     }
 
     #[inline(never)]
@@ -138,8 +154,8 @@ impl Link {
         payload: &Payload,
         urgency: Urgency,
     ) -> Result<()> {
-        let weight = self.far.as_ref().map_or(0, |far| weigh(payload, far.0));
-        self.post(lane, header, payload, Postage { urgency, weight })
+        let weight = self.remote.as_ref().map_or(0, |remote| weigh(payload, remote.0));
+        self.post(lane, header, payload, SendOptions { urgency, weight })
     }
 
     #[inline(always)]
@@ -148,91 +164,92 @@ impl Link {
         lane: Lane,
         header: &Header,
         payload: &Payload,
-        postage: Postage,
+        options: SendOptions,
     ) -> Result<()> {
         let (inline, inline_len) = match payload.place() {
             Ok(_) => (&[][..], 0),
             Err(words) => (words, payload.body().len()),
         };
         let mut head = wire::head(header, inline_len);
-        let outlet = &mut self.outlets[lane as usize];
-        if payload.is_plain() && outlet.try_send([&head, &[], inline], postage, &mut self.due) {
+        let sender = &mut self.senders[lane as usize];
+        if payload.is_plain() && sender.try_send([&head, &[], inline], options, &mut self.wakes) {
             return Ok(());
         }
-        let manifest = Manifest::new(payload, &mut self.courier);
-        self.due.merge(std::mem::take(&mut self.courier.due));
+        let manifest = Manifest::new(payload, &mut self.transfer);
+        self.wakes.merge(std::mem::take(&mut self.transfer.wakes));
         let mut manifest = manifest?;
-        let after_files = if payload.is_plain() { 0 } else { self.courier.transfer.awaited() };
+        let after_files = if payload.is_plain() { 0 } else { self.transfer.file_queue.awaited() };
         manifest.describe_in(&mut head);
         let grants = std::mem::take(&mut manifest.grants);
         let parts = [&head, manifest.words(), inline];
-        if after_files == 0 && outlet.try_send(parts, postage, &mut self.due) {
+        if after_files == 0 && sender.try_send(parts, options, &mut self.wakes) {
             grants.into_iter().for_each(Grant::delivered);
         } else {
-            outlet.queue(parts, grants, after_files, postage, &mut self.due);
+            sender.queue(parts, grants, after_files, options, &mut self.wakes);
         }
         Ok(())
     }
 
     /// Keeps descriptors moving both ways. Call it when the service bell has rung, before a flush.
     pub fn exchange_files(&mut self) {
-        self.courier.exchange_files();
-        self.due.merge(std::mem::take(&mut self.courier.due));
-        self.outlets.iter_mut().for_each(|it| it.files_sent = self.courier.transfer.sent());
+        self.transfer.exchange_files();
+        self.wakes.merge(std::mem::take(&mut self.transfer.wakes));
+        self.senders.iter_mut().for_each(|it| it.files_sent = self.transfer.file_queue.sent());
     }
 
     /// Moves waiting frames into the rings. The service bell is rung when this is worth calling.
     /// Returns whether that emptied a lane's backlog.
     #[inline]
     pub fn flush(&mut self) -> bool {
-        let [jobs, express] = &mut self.outlets;
-        jobs.flush(&mut self.due) | express.flush(&mut self.due)
+        let [jobs, control] = &mut self.senders;
+        jobs.flush(&mut self.wakes) | control.flush(&mut self.wakes)
     }
 
     /// Whether frames are waiting for room in `lane`. They are lost if this process dies.
     #[inline]
     pub fn has_backlog(&self, lane: Lane) -> bool {
-        self.outlets[lane as usize].has_backlog()
+        self.senders[lane as usize].has_backlog()
     }
 
     /// Takes back the job of `call` if it is still waiting for room.
     pub fn withdraw(&mut self, call: u64) -> bool {
-        self.outlets[Lane::Jobs as usize].withdraw(call, &mut self.due)
+        self.senders[Lane::Jobs as usize].withdraw(call, &mut self.wakes)
     }
 
     /// Whether [`Self::receive`] has something to look at.
     #[inline(always)]
     pub fn is_ready(&self, lane: Lane) -> bool {
-        self.inlets[lane as usize].is_ready()
+        self.receivers[lane as usize].is_ready()
     }
 
-    /// Like [`Vigil::watch`], for a frame in `lane` that answers the one just sent in the other,
+    /// Like [`SpinWait::watch`], for a frame in `lane` that answers the one just sent in the other,
     /// and will be answered there in turn. It also ends when `is_distracted`.
     #[inline(always)]
     pub fn watch_for_answer(
         &self,
         lane: Lane,
-        vigil: &Vigil,
-        crowded: bool,
+        spin_wait: &SpinWait,
+        shares_cpu: bool,
         is_distracted: impl Fn() -> bool,
     ) -> bool {
-        let (cadence, outlet) = (&self.cadences[lane as usize], &self.outlets[1 - lane as usize]);
-        cadence.hold_back();
+        let (poll_delay, sender) =
+            (&self.poll_delays[lane as usize], &self.senders[1 - lane as usize]);
+        poll_delay.hold_back();
         // The CPU of the peer, reading ahead, may have taken that line at either time.
-        outlet.claim_line();
+        sender.claim_line();
         let is_there = self.is_ready(lane);
-        let is_stirred =
-            is_there || vigil.watch(crowded, || self.is_ready(lane) || is_distracted());
-        outlet.claim_line();
-        cadence.learn(is_stirred && !is_there);
-        is_stirred
+        let has_work =
+            is_there || spin_wait.watch(shares_cpu, || self.is_ready(lane) || is_distracted());
+        sender.claim_line();
+        poll_delay.learn(has_work && !is_there);
+        has_work
     }
 
     /// Whether [`Self::watch_for_answer`] has lately paid, so that `lane` should not be looked at
     /// before it.
     #[inline(always)]
     pub fn expects_answer(&self, lane: Lane) -> bool {
-        self.cadences[lane as usize].is_steady()
+        self.poll_delays[lane as usize].is_steady()
     }
 
     /// Takes the next frame of `lane`, putting its contents in `payload`.
@@ -253,7 +270,7 @@ impl Link {
         wanted: impl FnOnce(&Header) -> bool,
         payload: &mut Payload,
     ) -> Option<Header> {
-        let header = wire::from_line(self.inlets[lane as usize].peek_line()?, wanted, payload)?;
+        let header = wire::from_line(self.receivers[lane as usize].peek_line()?, wanted, payload)?;
         self.skip(lane, 1);
         Some(header)
     }
@@ -267,31 +284,32 @@ impl Link {
         header: &Header,
         body: &mut SmallBody,
     ) -> Option<usize> {
-        let (len, lines) = wire::small_body(&self.inlets[lane as usize], header, body)?;
+        let (len, lines) = wire::small_body(&self.receivers[lane as usize], header, body)?;
         self.skip(lane, lines);
         Some(len)
     }
 
     #[inline(always)]
     fn skip(&mut self, lane: Lane, lines: usize) {
-        let inlet = &mut self.inlets[lane as usize];
-        inlet.skip(lines);
-        if inlet.take_room_made() {
-            self.due.add(Bell::SERVICE);
+        let receiver = &mut self.receivers[lane as usize];
+        receiver.skip(lines);
+        if receiver.take_room_made() {
+            self.wakes.add(Bell::SERVICE);
         }
     }
 
     fn receive_any(&mut self, lane: Lane, payload: &mut Payload) -> Result<Option<Header>> {
-        let inlet = &mut self.inlets[lane as usize];
-        let popped = inlet.pop(
+        let receiver = &mut self.receivers[lane as usize];
+        let popped = receiver.pop(
             #[inline(always)]
-            |record| wire::read(record, payload, &mut self.courier),
+            |record| wire::read(record, payload, &mut self.transfer),
         );
-        if self.far.is_some() && (payload.weight(|_| true) >= HEAVY || payload.check().is_err()) {
-            inlet.report();
+        if self.remote.is_some() && (payload.weight(|_| true) >= HEAVY || payload.check().is_err())
+        {
+            receiver.report();
         }
-        if inlet.take_room_made() {
-            self.due.add(Bell::SERVICE);
+        if receiver.take_room_made() {
+            self.wakes.add(Bell::SERVICE);
         }
         match popped? {
             Some(None) => Err(Error::malformed("a frame is shorter than a header")),
@@ -302,54 +320,54 @@ impl Link {
 
     /// Tells the peer now how much of `lane` has been read, which is otherwise done eight times a lap.
     pub fn report(&mut self, lane: Lane) {
-        self.inlets[lane as usize].report();
-        self.due.add(Bell::SERVICE);
+        self.receivers[lane as usize].report();
+        self.wakes.add(Bell::SERVICE);
     }
 
-    /// Whether the peer's end still has its seat in the roster.
-    pub fn is_peer_seated(&self) -> bool {
-        self.courier.is_peer_seated()
+    /// Whether the peer's end still has its lease in the liveness table.
+    pub fn peer_has_lease(&self) -> bool {
+        self.transfer.peer_has_lease()
     }
 
     /// Says that more frames are probably waiting in `lane`.
     #[inline]
     pub fn read_ahead(&mut self, lane: Lane) {
-        self.inlets[lane as usize].read_ahead();
+        self.receivers[lane as usize].read_ahead();
     }
 
     /// See [`Consumer::horizon`].
     pub fn horizon(&mut self, lane: Lane) -> u64 {
-        self.inlets[lane as usize].horizon()
+        self.receivers[lane as usize].horizon()
     }
 
     /// The position of the next frame in `lane`.
     #[inline(always)]
     pub fn position(&self, lane: Lane) -> u64 {
-        self.inlets[lane as usize].head()
+        self.receivers[lane as usize].head()
     }
 
     /// Says that `lane` is empty. See [`Consumer::ran_dry`].
     #[inline]
     pub fn ran_dry(&mut self, lane: Lane, may_poll: bool) {
-        self.inlets[lane as usize].ran_dry(may_poll);
+        self.receivers[lane as usize].ran_dry(may_poll);
     }
 
     /// Wakes a sleeper that was left waiting for more [`Urgency::Batchable`] frames in `lane`.
     #[inline]
     pub fn end_batch(&mut self, lane: Lane) {
-        self.outlets[lane as usize].end_batch(&mut self.due);
+        self.senders[lane as usize].end_batch(&mut self.wakes);
     }
 
-    /// Whether [`Self::take_due`] has a bell.
+    /// Whether [`Self::take_wakes`] has a bell.
     #[inline(always)]
-    pub fn has_due(&self) -> bool {
-        !self.due.is_empty()
+    pub fn has_wakes(&self) -> bool {
+        !self.wakes.is_empty()
     }
 
     /// The peer's bells that must be rung for what was done since the last call.
     #[inline]
-    pub fn take_due(&mut self) -> Due {
-        std::mem::take(&mut self.due)
+    pub fn take_wakes(&mut self) -> PendingWakes {
+        std::mem::take(&mut self.wakes)
     }
 }
 

@@ -1,38 +1,75 @@
 //! The part of a link that any thread may use without a lock.
+//!
+//! Each side has a *status block* in the link's memory. There a worker thread publishes a record of
+//! the job that it runs for the peer, from before the job starts until its reply is in the ring. The
+//! record outlives the process, so after a crash the caller knows which jobs may have run.
+//!
+//! The record also lets a caller take a job back without the worker's help:
+//!
+//! | The worker | The caller |
+//! |---|---|
+//! | 1. publishes the record | 1. publishes a revocation in the control lane |
+//! | 2. a fence | 2. a fence |
+//! | 3. reads the control lane | 3. reads the records, and then the replies |
+//!
+//! The fences ensure that the worker sees the revocation, or the caller sees the record. So a
+//! revoked job that has neither a record nor a reply will never start.
 
 use std::os::fd::OwnedFd;
 use std::sync::OnceLock;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 use super::Lane;
-use super::setup::PeerBells;
+use super::cursor::{CURSORS, Cursor, CursorPosition};
 use crate::Result;
-use crate::doorbell::{Due, Sleepers};
+use crate::doorbell::{Bells, PendingWakes, Sleepers};
 use crate::ring::{LINE, Probe};
-use crate::sync::{AtomicU64, Atomics};
+use crate::sync::{AtomicU64, Atomics, fence};
+use crate::sys::MemoryFile;
 
 /// The most jobs that a process can be running for one peer, on all threads and at all depths.
-pub const NOTE_SLOTS: usize = 1024;
+pub const JOB_SLOTS: usize = 1024;
 
-/// What one side tells the other without frames: its CPU, then two words for each note.
-pub(super) const BOARD_WORDS: usize = NOTES + 2 * NOTE_SLOTS;
-const NOTES: usize = 2 * LINE;
+/// The length of a status block. It is an even number of lines, which CPUs fetch in pairs.
+pub(super) const STATUS_WORDS: usize = CURSORS_AT + 2 * CURSORS;
+/// The CPU that this side last waited on, plus one.
 const CPU: usize = 0;
 /// Set by a process that has dropped its end of a link to a bridge.
 const HAS_LEFT: usize = 1;
+/// A bridge raises it whenever a part of a large block has gone to the other host, or come from it.
+const TRANSFERS: usize = 2;
 /// The highest slot that was ever used. Reading further would fault in pages.
 const REACH: usize = LINE;
 /// The words of [`Files`](super::files::Files).
 pub(super) const FILES: usize = LINE + 1;
-const CONDEMNED: u64 = 1 << 63;
+/// Two words for each slot: the call with the two flags below, and its start.
+const RECORDS: usize = 2 * LINE;
+pub(super) const CURSORS_AT: usize = RECORDS + 2 * JOB_SLOTS;
 
-/// A job that is running. It outlives the process, for its supervisor to read.
+const KILL_ORDER: u64 = 1 << 63;
+const PAUSED: u64 = 1 << 61;
+
+/// The record of a job that has started, and whose reply is not in the ring.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Note {
-    /// The call. It is above zero and below 2⁶³.
+pub struct RunningJob {
+    /// The call. It is above zero, and bits 61 and 63 are clear.
     pub call: u64,
     /// When it started, in nanoseconds of `CLOCK_MONOTONIC`, or zero if nobody asked.
     pub started: u64,
+    /// Its thread is busy with something else, so it can neither time out nor get a kill order.
+    pub is_paused: bool,
+}
+
+impl RunningJob {
+    /// The record as it lies in a status block.
+    pub fn to_words(self) -> [u64; 2] {
+        [self.call | if self.is_paused { PAUSED } else { 0 }, self.started]
+    }
+
+    /// The other way round.
+    pub fn from_words([call, started]: [u64; 2]) -> Self {
+        Self { call: call & !(KILL_ORDER | PAUSED), started, is_paused: call & PAUSED != 0 }
+    }
 }
 
 /// Dropping it tells a bridge that this end is gone, though its process is not.
@@ -44,14 +81,43 @@ impl Drop for Leave {
     }
 }
 
+pub(super) const BELL_BYTES: usize = Bells::WORDS * 4;
+
+/// How the other end of a link is woken.
+pub(super) enum PeerBells {
+    Process(Bells),
+    /// An eventfd, because a bridge waits for sockets too.
+    Bridge(OwnedFd),
+}
+
+impl PeerBells {
+    pub fn open(file: OwnedFd) -> Result<Self> {
+        if !crate::sys::is_memory_file(&file) {
+            return Ok(Self::Bridge(file));
+        }
+        let words = Atomics::over(MemoryFile::adopt(file, BELL_BYTES)?.map_all()?);
+        Ok(Self::Process(Bells::new(words)))
+    }
+
+    #[inline]
+    pub fn ring_all(&self, wakes: PendingWakes) {
+        match self {
+            Self::Process(bells) => bells.ring_all(wakes),
+            Self::Bridge(_) if wakes.is_empty() => {}
+            Self::Bridge(eventfd) => drop(rustix::io::write(eventfd, &1_u64.to_ne_bytes())),
+        }
+    }
+}
+
 /// Polls a link's rings, marks their sleepers and rings the peer.
 pub struct Port {
     pub(super) probes: [Probe; 2],
     pub(super) sleepers: [Sleepers; 2],
-    /// Unset until the peer has taken up a [`Proposal`](super::Proposal).
+    /// Unset until the peer has accepted a [`LinkOffer`](super::LinkOffer).
     pub(super) peer_bells: OnceLock<PeerBells>,
-    pub(super) board: Atomics<AtomicU64>,
-    pub(super) peer_board: Atomics<AtomicU64>,
+    pub(super) status: Atomics<AtomicU64>,
+    pub(super) peer_status: Atomics<AtomicU64>,
+    pub(super) cursors: Atomics<AtomicU64>,
 }
 
 impl Port {
@@ -66,23 +132,23 @@ impl Port {
         &self.sleepers[lane as usize]
     }
 
-    /// Rings what [`Link::take_due`](super::Link::take_due) returned.
+    /// Rings what [`Link::take_wakes`](super::Link::take_wakes) returned.
     #[inline]
-    pub fn ring(&self, due: Due) {
+    pub fn ring(&self, wakes: PendingWakes) {
         if let Some(bells) = self.peer_bells.get() {
-            bells.ring_due(due);
+            bells.ring_all(wakes);
         }
     }
 
-    /// Completes a link that this end proposed, and makes up for the rings that it had to skip.
+    /// Completes a link that this end offered, and makes up for the rings that it had to skip.
     pub fn learn_bells(&self, file: OwnedFd) -> Result<()> {
         let bells = PeerBells::open(file)?;
-        self.peer_bells.get_or_init(|| bells).ring_due(Due::ALL);
+        self.peer_bells.get_or_init(|| bells).ring_all(PendingWakes::ALL);
         Ok(())
     }
 
     /// Whether the peer has its end of the link.
-    pub fn is_taken_up(&self) -> bool {
+    pub fn is_accepted(&self) -> bool {
         self.peer_bells.get().is_some()
     }
 
@@ -90,86 +156,129 @@ impl Port {
     #[inline]
     pub fn shares_cpu(&self) -> bool {
         let cpu = crate::sys::current_cpu() as u64 + 1;
-        if self.board[CPU].load(Relaxed) != cpu {
-            self.board[CPU].store(cpu, Relaxed);
+        if self.status[CPU].load(Relaxed) != cpu {
+            self.status[CPU].store(cpu, Relaxed);
         }
-        self.peer_board[CPU].load(Relaxed) == cpu
+        self.peer_status[CPU].load(Relaxed) == cpu
     }
 
     pub(super) fn leave(&self) -> Leave {
-        Leave(self.board.clone())
+        Leave(self.status.clone())
     }
 
     pub(super) fn has_peer_left(&self) -> bool {
-        self.peer_board[HAS_LEFT].load(Relaxed) != 0
+        self.peer_status[HAS_LEFT].load(Relaxed) != 0
     }
 
-    pub(super) fn replace_notes(&self, notes: impl Iterator<Item = Note>) {
-        used_notes(&self.board).iter().step_by(2).for_each(|call| call.store(0, Relaxed));
-        notes.take(NOTE_SLOTS).enumerate().for_each(|(slot, note)| self.post_note(slot, note));
+    pub(super) fn count_transfer(&self) {
+        self.status[TRANSFERS].fetch_add(1, Relaxed);
     }
 
-    /// Whether the peer has [condemned](Self::condemn) a call that this process is running.
-    pub fn is_condemned(&self) -> bool {
-        used_notes(&self.board).iter().step_by(2).any(|call| call.load(Relaxed) & CONDEMNED != 0)
+    /// A number that changes while the peer, a bridge, moves large blocks to or from its other host.
+    pub fn transfers(&self) -> u64 {
+        self.peer_status[TRANSFERS].load(Relaxed)
     }
 
-    /// Notes a job that starts to run for the peer.
+    /// A cursor for items that this process sends ahead, if one is free.
+    pub fn open_cursor(&self) -> Option<Cursor> {
+        Cursor::open(&self.cursors)
+    }
+
+    /// [Advances](CursorPosition::advance) a cursor that the peer has opened.
     #[inline]
-    pub fn post_note(&self, slot: usize, note: Note) {
-        let at = NOTES + 2 * slot;
-        if slot > 0 && self.board[REACH].load(Relaxed) < slot as u64 {
-            self.board[REACH].fetch_max(slot as u64, Relaxed);
+    pub fn advance_cursor(&self, position: &mut CursorPosition) -> Option<bool> {
+        position.advance(&self.peer_status[CURSORS_AT..][..CURSORS])
+    }
+
+    pub(super) fn replace_records(&self, jobs: impl Iterator<Item = RunningJob>) {
+        used_records(&self.status).iter().step_by(2).for_each(|call| call.store(0, Relaxed));
+        jobs.take(JOB_SLOTS).enumerate().for_each(|(slot, job)| self.record_start(slot, job));
+    }
+
+    /// Whether the peer has [ordered a kill](Self::order_kill) for a job of this process.
+    pub fn has_kill_order(&self) -> bool {
+        let mut calls = used_records(&self.status).iter().step_by(2);
+        calls.any(|call| call.load(Relaxed) & KILL_ORDER != 0)
+    }
+
+    /// Publishes the record of a job. Look for revocations after this, and before the job starts.
+    #[inline]
+    pub fn record_start(&self, slot: usize, job: RunningJob) {
+        let (at, [call, started]) = (RECORDS + 2 * slot, job.to_words());
+        if slot > 0 && self.status[REACH].load(Relaxed) < slot as u64 {
+            self.status[REACH].fetch_max(slot as u64, Relaxed);
         }
-        // Release: [note] a reader who sees this time also sees that the old call has ended.
-        self.board[at + 1].store(note.started, Release);
-        // Release: [note]
-        self.board[at].store(note.call, Release);
+        // Release: [record] a reader who sees this time also sees that the old call has ended.
+        self.status[at + 1].store(started, Release);
+        // Release: [record]
+        self.status[at].store(call, Release);
+        // SeqCst: [revoke]
+        fence(SeqCst);
     }
 
-    /// Says that the job's task has returned, so that no more of its time is counted.
-    pub fn stop_clock(&self, slot: usize) {
-        self.board[NOTES + 2 * slot + 1].store(0, Relaxed);
+    /// [Pauses](RunningJob::is_paused) the job. It fails as [`Self::record_end`] does.
+    #[must_use]
+    pub fn record_pause(&self, slot: usize) -> bool {
+        let pause = |call| (call & KILL_ORDER == 0).then_some(call | PAUSED);
+        // Release: [record] as it may replace the store that published the record.
+        self.status[RECORDS + 2 * slot].fetch_update(Release, Relaxed, pause).is_ok()
     }
 
-    /// Takes the note down. False if the peer has [condemned](Self::condemn) the call: the process
-    /// is about to be killed, and must not start another job.
+    /// Ends a pause of so many nanoseconds, which do not count toward the job's time.
+    pub fn record_resume(&self, slot: usize, paused_for: u64) {
+        let at = RECORDS + 2 * slot;
+        let job = RunningJob::from_words([at, at + 1].map(|at| self.status[at].load(Relaxed)));
+        let started = if job.started == 0 { 0 } else { job.started + paused_for };
+        self.record_start(slot, RunningJob { started, is_paused: false, ..job });
+    }
+
+    /// Removes the record. False if the peer has [ordered a kill](Self::order_kill) for the job: the
+    /// process is about to end, and the thread must not start another.
     #[inline]
     #[must_use]
-    pub fn clear_note(&self, slot: usize) -> bool {
-        let clear = |call| (call & CONDEMNED == 0).then_some(0);
-        // Release: [note] a reader who sees it gone also sees the reply in the ring.
-        self.board[NOTES + 2 * slot].fetch_update(Release, Relaxed, clear).is_ok()
+    pub fn record_end(&self, slot: usize) -> bool {
+        let clear = |call| (call & KILL_ORDER == 0).then_some(0);
+        // Release: [record] a reader who sees it gone also sees the reply in the ring.
+        self.status[RECORDS + 2 * slot].fetch_update(Release, Relaxed, clear).is_ok()
     }
 
-    /// The slots and calls that this process has noted.
-    pub fn own_notes(&self) -> impl Iterator<Item = (usize, u64)> {
-        let calls =
-            used_notes(&self.board).iter().step_by(2).map(|call| call.load(Relaxed) & !CONDEMNED);
+    /// The slots and calls that this process has records for.
+    pub fn own_jobs(&self) -> impl Iterator<Item = (usize, u64)> {
+        let words = used_records(&self.status).iter().step_by(2);
+        let calls = words.map(|call| call.load(Relaxed) & !(KILL_ORDER | PAUSED));
         calls.enumerate().filter(|&(_, call)| call != 0)
     }
 
     /// What the peer is running for this process, or was when it died.
-    pub fn peer_notes(&self) -> impl Iterator<Item = Note> {
-        used_notes(&self.peer_board).chunks(2).filter_map(|note| {
-            // Acquire: [note]
-            let (call, started) = (note[0].load(Acquire), note[1].load(Acquire));
-            // Acquire: [note]
-            let is_current = call != 0 && note[0].load(Acquire) == call;
-            is_current.then_some(Note { call: call & !CONDEMNED, started })
+    pub fn peer_jobs(&self) -> impl Iterator<Item = RunningJob> {
+        // SeqCst: [revoke]
+        fence(SeqCst);
+        used_records(&self.peer_status).chunks(2).filter_map(|record| {
+            // Acquire: [record]
+            let mut call = record[0].load(Acquire);
+            // A record that changes is read again. To skip it would say that a job which has only
+            // been paused or resumed has not started.
+            while call != 0 {
+                // Acquire: [record]
+                let (started, again) = (record[1].load(Acquire), record[0].load(Acquire));
+                if std::mem::replace(&mut call, again) == again {
+                    return Some(RunningJob::from_words([call, started]));
+                }
+            }
+            None
         })
     }
 
-    /// If the peer is still running `call`, makes sure that its thread starts nothing else, and
-    /// returns true. Killing the peer then cannot hit that thread's next job.
-    pub fn condemn(&self, call: u64) -> bool {
-        let mut notes = used_notes(&self.peer_board).iter().step_by(2);
-        // Acquire: [note]
-        notes.any(|note| note.compare_exchange(call, call | CONDEMNED, Acquire, Acquire).is_ok())
+    /// If the peer is running `call`, makes sure that its thread starts nothing else, and returns
+    /// true. Killing the peer then cannot hit that thread's next job.
+    pub fn order_kill(&self, call: u64) -> bool {
+        let mut records = used_records(&self.peer_status).iter().step_by(2);
+        // Acquire: [record]
+        records.any(|it| it.compare_exchange(call, call | KILL_ORDER, Acquire, Acquire).is_ok())
     }
 }
 
-fn used_notes(board: &[AtomicU64]) -> &[AtomicU64] {
-    let slots = board[REACH].load(Relaxed).min(NOTE_SLOTS as u64 - 1) as usize + 1;
-    &board[NOTES..NOTES + 2 * slots]
+fn used_records(status: &[AtomicU64]) -> &[AtomicU64] {
+    let slots = status[REACH].load(Relaxed).min(JOB_SLOTS as u64 - 1) as usize + 1;
+    &status[RECORDS..RECORDS + 2 * slots]
 }

@@ -3,12 +3,12 @@
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use super::outlet::Postage;
-use super::tally::Tally;
-use super::{Lane, Link, Note, Port, wire};
+use super::flow_window::FlowWindow;
+use super::lane::SendOptions;
+use super::{Lane, Link, Port, RunningJob, kind, wire};
 use crate::Result;
 use crate::doorbell::{Bell, Urgency};
-use crate::frame::{Header, Payload};
+use crate::frame::{Header, INLINE_LIMIT, Payload};
 use crate::sys::monotonic_nanos;
 
 /// What there is to know about a frame beside its contents.
@@ -22,9 +22,14 @@ pub struct Relayed {
     pub urgency: Urgency,
 }
 
-/// A [`Note`] for a host with another clock: the call, and if it is timed, the nanoseconds that it
+/// A [`RunningJob`] for a host with another clock: the call, and if it is timed, the nanoseconds that it
 /// has run.
-pub type Finding = (u64, Option<u64>);
+pub type RelayedJob = (u64, Option<u64>);
+
+fn by_local_clock(&(call, ran): &RelayedJob) -> RunningJob {
+    let started = ran.map_or(0, |ran| monotonic_nanos().saturating_sub(ran).max(1));
+    RunningJob::from_words([call, started])
+}
 
 /// Reads both lanes in the order in which they were written.
 pub struct RelayEnd {
@@ -47,13 +52,13 @@ impl RelayEnd {
     /// The process must have been given an eventfd as this end's bells.
     pub fn new((mut link, port): (Link, Port)) -> Self {
         for lane in 0..2 {
-            link.inlets[lane].stop_reporting();
-            link.outlets[lane].keep_tally(Tally::of_bridge());
+            link.receivers[lane].stop_reporting();
+            link.senders[lane].set_flow_window(FlowWindow::of_bridge());
         }
         Self { link, port, lane: Lane::Jobs, unfreed: Default::default() }
     }
 
-    /// Completes a link that this end proposed.
+    /// Completes a link that this end offered.
     pub fn learn_bells(&self, file: OwnedFd) -> Result<()> {
         self.port.learn_bells(file)
     }
@@ -73,7 +78,7 @@ impl RelayEnd {
         let Some((lane, urgency)) = self.next_lane() else { return Ok(None) };
         let Some(header) = self.link.receive_any(lane, payload)? else { return Ok(None) };
         let (position, is_relayed) =
-            (self.link.inlets[lane as usize].head(), !is_for_bridge(&header));
+            (self.link.receivers[lane as usize].head(), !is_for_bridge(&header));
         self.lane = lane;
         self.unfreed[lane as usize].push_back((position, is_relayed));
         if !is_relayed {
@@ -84,7 +89,7 @@ impl RelayEnd {
 
     fn next_lane(&mut self) -> Option<(Lane, Urgency)> {
         let (same, other) = (self.lane, Lane::BOTH[1 - self.lane as usize]);
-        let mut peek = |lane: Lane| wire::peek_marks(&mut self.link.inlets[lane as usize]);
+        let mut peek = |lane: Lane| wire::peek_marks(&mut self.link.receivers[lane as usize]);
         let turning = match peek(same) {
             Some((urgency, false)) => return Some((same, urgency)),
             turning => turning,
@@ -101,34 +106,34 @@ impl RelayEnd {
             unfreed.pop_front();
             (freed, frames) = (Some(position), frames - usize::from(is_relayed));
         }
-        let inlet = &mut self.link.inlets[lane as usize];
-        freed.into_iter().for_each(|position| inlet.free_up_to(position));
-        if inlet.take_room_made() {
-            self.link.due.add(Bell::SERVICE);
+        let receiver = &mut self.link.receivers[lane as usize];
+        freed.into_iter().for_each(|position| receiver.free_up_to(position));
+        if receiver.take_room_made() {
+            self.link.wakes.add(Bell::SERVICE);
         }
     }
 
     /// Gives the process a frame from the other host, or else the reason why its contents are lost.
     pub fn deliver(&mut self, Relayed { lane, header, urgency }: Relayed, payload: &Payload) {
-        let postage = Postage { urgency, weight: 1 };
-        let Err(error) = self.link.post(lane, &header, payload, postage) else { return };
+        let options = SendOptions { urgency, weight: 1 };
+        let Err(error) = self.link.post(lane, &header, payload, options) else { return };
         let mut text = Payload::default();
         text.set_body(&error.to_bytes());
         let mut head = wire::head(&header, text.body().len());
         wire::mark_lost(&mut head);
         let parts = [&head, &[][..], text.place().err().unwrap_or_default()];
-        self.link.outlets[lane as usize].queue(
+        self.link.senders[lane as usize].queue(
             parts,
             <_>::default(),
             0,
-            postage,
-            &mut self.link.due,
+            options,
+            &mut self.link.wakes,
         );
     }
 
     /// Gives the process a frame of the bridge's own.
     pub fn tell(&mut self, header: &Header, payload: &Payload, urgency: Urgency) -> Result<()> {
-        self.link.post(Lane::Express, header, payload, Postage { urgency, weight: 0 })
+        self.link.post(Lane::Control, header, payload, SendOptions { urgency, weight: 0 })
     }
 
     /// Moves waiting frames into the rings, and returns how many delivered frames of each lane the
@@ -136,23 +141,23 @@ impl RelayEnd {
     pub fn collect_credit(&mut self) -> [usize; 2] {
         self.link.exchange_files();
         self.link.flush();
-        self.link.outlets.each_mut().map(|outlet| outlet.settle_tally())
+        self.link.senders.each_mut().map(|sender| sender.settle_flow_window())
     }
 
-    /// Whether express frames for the process wait for room.
+    /// Whether control frames for the process wait for room.
     pub fn has_backlog(&self) -> bool {
-        self.link.has_backlog(Lane::Express)
+        self.link.has_backlog(Lane::Control)
     }
 
-    /// Whether express frames of the process wait for room.
+    /// Whether control frames of the process wait for room.
     pub fn is_held_up(&self) -> bool {
-        self.link.inlets[Lane::Express as usize].is_room_wanted()
+        self.link.receivers[Lane::Control as usize].is_room_wanted()
     }
 
     /// Wakes the process for what has been done since the last call.
     pub fn ring(&mut self) {
         Lane::BOTH.into_iter().for_each(|lane| self.link.end_batch(lane));
-        self.port.ring(self.link.take_due());
+        self.port.ring(self.link.take_wakes());
     }
 
     /// Says whether the next frame must wake the bridge. After asking for that, look once more.
@@ -167,23 +172,39 @@ impl RelayEnd {
         self.port.shares_cpu()
     }
 
-    /// See [`Port::condemn`].
-    pub fn condemn(&self, call: u64) -> bool {
-        self.port.condemn(call)
+    /// See [`Port::order_kill`].
+    pub fn order_kill(&self, call: u64) -> bool {
+        self.port.order_kill(call)
     }
 
     /// What the process is running, or was when it died.
-    pub fn findings(&self) -> Vec<Finding> {
+    pub fn running_jobs(&self) -> Vec<RelayedJob> {
         let ran = |started| (started > 0).then(|| monotonic_nanos().saturating_sub(started));
-        self.port.peer_notes().map(|note| (note.call, ran(note.started))).collect()
+        self.port.peer_jobs().map(|job| (job.to_words()[0], ran(job.started))).collect()
     }
 
     /// Shows the process what its peer on the other host is running.
-    pub fn show(&self, findings: &[Finding]) {
-        let started = |ran| monotonic_nanos().saturating_sub(ran).max(1);
-        self.port.replace_notes(
-            findings.iter().map(|&(call, ran)| Note { call, started: ran.map_or(0, started) }),
-        );
+    pub fn show(&self, jobs: &[RelayedJob]) {
+        self.port.replace_records(jobs.iter().map(by_local_clock));
+    }
+
+    /// Answers the process's request for the status of its peer. The frame has its own copy of the
+    /// records, because the status block may have changed again by the time that it is read.
+    pub fn send_status(&mut self, jobs: &[RelayedJob], is_kill_ordered: bool) {
+        self.show(jobs);
+        let records = jobs.iter().map(|job| by_local_clock(job).to_words());
+        let records: Vec<_> = records.take(INLINE_LIMIT / 16).collect();
+        let flags = if is_kill_ordered { kind::KILL_ORDERED } else { 0 }
+            | if records.len() < jobs.len() { kind::TRUNCATED } else { 0 };
+        let header = Header { kind: kind::STATUS_REPLY, flags, ..Header::default() };
+        let mut payload = Payload::default();
+        payload.set_body(bytemuck::cast_slice(&records));
+        let _ = self.tell(&header, &payload, Urgency::Urgent);
+    }
+
+    /// See [`Port::transfers`].
+    pub fn count_transfer(&self) {
+        self.port.count_transfer();
     }
 
     /// Whether the process has dropped its end, rather than ended.
@@ -193,7 +214,7 @@ impl RelayEnd {
 
     /// Whether the process's end may still be in use. Its socket hangs up sooner, unless a fork of
     /// the process has kept that open.
-    pub fn is_peer_seated(&self) -> bool {
-        self.link.is_peer_seated()
+    pub fn peer_has_lease(&self) -> bool {
+        self.link.peer_has_lease()
     }
 }

@@ -3,25 +3,25 @@
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, OnceLock};
 
-use super::courier::Courier;
+use super::cursor::CURSORS;
 use super::files::{self, Files};
-use super::outlet::Outlet;
-use super::port::{BOARD_WORDS, FILES, Port};
-use super::{Lane, Link, Proposal};
-use crate::doorbell::{Bells, Due, Ringer, Sleepers};
+use super::port::{BELL_BYTES, CURSORS_AT, FILES, PeerBells, Port, STATUS_WORDS};
+use super::sender::Sender;
+use super::transfer::DescriptorTransfer;
+use super::{Lane, Link, LinkOffer};
+use crate::doorbell::{Bells, Notifier, PendingWakes, Sleepers};
 use crate::heap::{Heap, Inbox};
+use crate::liveness::{Key, Lease};
 use crate::ring::{CONTROL_WORDS, Consumer, LINE, Producer, Ring};
-use crate::roster::{Key, Seat};
 use crate::sync::{AtomicU64, Atomics};
 use crate::sys::{MemoryFile, Socket};
 use crate::{Error, Result};
 
-const BELL_BYTES: usize = Bells::WORDS * 4;
 const RING_WORDS: usize = if cfg!(loom) { 4 * LINE } else { (128 << 10) / 8 };
 /// A ring's control words, then its sleepers.
 const LANE_WORDS: usize = 8 * LINE;
-const BOARDS_AT: usize = 4 * LANE_WORDS;
-const RINGS_AT: usize = (BOARDS_AT + 2 * BOARD_WORDS).next_multiple_of(512);
+const STATUS_AT: usize = 4 * LANE_WORDS;
+const RINGS_AT: usize = (STATUS_AT + 2 * STATUS_WORDS).next_multiple_of(512);
 const LINK_BYTES: usize = (RINGS_AT + 4 * RING_WORDS) * 8;
 
 /// What all the links of one member of a cluster share.
@@ -65,63 +65,37 @@ impl Endpoint {
     }
 
     /// Makes a link without waiting for its peer: that process, or else whichever bridge gets the
-    /// proposal. Frames can be sent at once, and are read when it is [taken up](Self::take_up).
+    /// offer. Frames can be sent at once, and are read when it is [taken up](Self::accept_offer).
     ///
-    /// A bridge must [move](Seat::move_under) the proposal's seat, which until then lasts only as
+    /// A bridge must [move](Lease::move_under) the offer's lease, which until then lasts only as
     /// long as this end.
-    pub fn propose(&self, peer: Option<Key>) -> Result<((Link, Port), Proposal)> {
+    pub fn offer_link(&self, peer: Option<Key>) -> Result<((Link, Port), LinkOffer)> {
         let failed = |cause| Error::denied("make a link", cause);
         let (half, rings) = self.offer()?;
         let (ours, theirs) = Socket::pair().map_err(failed)?;
         let copy = |file: BorrowedFd<'_>| file.try_clone_to_owned().map_err(failed);
-        let proposal = Proposal {
+        let offer = LinkOffer {
             files: [copy(rings.as_fd())?, theirs.into(), copy(self.bell_file())?],
-            proposer_inbox: half.inbox(),
-            seat: self.heap.roster().admit(peer.or(Some(half.inbox())))?,
+            offerer_inbox: half.inbox(),
+            lease: self.heap.liveness().admit(peer.or(Some(half.inbox())))?,
         };
         // The key of an inbox has made no segment, so a bridge is sent every one.
-        let inbox = proposal.seat.key();
-        Ok((half.complete(ours, peer.unwrap_or(inbox), inbox, OnceLock::new()), proposal))
+        let inbox = offer.lease.key();
+        Ok((half.complete(ours, peer.unwrap_or(inbox), inbox, OnceLock::new()), offer))
     }
 
-    /// Makes the other end of a proposed link. The proposer, if it is known as `peer`, is not sent
+    /// Makes the other end of an offered link. The offerer, if it is known as `peer`, is not sent
     /// its own segments. It needs this end's [bells](Port::learn_bells).
-    pub fn take_up(&self, proposal: Proposal, peer: Option<Key>) -> Result<(Link, Port)> {
-        let Proposal { files: [rings, socket, bells], proposer_inbox, seat } = proposal;
-        let half = self.half(&MemoryFile::adopt(rings, LINK_BYTES)?, 1, seat)?;
-        let process = peer.unwrap_or(proposer_inbox);
-        half.join(socket.into(), Introduction { process, inbox: proposer_inbox, bells })
+    pub fn accept_offer(&self, offer: LinkOffer, peer: Option<Key>) -> Result<(Link, Port)> {
+        let LinkOffer { files: [rings, socket, bells], offerer_inbox, lease } = offer;
+        let half = self.half(&MemoryFile::adopt(rings, LINK_BYTES)?, 1, lease)?;
+        let process = peer.unwrap_or(offerer_inbox);
+        half.join(socket.into(), Introduction { process, inbox: offerer_inbox, bells })
     }
 
-    fn half(&self, file: &MemoryFile, side: usize, seat: Seat) -> Result<HalfLink> {
-        let inbox = Inbox { seat, heap: self.heap.clone() };
+    fn half(&self, file: &MemoryFile, side: usize, lease: Lease) -> Result<HalfLink> {
+        let inbox = Inbox { lease, heap: self.heap.clone() };
         Ok(HalfLink { words: Atomics::over(file.map_all()?), side, inbox })
-    }
-}
-
-/// How the other end of a link is woken.
-pub(super) enum PeerBells {
-    Process(Bells),
-    /// An eventfd, because a bridge waits for sockets too.
-    Bridge(OwnedFd),
-}
-
-impl PeerBells {
-    pub fn open(file: OwnedFd) -> Result<Self> {
-        if !crate::sys::is_memory_file(&file) {
-            return Ok(Self::Bridge(file));
-        }
-        let words = Atomics::over(MemoryFile::adopt(file, BELL_BYTES)?.map_all()?);
-        Ok(Self::Process(Bells::new(words)))
-    }
-
-    #[inline]
-    pub fn ring_due(&self, due: Due) {
-        match self {
-            Self::Process(bells) => bells.ring_due(due),
-            Self::Bridge(_) if due.is_empty() => {}
-            Self::Bridge(eventfd) => drop(rustix::io::write(eventfd, &1_u64.to_ne_bytes())),
-        }
     }
 }
 
@@ -146,7 +120,7 @@ pub struct HalfLink {
 impl HalfLink {
     /// The key under which this end holds what it receives.
     pub fn inbox(&self) -> Key {
-        self.inbox.seat.key()
+        self.inbox.lease.key()
     }
 
     /// Completes this end.
@@ -163,28 +137,29 @@ impl HalfLink {
     ) -> (Link, Port) {
         let (ours, theirs) = (self.side, 1 - self.side);
         let lanes = Lane::BOTH;
-        let inlets = lanes.map(|lane| Consumer::new(self.ring(theirs, lane)));
+        let receivers = lanes.map(|lane| Consumer::new(self.ring(theirs, lane)));
         let port = Port {
-            probes: inlets.each_ref().map(Consumer::probe),
+            probes: receivers.each_ref().map(Consumer::probe),
             sleepers: lanes.map(|lane| self.sleepers(theirs, lane)),
             peer_bells,
-            board: self.part(BOARDS_AT + ours * BOARD_WORDS, BOARD_WORDS),
-            peer_board: self.part(BOARDS_AT + theirs * BOARD_WORDS, BOARD_WORDS),
+            cursors: self.part(STATUS_AT + ours * STATUS_WORDS + CURSORS_AT, CURSORS),
+            status: self.part(STATUS_AT + ours * STATUS_WORDS, STATUS_WORDS),
+            peer_status: self.part(STATUS_AT + theirs * STATUS_WORDS, STATUS_WORDS),
         };
-        let outlet = |lane| {
-            let ringer = Ringer::new(self.sleepers(ours, lane));
-            Outlet::new(Producer::new(self.ring(ours, lane)), ringer, lane == Lane::Express)
+        let sender = |lane| {
+            let notifier = Notifier::new(self.sleepers(ours, lane));
+            Sender::new(Producer::new(self.ring(ours, lane)), notifier, lane == Lane::Control)
         };
         let [our_words, their_words] = [ours, theirs]
-            .map(|side| self.part(BOARDS_AT + side * BOARD_WORDS + FILES, files::WORDS));
-        let transfer = Files::new(socket, our_words, their_words);
+            .map(|side| self.part(STATUS_AT + side * STATUS_WORDS + FILES, files::WORDS));
+        let file_queue = Files::new(socket, our_words, their_words);
         let link = Link {
-            outlets: lanes.map(outlet),
-            inlets,
-            cadences: Default::default(),
-            far: None,
-            courier: Courier::new(transfer, self.inbox, peer, peer_inbox),
-            due: Due::default(),
+            senders: lanes.map(sender),
+            receivers,
+            poll_delays: Default::default(),
+            remote: None,
+            transfer: DescriptorTransfer::new(file_queue, self.inbox, peer, peer_inbox),
+            wakes: PendingWakes::default(),
         };
         (link, port)
     }

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use smallvec::SmallVec;
 
-use super::courier::{Courier, Descriptor, Grant};
+use super::transfer::{Descriptor, DescriptorTransfer, Grant};
 use crate::doorbell::Urgency;
 use crate::frame::{Attachment, Header, INLINE_LIMIT, LINE_WORDS, Payload, SmallBody};
 use crate::ring::{Consumer, LINE};
@@ -35,10 +35,10 @@ pub fn mark_for_bridge(head: &mut [u64; HEAD_WORDS], urgency: Urgency, turns: bo
 }
 
 /// What [`mark_for_bridge`] has written in the next record.
-pub fn peek_marks(inlet: &mut Consumer) -> Option<(Urgency, bool)> {
-    inlet.peek_line()?;
-    inlet.skip_padding();
-    let shape = inlet.peek_line()?.1[2].load(Relaxed);
+pub fn peek_marks(receiver: &mut Consumer) -> Option<(Urgency, bool)> {
+    receiver.peek_line()?;
+    receiver.skip_padding();
+    let shape = receiver.peek_line()?.1[2].load(Relaxed);
     Some((Urgency::ALL[(shape >> URGENCY_SHIFT) as usize % 4], shape & TURNS != 0))
 }
 
@@ -46,7 +46,7 @@ pub fn peek_marks(inlet: &mut Consumer) -> Option<(Urgency, bool)> {
 pub fn head(header: &Header, inline_len: usize) -> [u64; HEAD_WORDS] {
     let shape = u64::from(header.kind)
         | u64::from(header.flags) << 8
-        | u64::from(header.depth) << 16
+        | u64::from(header.depth) << 24
         | (inline_len as u64) << 32;
     [header.call, header.task, shape]
 }
@@ -92,11 +92,11 @@ pub fn from_line(
 /// lines. Returns the body's length and the number of lines.
 #[inline(always)]
 pub fn small_body(
-    inlet: &Consumer,
+    receiver: &Consumer,
     header: &Header,
     into: &mut SmallBody,
 ) -> Option<(usize, usize)> {
-    let (len, [call, task, shape, first @ ..]) = inlet.peek_line()?;
+    let (len, [call, task, shape, first @ ..]) = receiver.peek_line()?;
     let shape = shape.load(Relaxed);
     let bytes = (shape >> 32) as usize;
     let is_it = header_of(call.load(Relaxed), task.load(Relaxed), shape) == *header;
@@ -110,7 +110,7 @@ pub fn small_body(
     if len < LINE {
         return Some((bytes, 1));
     }
-    let second = inlet.second_line()?;
+    let second = receiver.second_line()?;
     for at in 0..LINE {
         words[LINE_WORDS + at] = second[at].load(Relaxed);
     }
@@ -119,7 +119,7 @@ pub fn small_body(
 
 #[inline(always)]
 fn header_of(call: u64, task: u64, shape: u64) -> Header {
-    Header { kind: shape as u8, flags: (shape >> 8) as u8, depth: (shape >> 16) as u16, call, task }
+    Header { kind: shape as u8, flags: (shape >> 8) as u16, depth: (shape >> 24) as u8, call, task }
 }
 
 /// The blocks of one outgoing frame, counted for the peer.
@@ -131,20 +131,20 @@ pub struct Manifest {
 }
 
 impl Manifest {
-    pub fn new(payload: &Payload, courier: &mut Courier) -> Result<Self> {
+    pub fn new(payload: &Payload, transfer: &mut DescriptorTransfer) -> Result<Self> {
         let mut manifest = Self::default();
         payload.check()?;
         if let Ok(bytes) = payload.place() {
-            manifest.push(courier.grant_bytes(bytes)?);
+            manifest.push(transfer.grant_bytes(bytes)?);
             manifest.shape |= BODY_IN_BLOCK;
         }
         for attachment in payload.attachments() {
-            manifest.push(courier.grant_attachment(attachment)?);
+            manifest.push(transfer.grant_attachment(attachment)?);
         }
         if manifest.descriptors.len() > INLINE_DESCRIPTORS {
-            let list = courier.heap().copy(bytemuck::cast_slice(&manifest.descriptors))?;
+            let list = transfer.heap().copy(bytemuck::cast_slice(&manifest.descriptors))?;
             manifest.descriptors.clear();
-            manifest.push(courier.grant_bytes(&list.freeze())?);
+            manifest.push(transfer.grant_bytes(&list.freeze())?);
             manifest.shape |= LIST_IN_BLOCK;
         }
         Ok(manifest)
@@ -168,7 +168,11 @@ impl Manifest {
 
 /// Copies a frame out of its record. `None` if the record is too short to have a header.
 #[inline(always)]
-pub fn read(record: &[AtomicU64], payload: &mut Payload, courier: &mut Courier) -> Option<Header> {
+pub fn read(
+    record: &[AtomicU64],
+    payload: &mut Payload,
+    transfer: &mut DescriptorTransfer,
+) -> Option<Header> {
     let ([call, task, shape], rest) = record.split_first_chunk()?;
     let shape = shape.load(Relaxed);
     let inline_len = usize::from((shape >> 32) as u16);
@@ -181,7 +185,7 @@ pub fn read(record: &[AtomicU64], payload: &mut Payload, courier: &mut Courier) 
             *word = source.load(Relaxed);
         }
         if shape & (TURNS - 1) >> 48 << 48 != 0 {
-            read_blocks(shape, descriptors, payload, courier)
+            read_blocks(shape, descriptors, payload, transfer)
                 .unwrap_or_else(|it| payload.set_lost(it));
         }
     } else {
@@ -194,18 +198,18 @@ fn read_blocks(
     shape: u64,
     words: &[AtomicU64],
     payload: &mut Payload,
-    courier: &mut Courier,
+    transfer: &mut DescriptorTransfer,
 ) -> Result<()> {
     if shape & LOST != 0 {
         return Err(Error::from_bytes(payload.body()));
     }
     let load = |words: &[AtomicU64; 4]| words.each_ref().map(|word| word.load(Relaxed));
-    let mut attachments = accept_all(words.as_chunks().0.iter().map(load), courier)?;
+    let mut attachments = accept_all(words.as_chunks().0.iter().map(load), transfer)?;
     if shape & LIST_IN_BLOCK != 0 {
         let list = take_first_block(&mut attachments)?;
         let descriptors = bytemuck::try_cast_slice::<u8, Descriptor>(&list)
             .map_err(|_| Error::malformed("a list of attachments is cut short"))?;
-        attachments = accept_all(descriptors.iter().copied(), courier)?;
+        attachments = accept_all(descriptors.iter().copied(), transfer)?;
     }
     if shape & BODY_IN_BLOCK != 0 {
         payload.set_block(take_first_block(&mut attachments)?);
@@ -214,15 +218,15 @@ fn read_blocks(
     Ok(())
 }
 
-/// Goes on after a failure, because each hold must be taken over in order to be released.
+/// Goes on after a failure, because each reference must be taken over in order to be released.
 fn accept_all(
     descriptors: impl ExactSizeIterator<Item = Descriptor>,
-    courier: &mut Courier,
+    transfer: &mut DescriptorTransfer,
 ) -> Result<Vec<Attachment>> {
     let mut attachments = Vec::with_capacity(descriptors.len());
     let mut failure = None;
     for descriptor in descriptors {
-        match courier.accept(descriptor) {
+        match transfer.accept(descriptor) {
             Ok(attachment) => attachments.push(attachment),
             Err(error) => failure = failure.or(Some(error)),
         }

@@ -11,12 +11,12 @@ use crate::{Error, Result};
 const READ_AHEAD: u64 = 8;
 /// A consumer that reads right behind the producer takes each line from it before it is written,
 /// if only through the CPU's own prefetching. So it checks every `STRIDE` lines that the producer
-/// leads by `LEAD`, and polls `PATIENCE` times for each stride that is missing.
+/// leads by `LEAD`, and polls `POLLS_PER_STRIDE` times for each stride that is missing.
 const LEAD: u64 = 64;
 const STRIDE: u64 = 16;
-const PATIENCE: u32 = 256;
+const POLLS_PER_STRIDE: u32 = 512;
 /// After a wait in which not even one stride came, so many chances to wait are passed up.
-const GRUDGE: u8 = 16;
+const BACKOFF: u8 = 16;
 
 /// The reading end.
 pub struct Consumer {
@@ -37,9 +37,9 @@ struct Trail {
     written: u64,
     check_at: u64,
     /// Whether it waits for the producer's lead. It gives up when that has been in vain.
-    is_patient: bool,
+    waits_for_lead: bool,
     /// How often the ring must run dry before it waits again.
-    grudge: u8,
+    backoff: u8,
 }
 
 impl Consumer {
@@ -136,9 +136,9 @@ impl Consumer {
     #[inline]
     pub fn ran_dry(&mut self, may_poll: bool) {
         let trail = &mut self.trail;
-        trail.grudge = trail.grudge.saturating_sub(1);
-        trail.is_patient = may_poll && trail.grudge == 0;
-        if trail.is_patient {
+        trail.backoff = trail.backoff.saturating_sub(1);
+        trail.waits_for_lead = may_poll && trail.backoff == 0;
+        if trail.waits_for_lead {
             trail.check_at = 0;
         }
     }
@@ -146,7 +146,7 @@ impl Consumer {
     #[inline(never)]
     fn check_lead(&mut self) {
         let Self { ring, head, trail, .. } = self;
-        let polls = if trail.is_patient { PATIENCE } else { 1 };
+        let polls = if trail.waits_for_lead { POLLS_PER_STRIDE } else { 1 };
         let is_reached = |position| {
             (0..polls).any(|_| {
                 ring.published_at(position).is_some() || {
@@ -159,8 +159,8 @@ impl Consumer {
         trail.check_at = *head + STRIDE;
         while trail.written < *head + LEAD {
             if !is_reached(trail.written + STRIDE) {
-                if std::mem::take(&mut trail.is_patient) && trail.written == *head {
-                    trail.grudge = GRUDGE;
+                if std::mem::take(&mut trail.waits_for_lead) && trail.written == *head {
+                    trail.backoff = BACKOFF;
                 }
                 trail.check_at = trail.check_at.max(trail.written);
                 return;

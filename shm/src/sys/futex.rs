@@ -14,12 +14,3 @@ pub fn wait(word: &AtomicU32, expected: u32, timeout: Option<Duration>) {
 pub fn wake(word: &AtomicU32) {
     let _ = futex::wake(word, Flags::empty(), 1);
 }
-
-/// Like [`wait`], for a word that no other process maps.
-pub fn nap(word: &AtomicU32, expected: u32, timeout: Duration) {
-    let _ = futex::wait(word, Flags::PRIVATE, expected, timeout.try_into().ok().as_ref());
-}
-
-pub fn end_nap(word: &AtomicU32) {
-    let _ = futex::wake(word, Flags::PRIVATE, 1);
-}

@@ -10,7 +10,7 @@ use ringleader_shm::doorbell::Urgency;
 use ringleader_shm::frame::{Attachment, Header, Payload};
 use ringleader_shm::heap::{Bytes, Heap};
 use ringleader_shm::link::{Lane, Link};
-use ringleader_shm::roster::Seat;
+use ringleader_shm::liveness::Lease;
 
 use crate::{connect, endpoint, model};
 
@@ -20,11 +20,12 @@ fn leader() -> Arc<Heap> {
     heap
 }
 
-fn worker(leader: &Heap) -> (Arc<Heap>, Seat) {
-    let seat = leader.admit().unwrap();
-    let heap = Heap::join(leader.roster_file().try_clone_to_owned().unwrap(), seat.key()).unwrap();
+fn worker(leader: &Heap) -> (Arc<Heap>, Lease) {
+    let lease = leader.admit().unwrap();
+    let heap =
+        Heap::join(leader.liveness_file().try_clone_to_owned().unwrap(), lease.key()).unwrap();
     heap.set_limit(1 << 20);
-    (heap, seat)
+    (heap, lease)
 }
 
 fn link(heaps: [&Arc<Heap>; 2]) -> [Link; 2] {
@@ -55,48 +56,48 @@ fn bytes(attachment: Attachment) -> Bytes {
 #[test]
 fn a_block_is_reused_only_when_it_has_been_forwarded_and_dropped() {
     model(2, || {
-        let maker = leader();
-        let (holder, _seat) = worker(&maker);
-        let [mut from_maker, mut to_holder] = link([&maker, &holder]);
+        let creator = leader();
+        let (holder, _lease) = worker(&creator);
+        let [mut from_creator, mut to_holder] = link([&creator, &holder]);
         let [mut onward, mut arrival] = link([&holder, &holder]);
         // The first copy takes the earlier cell, which the forwarded one then gets.
-        let original = bytes(block(&maker, 1));
-        let [mut spare_out, mut spare_in] = link([&maker, &holder]);
+        let original = bytes(block(&creator, 1));
+        let [mut spare_out, mut spare_in] = link([&creator, &holder]);
         send(&mut spare_out, Attachment::Shared(original.clone()));
-        send(&mut from_maker, Attachment::Shared(original));
+        send(&mut from_creator, Attachment::Shared(original));
         drop(receive(&mut spare_in));
         let held = receive(&mut to_holder);
 
-        let makers_heap = maker.clone();
-        let reuse = thread::spawn(move || block(&makers_heap, 2));
+        let creators_heap = creator.clone();
+        let reuse = thread::spawn(move || block(&creators_heap, 2));
         send(&mut onward, held);
         let forwarded = bytes(receive(&mut arrival));
         drop(reuse.join().unwrap());
         assert_eq!(*forwarded, [1]);
         drop(forwarded);
-        assert_eq!(maker.usage().held, 0);
+        assert_eq!(creator.usage().held, 0);
     });
 }
 
 #[test]
-fn a_holder_does_not_punch_out_what_a_dying_maker_has_reused() {
+fn a_holder_does_not_punch_out_what_a_dying_creator_has_reused() {
     model(4, || {
         let holder = leader();
-        let (maker, seat) = worker(&holder);
-        let [mut out, mut inlet] = link([&maker, &holder]);
-        send(&mut out, block(&maker, 1));
-        let (held, spare) = (receive(&mut inlet), block(&maker, 0));
+        let (creator, lease) = worker(&holder);
+        let [mut out, mut receiver] = link([&creator, &holder]);
+        send(&mut out, block(&creator, 1));
+        let (held, spare) = (receive(&mut receiver), block(&creator, 0));
 
         let last_days = thread::spawn(move || {
-            // The same bytes come back under the spare's card.
-            maker.usage();
+            // The same bytes come back under the spare's entry.
+            creator.usage();
             drop(spare);
-            send(&mut out, block(&maker, 2));
-            drop(seat);
+            send(&mut out, block(&creator, 2));
+            drop(lease);
         });
         drop(held);
         last_days.join().unwrap();
-        assert_eq!(*bytes(receive(&mut inlet)), [2]);
+        assert_eq!(*bytes(receive(&mut receiver)), [2]);
     });
 }
 
@@ -104,14 +105,14 @@ fn a_holder_does_not_punch_out_what_a_dying_maker_has_reused() {
 fn an_orphan_is_not_punched_out_while_another_holds_it() {
     model(2, || {
         let holder = leader();
-        let (maker, seat) = worker(&holder);
-        let [mut out, mut inlet] = link([&maker, &holder]);
-        let original = bytes(block(&maker, 1));
+        let (creator, lease) = worker(&holder);
+        let [mut out, mut receiver] = link([&creator, &holder]);
+        let original = bytes(block(&creator, 1));
         let [first, second] = [(); 2].map(|()| {
             send(&mut out, Attachment::Shared(original.clone()));
-            bytes(receive(&mut inlet))
+            bytes(receive(&mut receiver))
         });
-        drop(seat);
+        drop(lease);
 
         let read = |held: Bytes| assert_eq!(*held, [1]);
         let other = thread::spawn(move || read(first));
@@ -141,8 +142,8 @@ fn the_owner_of_a_token_hears_of_the_last_two_handles_going_at_once() {
 fn an_owner_is_not_alone_while_its_token_is_being_accepted() {
     model(2, || {
         let owner = leader();
-        let (holder, _seat) = worker(&owner);
-        let [mut out, mut inlet] = link([&owner, &holder]);
+        let (holder, _lease) = worker(&owner);
+        let [mut out, mut receiver] = link([&owner, &holder]);
         let token = owner.mint(&[0; 8]).unwrap();
         // The holder gets the earlier cell, which a scan reads first.
         let [mut spare_out, spare_in] = link([&owner, &holder]);
@@ -152,9 +153,9 @@ fn an_owner_is_not_alone_while_its_token_is_being_accepted() {
 
         let owners_token = token.clone();
         let review = thread::spawn(move || assert!(!owners_token.is_alone()));
-        let accepted = receive(&mut inlet);
-        // Holds under the link's key no longer count.
-        drop(inlet);
+        let accepted = receive(&mut receiver);
+        // References under the link's key no longer count.
+        drop(receiver);
         review.join().unwrap();
         drop(accepted);
         assert!(token.is_alone());

@@ -5,28 +5,28 @@ use std::sync::Arc;
 use loom::sync::Mutex;
 use loom::thread;
 use ringleader_shm::Atomics;
-use ringleader_shm::doorbell::{Bell, Bells, Ringer, Sleepers, Urgency};
+use ringleader_shm::doorbell::{Bell, Bells, Notifier, Sleepers, Urgency};
 use ringleader_shm::ring::LINE;
 
 use crate::{bell, model, pop, ring};
 
 #[derive(Clone)]
-struct Door {
+struct Doorbell {
     bells: Bells,
     sleepers: Sleepers,
 }
 
-impl Door {
+impl Doorbell {
     fn new() -> Self {
         let sleepers = Sleepers::new(Atomics::private(Sleepers::WORDS));
         Self { bells: Bells::new(Atomics::private(Bells::WORDS)), sleepers }
     }
 
     /// The sleeper's five steps, repeated until `look` succeeds.
-    fn wait(&self, bell: Bell, patience: u32, mut look: impl FnMut() -> bool) {
+    fn wait(&self, bell: Bell, wake_threshold: u32, mut look: impl FnMut() -> bool) {
         loop {
             let ticket = self.bells.ticket(bell);
-            self.sleepers.mark(bell, patience);
+            self.sleepers.mark(bell, wake_threshold);
             if !look() {
                 self.bells.sleep(bell, ticket, None);
             }
@@ -49,26 +49,26 @@ fn records_arrive_whole_through_a_full_ring_and_its_wrap() {
         [vec![1 << 63 | 5 << 32; LINE], vec![2; LINE], vec![3]]
     }
     model(2, || {
-        let ((mut producer, mut consumer), door) = (ring(), Door::new());
-        let far_door = door.clone();
+        let ((mut producer, mut consumer), doorbell) = (ring(), Doorbell::new());
+        let far_doorbell = doorbell.clone();
         let sender = thread::spawn(move || {
-            let mut ringer = Ringer::new(door.sleepers.clone());
+            let mut notifier = Notifier::new(doorbell.sleepers.clone());
             for record in records() {
                 while !producer.try_push([&record]) {
-                    let ticket = door.bells.ticket(Bell::SERVICE);
+                    let ticket = doorbell.bells.ticket(Bell::SERVICE);
                     producer.want_room(true);
                     if producer.try_push([&record]) {
                         break;
                     }
-                    door.bells.sleep(Bell::SERVICE, ticket, None);
+                    doorbell.bells.sleep(Bell::SERVICE, ticket, None);
                 }
-                door.ring(ringer.published(Urgency::Prompt));
+                doorbell.ring(notifier.published(Urgency::Prompt));
             }
         });
         let mut received = Vec::new();
-        far_door.wait(bell(0), 0, || {
+        far_doorbell.wait(bell(0), 0, || {
             received.extend(std::iter::from_fn(|| pop(&mut consumer)));
-            far_door.ring(consumer.take_room_made().then_some(Bell::SERVICE));
+            far_doorbell.ring(consumer.take_room_made().then_some(Bell::SERVICE));
             received.len() >= 3
         });
         sender.join().unwrap();
@@ -78,20 +78,20 @@ fn records_arrive_whole_through_a_full_ring_and_its_wrap() {
 }
 
 #[test]
-fn the_end_of_a_batch_wakes_a_patient_sleeper() {
+fn the_end_of_a_batch_wakes_a_sleeper_with_a_threshold() {
     model(4, || {
-        let ((mut producer, mut consumer), door) = (ring(), Door::new());
-        let far_door = door.clone();
+        let ((mut producer, mut consumer), doorbell) = (ring(), Doorbell::new());
+        let far_doorbell = doorbell.clone();
         let sender = thread::spawn(move || {
-            let mut ringer = Ringer::new(door.sleepers.clone());
+            let mut notifier = Notifier::new(doorbell.sleepers.clone());
             for word in 0..2 {
                 assert!(producer.try_push([&[word]]));
-                door.ring(ringer.published(Urgency::Batchable));
+                doorbell.ring(notifier.published(Urgency::Batchable));
             }
-            door.ring(ringer.end_batch());
+            doorbell.ring(notifier.end_batch());
         });
         let mut count = 0;
-        far_door.wait(bell(0), 100, || {
+        far_doorbell.wait(bell(0), 100, || {
             count += std::iter::from_fn(|| pop(&mut consumer)).count();
             count == 2
         });
@@ -102,26 +102,26 @@ fn the_end_of_a_batch_wakes_a_patient_sleeper() {
 #[test]
 fn a_sleeper_that_leaves_passes_on_what_was_meant_for_another() {
     model(2, || {
-        let ((mut producer, consumer), door) = (ring(), Door::new());
+        let ((mut producer, consumer), doorbell) = (ring(), Doorbell::new());
         let shared = Arc::new(Mutex::new((consumer, [false; 2])));
         let waiters = [0, 1].map(|me| {
-            let (door, shared) = (door.clone(), shared.clone());
+            let (doorbell, shared) = (doorbell.clone(), shared.clone());
             thread::spawn(move || {
-                door.wait(bell(me), 0, || {
+                doorbell.wait(bell(me), 0, || {
                     let (consumer, arrived) = &mut *shared.lock().unwrap();
                     while let Some(record) = pop(consumer) {
                         let owner = record[0] as usize;
                         arrived[owner] = true;
-                        door.ring((owner != me).then(|| bell(owner)));
+                        doorbell.ring((owner != me).then(|| bell(owner)));
                     }
                     arrived[me]
                 });
             })
         });
-        let mut ringer = Ringer::new(door.sleepers.clone());
+        let mut notifier = Notifier::new(doorbell.sleepers.clone());
         for owner in 0..2 {
             assert!(producer.try_push([&[owner]]));
-            door.ring(ringer.published(Urgency::Prompt));
+            doorbell.ring(notifier.published(Urgency::Prompt));
         }
         waiters.into_iter().for_each(|waiter| waiter.join().unwrap());
     });
@@ -130,16 +130,16 @@ fn a_sleeper_that_leaves_passes_on_what_was_meant_for_another() {
 #[test]
 fn a_sender_that_dies_before_it_rings_costs_no_other_its_wake_up() {
     model(3, || {
-        let (door, (mut producer, mut consumer)) = (Door::new(), ring());
-        let (far_door, doomed_sleepers) = (door.clone(), door.sleepers.clone());
+        let (doorbell, (mut producer, mut consumer)) = (Doorbell::new(), ring());
+        let (far_doorbell, doomed_sleepers) = (doorbell.clone(), doorbell.sleepers.clone());
         let doomed =
-            thread::spawn(move || _ = Ringer::new(doomed_sleepers).published(Urgency::Prompt));
+            thread::spawn(move || _ = Notifier::new(doomed_sleepers).published(Urgency::Prompt));
         let sender = thread::spawn(move || {
             assert!(producer.try_push([&[7]]));
-            door.ring(Ringer::new(door.sleepers.clone()).published(Urgency::Prompt));
+            doorbell.ring(Notifier::new(doorbell.sleepers.clone()).published(Urgency::Prompt));
         });
         let mut has_come = false;
-        far_door.wait(bell(0), 0, || {
+        far_doorbell.wait(bell(0), 0, || {
             has_come |= pop(&mut consumer).is_some();
             has_come
         });

@@ -10,9 +10,9 @@ use std::task::Waker;
 use loom::sync::Mutex;
 use loom::sync::atomic::AtomicBool;
 use loom::thread;
-use ringleader_shm::doorbell::{Bell, Bells, Ringer, Sleepers, Urgency};
+use ringleader_shm::doorbell::{Bell, Bells, Notifier, Sleepers, Urgency};
 use ringleader_shm::ring::{Consumer, Probe, Producer};
-use ringleader_shm::{Alarm, Atomics, Changes, Watchers};
+use ringleader_shm::{Atomics, Changes, Parker, Watchers};
 
 use crate::{bell, model, pop, ring};
 
@@ -35,7 +35,7 @@ struct State {
 
 struct Sender {
     producer: Producer,
-    ringer: Ringer,
+    notifier: Notifier,
     bells: Bells,
     has_rung_service: bool,
 }
@@ -43,7 +43,7 @@ struct Sender {
 impl Sender {
     fn send(&mut self, frame: usize, urgency: Urgency) {
         assert!(self.producer.try_push([&[frame as u64]]));
-        if let Some(bell) = self.ringer.published(urgency) {
+        if let Some(bell) = self.notifier.published(urgency) {
             self.has_rung_service |= bell == Bell::SERVICE;
             self.bells.ring(bell);
         }
@@ -54,8 +54,8 @@ fn node() -> (Rc<Node>, Sender) {
     let (producer, consumer) = ring();
     let bells = Bells::new(Atomics::private(Bells::WORDS));
     let sleepers = Sleepers::new(Atomics::private(Sleepers::WORDS));
-    let ringer = Ringer::new(sleepers.clone());
-    let sender = Sender { producer, ringer, bells: bells.clone(), has_rung_service: false };
+    let notifier = Notifier::new(sleepers.clone());
+    let sender = Sender { producer, notifier, bells: bells.clone(), has_rung_service: false };
     let probe = consumer.probe();
     let (watchers, has_come, wakers) = Default::default();
     let state = Mutex::new(State { consumer, watchers, has_come, wakers, is_stopped: false });
@@ -63,8 +63,8 @@ fn node() -> (Rc<Node>, Sender) {
 }
 
 impl Node {
-    fn alarm(&self, nth: usize) -> Arc<Alarm> {
-        Arc::new(Alarm::new(self.bells.clone(), bell(nth)))
+    fn parker(&self, nth: usize) -> Arc<Parker> {
+        Arc::new(Parker::new(self.bells.clone(), bell(nth)))
     }
 
     /// Reads up to `frame`, or everything, and wakes others once the lock is released.
@@ -82,9 +82,9 @@ impl Node {
         result
     }
 
-    fn poll(&self, frame: usize, alarm: &Arc<Alarm>) -> bool {
+    fn poll(&self, frame: usize, parker: &Arc<Parker>) -> bool {
         self.read(Some(frame), |state| {
-            state.wakers[frame] = Some(alarm.clone().into());
+            state.wakers[frame] = Some(parker.clone().into());
             state.has_come[frame]
         })
     }
@@ -93,22 +93,22 @@ impl Node {
         self.state.lock().unwrap().has_come[frame]
     }
 
-    fn leave(&self, alarm: &Alarm) {
-        alarm.clear([&self.sleepers]);
+    fn leave(&self, parker: &Parker) {
+        parker.clear([&self.sleepers]);
         if self.probe.is_ready() {
             self.read(None, |_| ());
         }
     }
 
     /// A thread's wait.
-    fn wait(&self, frame: usize, alarm: &Arc<Alarm>) {
+    fn wait(&self, frame: usize, parker: &Arc<Parker>) {
         loop {
-            let ticket = alarm.set([(&self.sleepers, 0)]);
-            let has_come = self.poll(frame, alarm);
+            let ticket = parker.set([(&self.sleepers, 0)]);
+            let has_come = self.poll(frame, parker);
             if !has_come {
-                alarm.sleep(ticket, None);
+                parker.sleep(ticket, None);
             }
-            self.leave(alarm);
+            self.leave(parker);
             if has_come {
                 return;
             }
@@ -116,9 +116,9 @@ impl Node {
     }
 
     /// One that times out.
-    fn give_up(&self, alarm: &Alarm, patience: u32) {
-        alarm.set([(&self.sleepers, patience)]);
-        self.leave(alarm);
+    fn give_up(&self, parker: &Parker, wake_threshold: u32) {
+        parker.set([(&self.sleepers, wake_threshold)]);
+        self.leave(parker);
     }
 
     fn watch(&self) {
@@ -132,8 +132,8 @@ impl Node {
         self.state.lock().unwrap().watchers.remove(Some(&self.sleepers));
     }
 
-    /// An async task's wait. An alarm that marks no ring stands for its runtime.
-    fn wait_async(&self, frame: usize, runtime: &Arc<Alarm>) {
+    /// An async task's wait. A parker that marks no ring stands for its runtime.
+    fn wait_async(&self, frame: usize, runtime: &Arc<Parker>) {
         let ticket = runtime.set([]);
         if !self.poll(frame, runtime) {
             self.watch();
@@ -171,7 +171,7 @@ fn the_service_thread_wakes_a_task_for_a_frame_that_follows_another() {
         let (node, mut sender) = node();
         let service = node.spawn(Node::serve);
         let task = node.spawn(|node| {
-            node.wait_async(1, &node.alarm(0));
+            node.wait_async(1, &node.parker(0));
             node.stop_service();
         });
         (0..2).for_each(|frame| sender.send(frame, Urgency::Prompt));
@@ -183,7 +183,7 @@ fn the_service_thread_wakes_a_task_for_a_frame_that_follows_another() {
 fn a_waiter_that_gives_up_reads_an_urgent_frame_or_leaves_it_to_the_service_thread() {
     model(4, || {
         let (node, mut sender) = node();
-        let waiter = node.spawn(|node| node.give_up(&node.alarm(0), 0));
+        let waiter = node.spawn(|node| node.give_up(&node.parker(0), 0));
         sender.send(0, Urgency::Urgent);
         waiter.join().unwrap();
         assert!(node.has_read(0) || sender.has_rung_service);
@@ -191,11 +191,11 @@ fn a_waiter_that_gives_up_reads_an_urgent_frame_or_leaves_it_to_the_service_thre
 }
 
 #[test]
-fn a_patient_waiter_that_gives_up_hands_a_watched_ring_back() {
+fn a_waiter_with_a_threshold_that_gives_up_hands_a_watched_ring_back() {
     model(3, || {
         let (node, mut sender) = node();
         node.watch();
-        let waiter = node.spawn(|node| node.give_up(&node.alarm(0), 100));
+        let waiter = node.spawn(|node| node.give_up(&node.parker(0), 100));
         (0..2).for_each(|frame| sender.send(frame, Urgency::Batchable));
         waiter.join().unwrap();
         assert!(node.has_read(1) || sender.has_rung_service);
@@ -203,13 +203,13 @@ fn a_patient_waiter_that_gives_up_hands_a_watched_ring_back() {
 }
 
 #[test]
-fn patience_does_not_outlast_the_waiter_that_has_the_timeout() {
+fn wake_threshold_does_not_outlast_the_waiter_that_has_the_timeout() {
     model(2, || {
         let (node, mut sender) = node();
-        let patient = node.spawn(|node| node.give_up(&node.alarm(0), 100));
-        let waiter = node.spawn(|node| node.wait(0, &node.alarm(1)));
+        let with_threshold = node.spawn(|node| node.give_up(&node.parker(0), 100));
+        let waiter = node.spawn(|node| node.wait(0, &node.parker(1)));
         sender.send(0, Urgency::Batchable);
-        [patient, waiter].into_iter().for_each(|thread| thread.join().unwrap());
+        [with_threshold, waiter].into_iter().for_each(|thread| thread.join().unwrap());
     });
 }
 
@@ -217,10 +217,10 @@ fn patience_does_not_outlast_the_waiter_that_has_the_timeout() {
 fn a_waiter_that_is_lapped_as_it_leaves_does_not_lose_an_urgent_frame() {
     model(2, || {
         let (node, mut sender) = node();
-        node.alarm(0).set([(&node.sleepers, 0)]);
+        node.parker(0).set([(&node.sleepers, 0)]);
         (0..2).for_each(|frame| sender.send(frame, Urgency::Silent));
         sender.send(2, Urgency::Urgent);
-        let waiter = node.spawn(|node| node.leave(&node.alarm(0)));
+        let waiter = node.spawn(|node| node.leave(&node.parker(0)));
         node.read(Some(1), |_| ());
         (3..5).for_each(|frame| sender.send(frame, Urgency::Silent));
         waiter.join().unwrap();
@@ -229,12 +229,12 @@ fn a_waiter_that_is_lapped_as_it_leaves_does_not_lose_an_urgent_frame() {
 }
 
 #[test]
-fn a_stale_waker_does_not_use_up_an_alarm() {
+fn a_stale_waker_does_not_use_up_a_parker() {
     model(3, || {
         let (node, mut sender) = node();
-        let alarm = node.alarm(0);
-        let (far_node, stale) = (node.clone(), Waker::from(alarm.clone()));
-        let waiter = thread::spawn(move || far_node.wait(0, &alarm));
+        let parker = node.parker(0);
+        let (far_node, stale) = (node.clone(), Waker::from(parker.clone()));
+        let waiter = thread::spawn(move || far_node.wait(0, &parker));
         let latecomer = thread::spawn(move || stale.wake());
         sender.send(0, Urgency::Silent);
         node.read(None, |_| ());
@@ -245,7 +245,7 @@ fn a_stale_waker_does_not_use_up_an_alarm() {
 #[test]
 fn an_executor_that_has_seen_a_change_counted_has_seen_the_change() {
     model(4, || {
-        let alarm = node().0.alarm(0);
+        let parker = node().0.parker(0);
         let intake = Rc::new((Changes::default(), AtomicBool::new(false), Mutex::new(None)));
         let far_intake = intake.clone();
         let stopper = thread::spawn(move || {
@@ -258,10 +258,10 @@ fn an_executor_that_has_seen_a_change_counted_has_seen_the_change() {
         let (changes, is_stopped, sleeper) = &*intake;
         // One that only polls would not look again.
         assert!(changes.count() == 1 || is_stopped.load(Relaxed));
-        let ticket = alarm.set([]);
-        *sleeper.lock().unwrap() = Some(alarm.clone().into());
+        let ticket = parker.set([]);
+        *sleeper.lock().unwrap() = Some(parker.clone().into());
         if changes.count() == 1 {
-            alarm.sleep(ticket, None);
+            parker.sleep(ticket, None);
         }
         assert!(is_stopped.load(Relaxed));
         stopper.join().unwrap();

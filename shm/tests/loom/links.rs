@@ -1,10 +1,10 @@
-//! Whole links: the notes, the backlog, and a bridge's end.
+//! Whole links: the running-job records, the backlog, and a bridge's end.
 
 use loom::thread;
 use ringleader_shm::doorbell::{Bell, Bells, Urgency};
 use ringleader_shm::frame::{Header, Payload};
 use ringleader_shm::heap::Heap;
-use ringleader_shm::link::{Lane, Link, Note, Port, RelayEnd, Relayed};
+use ringleader_shm::link::{Lane, Link, Port, RelayEnd, Relayed, RunningJob};
 
 use crate::{connect, endpoint, model};
 
@@ -39,12 +39,12 @@ fn header(call: u64) -> Header {
 impl End {
     fn send(&mut self, lane: Lane, call: u64, urgency: Urgency) {
         self.link.send(lane, &header(call), &Payload::default(), urgency).unwrap();
-        self.port.ring(self.link.take_due());
+        self.port.ring(self.link.take_wakes());
     }
 
     fn receive(&mut self, lane: Lane) -> Option<u64> {
         let header = self.link.receive(lane, &mut Payload::default()).unwrap();
-        self.port.ring(self.link.take_due());
+        self.port.ring(self.link.take_wakes());
         header.map(|header| header.call)
     }
 
@@ -56,7 +56,7 @@ impl End {
             self.bells.sleep(Bell::SERVICE, ticket, None);
             ticket = self.bells.ticket(Bell::SERVICE);
             self.link.flush();
-            self.port.ring(self.link.take_due());
+            self.port.ring(self.link.take_wakes());
         }
     }
 }
@@ -71,8 +71,8 @@ fn serve(bells: &Bells, mut is_done: impl FnMut() -> bool) {
     }
 }
 
-fn note(call: u64) -> Note {
-    Note { call, started: 10 * call }
+fn record(call: u64) -> RunningJob {
+    RunningJob { call, started: 10 * call, is_paused: false }
 }
 
 #[test]
@@ -80,62 +80,107 @@ fn a_note_never_shows_the_time_of_another_call() {
     model(3, || {
         let [caller, worker] = ends();
         let reader = thread::spawn(move || {
-            caller.port.peer_notes().for_each(|seen| assert_eq!(seen, note(seen.call)));
+            caller.port.peer_jobs().for_each(|seen| assert_eq!(seen, record(seen.call)));
         });
-        worker.port.post_note(0, note(1));
-        assert!(worker.port.clear_note(0));
-        worker.port.post_note(0, note(2));
+        worker.port.record_start(0, record(1));
+        assert!(worker.port.record_end(0));
+        worker.port.record_start(0, record(2));
         reader.join().unwrap();
     });
 }
 
 #[test]
-fn a_thread_whose_call_is_condemned_starts_no_other() {
+fn a_thread_whose_call_has_a_kill_order_starts_no_other() {
     model(3, || {
         let [caller, worker] = ends();
-        worker.port.post_note(0, note(1));
-        let judge = thread::spawn(move || caller.port.condemn(1));
-        let goes_on = worker.port.clear_note(0);
+        worker.port.record_start(0, record(1));
+        let judge = thread::spawn(move || caller.port.order_kill(1));
+        let goes_on = worker.port.record_end(0);
         assert_ne!(judge.join().unwrap(), goes_on);
+    });
+}
+
+#[test]
+fn a_job_that_is_being_paused_is_never_missed_or_killed_by_mistake() {
+    model(3, || {
+        let [caller, worker] = ends();
+        worker.port.record_start(0, record(1));
+        let judge = thread::spawn(move || {
+            assert_eq!(caller.port.peer_jobs().count(), 1);
+            caller.port.order_kill(1)
+        });
+        let goes_on = worker.port.record_pause(0);
+        assert_ne!(judge.join().unwrap(), goes_on);
+    });
+}
+
+#[test]
+fn a_revoked_job_has_a_record_or_its_worker_sees_the_revocation() {
+    model(3, || {
+        let [mut caller, worker] = ends();
+        let revoker = thread::spawn(move || {
+            caller.send(Lane::Control, 1, Urgency::Silent);
+            caller.port.peer_jobs().count() == 1
+        });
+        worker.port.record_start(0, record(1));
+        let sees_revocation = worker.link.is_ready(Lane::Control);
+        assert!(revoker.join().unwrap() || sees_revocation);
+    });
+}
+
+#[test]
+fn a_closed_cursor_has_counted_exactly_the_items_that_were_taken() {
+    model(3, || {
+        let [owner, receiver] = ends();
+        let mut cursor = owner.port.open_cursor().unwrap();
+        let mut position = cursor.start();
+        let receiver = thread::spawn(move || {
+            (0..2).filter_map(|_| receiver.port.advance_cursor(&mut position)).collect::<Vec<_>>()
+        });
+        let (early, late) = (cursor.newly_taken_or_ask_for_notice(), cursor.close());
+        let reopened = owner.port.open_cursor().unwrap();
+        let notices = receiver.join().unwrap();
+        assert_eq!((early + late, reopened.close()), (notices.len(), 0));
+        assert_eq!(notices.contains(&true), early == 0 && late > 0);
     });
 }
 
 /// The worker answers its call while the caller asks whether that `is_running`.
 fn is_running_or_answered(is_running: fn(&Port) -> bool) {
     let [mut caller, mut worker] = ends();
-    worker.port.post_note(0, note(1));
+    worker.port.record_start(0, record(1));
     let inspector = thread::spawn(move || {
-        assert!(is_running(&caller.port) || caller.receive(Lane::Express) == Some(1));
+        assert!(is_running(&caller.port) || caller.receive(Lane::Control) == Some(1));
     });
-    worker.send(Lane::Express, 1, Urgency::Batchable);
-    let _ = worker.port.clear_note(0);
+    worker.send(Lane::Control, 1, Urgency::Batchable);
+    let _ = worker.port.record_end(0);
     inspector.join().unwrap();
 }
 
 #[test]
 fn a_job_that_has_left_its_note_has_its_reply_in_the_ring() {
-    model(3, || is_running_or_answered(|port| port.peer_notes().count() == 1));
+    model(3, || is_running_or_answered(|port| port.peer_jobs().count() == 1));
 }
 
 #[test]
-fn a_job_that_cannot_be_condemned_has_its_reply_in_the_ring() {
-    model(3, || is_running_or_answered(|port| port.condemn(1)));
+fn a_job_that_cannot_get_a_kill_order_has_its_reply_in_the_ring() {
+    model(3, || is_running_or_answered(|port| port.order_kill(1)));
 }
 
 #[test]
 fn the_two_service_threads_clear_a_backlog_that_nobody_waits_for() {
     model(1, || {
         let [mut sender, mut receiver] = ends();
-        (1..=3).for_each(|call| sender.send(Lane::Express, call, Urgency::Silent));
+        (1..=3).for_each(|call| sender.send(Lane::Control, call, Urgency::Silent));
         let far = thread::spawn(move || {
             let (bells, mut calls) = (receiver.bells.clone(), Vec::new());
             serve(&bells, || {
-                calls.extend(std::iter::from_fn(|| receiver.receive(Lane::Express)));
+                calls.extend(std::iter::from_fn(|| receiver.receive(Lane::Control)));
                 calls.len() >= 3
             });
             assert_eq!(calls[..3], [1, 2, 3]);
         });
-        sender.send_through(Lane::Express, 4);
+        sender.send_through(Lane::Control, 4);
         far.join().unwrap();
     });
 }
@@ -158,7 +203,7 @@ fn a_dozing_bridge_reads_both_lanes_in_the_order_of_writing() {
             assert_eq!(calls, [1, 2]);
         });
         process.send(Lane::Jobs, 1, Urgency::Silent);
-        process.send(Lane::Express, 2, Urgency::Silent);
+        process.send(Lane::Control, 2, Urgency::Silent);
         far.join().unwrap();
     });
 }

@@ -6,9 +6,8 @@
 mod blocks;
 mod doorbell;
 mod hand_over;
-mod ledger;
 mod links;
-mod quick_lock;
+mod refcounts;
 
 use std::os::fd::AsFd;
 use std::sync::Arc;

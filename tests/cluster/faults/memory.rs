@@ -210,7 +210,7 @@ fn a_release_wakes_the_maker_to_give_its_memory_back() {
     let (_cluster, worker) = with_worker(local(1));
     let buffer = via(&worker).call(new_buffer::job(64 * MIB, 1)).unwrap();
     let janitor = || {
-        let is_janitor = |thread: &u32| status_of(*thread, "Name") == "rl-janitor";
+        let is_janitor = |thread: &u32| status_of(*thread, "Name") == "rl-reclaimer";
         threads_of(worker.pid()).into_iter().find(is_janitor)
     };
     // The seconds for which it has gone to sleep, from the last argument of its futex call.

@@ -6,20 +6,24 @@
 use std::hint::black_box;
 use std::path::Path;
 use std::process::{Command, ExitCode};
+use std::time::Duration;
 
 use ringleader::{Cluster, ClusterBuilder, WaitPolicy, task};
 
 const BATCHES: usize = 200;
 const BATCH: u64 = 16;
 const IN_FLIGHT: usize = 256;
+const HOUR: Duration = Duration::from_secs(3600);
 /// Room for other versions of the compiler.
 const MARGIN: f64 = 0.15;
 
 /// Instructions for each call, on x86-64.
-const RECORDED: [(Side, Load, u64); 3] = [
-    (Side::Leader, Load::Alone, 476),
-    (Side::Worker, Load::Alone, 553),
-    (Side::Leader, Load::Stream, 693),
+const RECORDED: [(Side, Load, u64); 5] = [
+    (Side::Leader, Load::Alone, 728),
+    (Side::Worker, Load::Alone, 635),
+    (Side::Leader, Load::Stream, 1070),
+    (Side::Leader, Load::PoolWithTimeout, 952),
+    (Side::Worker, Load::PoolWithTimeout, 655),
 ];
 
 #[derive(Debug, Clone, Copy)]
@@ -32,6 +36,7 @@ enum Side {
 enum Load {
     Alone,
     Stream,
+    PoolWithTimeout,
 }
 
 #[task]
@@ -50,7 +55,7 @@ fn begin_batch() {
 
 fn run(load: Load, builder: ClusterBuilder) {
     let cluster = builder.workers(1).wait_policy(WaitPolicy::Spin).start().unwrap();
-    let worker = &cluster.workers()[0];
+    let (worker, pool) = (&cluster.workers()[0], cluster.pool());
     let depth = if let Load::Stream = load { IN_FLIGHT } else { 0 };
     let mut pending: Vec<_> = (0..depth).map(|_| worker.spawn(add::job(1, 2))).collect();
     let mut oldest = (0..depth).cycle();
@@ -59,6 +64,9 @@ fn run(load: Load, builder: ClusterBuilder) {
         for n in 0..BATCH {
             let job = add::job(n, 2);
             let sum = match oldest.next() {
+                None if matches!(load, Load::PoolWithTimeout) => {
+                    pool.call(job.timeout(HOUR).retries(1))
+                }
                 None => worker.call(job),
                 Some(at) => std::mem::replace(&mut pending[at], worker.spawn(job)).wait(),
             };

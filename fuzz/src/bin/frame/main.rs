@@ -31,7 +31,7 @@ const WIND: u8 = 5;
 ringleader_fuzz::fuzz_target!(init: sow("frame", seeds()), |bytes: &[u8]| {
     let mut input = Input(bytes);
     let heap = Heap::found().unwrap();
-    // Too little to wake the janitor, whose threads would pile up.
+    // Too little to wake the reclaimer, whose threads would pile up.
     heap.set_limit(512 << 10);
     let _ = run(&mut Pair::new(&heap, input.byte()), &heap, input);
     assert_eq!(heap.usage().held, 0);

@@ -10,8 +10,8 @@ use ringleader_shm::doorbell::Urgency;
 use ringleader_shm::frame::{Header, Payload};
 use ringleader_shm::heap::Heap;
 use ringleader_shm::link::{Endpoint, Introduction, Lane, Link, RelayEnd};
+use ringleader_shm::liveness::Lease;
 use ringleader_shm::ring::LINE;
-use ringleader_shm::roster::Seat;
 use ringleader_shm::sys::{Flag, MemoryFile, Socket};
 
 // As in `docs/protocol.md`.
@@ -30,7 +30,7 @@ pub struct Pair {
     words: Atomics<AtomicU64>,
     /// For each lane, the line from which places are counted.
     origins: [usize; 2],
-    _seat: Seat,
+    _seat: Lease,
 }
 
 fn copy(fd: BorrowedFd<'_>) -> OwnedFd {
@@ -40,7 +40,7 @@ fn copy(fd: BorrowedFd<'_>) -> OwnedFd {
 impl Pair {
     pub fn new(heap: &Arc<Heap>, options: u8) -> Self {
         let seat = heap.admit().unwrap();
-        let heaps = [heap.clone(), Heap::join(copy(heap.roster_file()), seat.key()).unwrap()];
+        let heaps = [heap.clone(), Heap::join(copy(heap.liveness_file()), seat.key()).unwrap()];
         let ends = heaps.map(|heap| Endpoint::new(heap).unwrap());
         let (first, file) = ends[0].offer().unwrap();
         let second = ends[1].accept(copy(file.as_fd())).unwrap();

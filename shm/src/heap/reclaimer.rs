@@ -1,0 +1,102 @@
+//! Gives unneeded memory back to the system, away from the dispatch path.
+//!
+//! The thread exists only while there may be something to give back. While blocks are lent it sleeps
+//! on a word of the liveness table, and whoever releases one wakes it. References can also lapse
+//! with nobody to say so, as when a link is closed, so it looks by itself too, after ever longer
+//! pauses.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::time::{Duration, Instant};
+
+use super::segment::{AWAITS_RELEASE, ROUND_REQUESTED};
+use super::state::{Heap, Reclaimer};
+use crate::sync::{fence, futex, lock};
+
+/// How long warm memory must go unused before it is given back. That takes at most twice as long.
+const IDLE: Duration = Duration::from_millis(750);
+/// A busy heap wakes it after every round, so it rests this long, and longer after a long round.
+const SHORTEST_REST: Duration = Duration::from_millis(20);
+/// Fewer spare bytes than this are not worth a thread.
+pub const NEGLIGIBLE: usize = 1 << 20;
+
+impl Reclaimer {
+    /// Asks for a round soon.
+    #[inline]
+    pub fn notify(heap: &Arc<Heap>) {
+        if !heap.reclaimer.is_near.load(Relaxed) {
+            Self::wake(heap);
+        }
+    }
+
+    /// Asks for a round now.
+    pub fn wake(heap: &Arc<Heap>) {
+        // A real thread cannot take part in a model.
+        if cfg!(loom) {
+            return;
+        }
+        let (mut is_running, word) =
+            (lock(&heap.reclaimer.is_running), heap.liveness.futex_of(heap.key));
+        if !*is_running {
+            let heap = heap.clone();
+            *is_running = crate::sys::spawn_thread("rl-reclaimer", move || run(&heap)).is_ok();
+        }
+        heap.reclaimer.is_near.store(*is_running, Relaxed);
+        if word.swap(ROUND_REQUESTED, Relaxed) != ROUND_REQUESTED {
+            futex::wake(word);
+        }
+    }
+}
+
+fn run(heap: &Heap) {
+    let (reclaimer, word) = (&heap.reclaimer, heap.liveness.futex_of(heap.key));
+    let (mut last_cooled, mut pause) = (Instant::now(), IDLE);
+    loop {
+        // The lock orders this against `wake`.
+        let is_running = lock(&reclaimer.is_running);
+        word.store(AWAITS_RELEASE, Relaxed);
+        drop(is_running);
+        // SeqCst: [reclaim] either this round sees a release, or the releaser sees the word.
+        fence(SeqCst);
+        let began = Instant::now();
+        let orphans_left = heap.imports.sweep();
+        lock(&heap.allocator).check_lent();
+        let rest = (20 * began.elapsed()).clamp(SHORTEST_REST, IDLE / 2);
+        if last_cooled.elapsed() >= IDLE {
+            last_cooled = Instant::now();
+            let unneeded = lock(&heap.allocator).take_unneeded();
+            for (segment, extent) in unneeded {
+                let punched = segment.punch(extent.range());
+                lock(&heap.allocator).add_punched(extent, punched);
+            }
+        }
+
+        // Under this lock, a block freed later finds `is_near` as it is set here.
+        let allocator = lock(&heap.allocator);
+        let has_warm = allocator.warm_bytes() > NEGLIGIBLE;
+        let has_lent = allocator.warm_bytes() + allocator.lent_bytes() > NEGLIGIBLE;
+        reclaimer.is_near.store(has_warm, Relaxed);
+        drop(allocator);
+
+        let mut is_running = lock(&reclaimer.is_running);
+        if !(has_lent || orphans_left || word.load(Relaxed) == ROUND_REQUESTED) {
+            word.store(0, Relaxed);
+            *is_running = false;
+            return;
+        }
+        // With a round due soon anyway, other processes need not wake it.
+        let expected =
+            if has_warm && word.swap(0, Relaxed) == AWAITS_RELEASE { 0 } else { AWAITS_RELEASE };
+        drop(is_running);
+        std::thread::sleep(rest);
+        pause = if has_warm {
+            IDLE.saturating_sub(last_cooled.elapsed())
+        } else {
+            (2 * pause).max(IDLE)
+        };
+        futex::wait(word, expected, Some(pause));
+        if word.load(Relaxed) != expected {
+            pause = Duration::ZERO;
+        }
+    }
+}

@@ -1,0 +1,261 @@
+//! Turns blocks into descriptors for one peer, and that peer's descriptors back into blocks.
+//!
+//! A segment's memfd goes over the link's socket before the first frame that names the segment,
+//! so the receiver never has to wait for it.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+
+use super::files::Files;
+use crate::crash::Point;
+use crate::doorbell::PendingWakes;
+use crate::frame::Attachment;
+use crate::heap::refcounts::{BlockEntry, BlockRef};
+use crate::heap::{
+    Block, Bytes, BytesMut, Heap, Inbox, Segment, SegmentId, Span, Token, too_many_holders,
+};
+use crate::liveness::Key;
+use crate::{Error, Result};
+
+/// For a block: its segment; the attachment's type, entry and cell; an offset; a length.
+pub type Descriptor = [u64; 4];
+
+const SHARED: u64 = 1;
+const EXCLUSIVE: u64 = 2;
+const TOKEN: u64 = 3;
+const FILE: u64 = 4;
+const TAG: u64 = 5;
+const TAKEN: u64 = 6;
+/// Beside the type: the segment's memfd waits in the socket.
+const INTRODUCED: u64 = 0x80;
+
+/// A reference counted for the peer. Unless it is delivered, dropping it releases the reference.
+#[derive(Default)]
+pub struct Grant {
+    reference: Option<(Arc<Segment>, BlockRef)>,
+    /// Dropped after the reference, so that a token's owner hears if that was the last.
+    token: Option<Token>,
+}
+
+impl Grant {
+    pub fn holds_something(&self) -> bool {
+        self.reference.is_some()
+    }
+
+    pub fn delivered(mut self) {
+        self.reference = None;
+    }
+}
+
+impl Drop for Grant {
+    fn drop(&mut self) {
+        if let Some((segment, reference)) = &self.reference {
+            segment.release(*reference);
+        }
+    }
+}
+
+pub struct DescriptorTransfer {
+    pub file_queue: Files,
+    /// The bells that passing descriptors has made due.
+    pub wakes: PendingWakes,
+    inbox: Arc<Inbox>,
+    peer: Key,
+    peer_inbox: Key,
+    /// The segments that the peer has, besides its own.
+    known: BTreeSet<SegmentId>,
+    files_sent: u64,
+    /// Read from the socket ahead of their frames, by their numbers.
+    files: VecDeque<(u64, OwnedFd)>,
+}
+
+/// A token that was counted for this end, and has not been accepted, never will be.
+impl Drop for DescriptorTransfer {
+    fn drop(&mut self) {
+        self.inbox.lease.close();
+    }
+}
+
+impl DescriptorTransfer {
+    pub fn new(file_queue: Files, inbox: Inbox, peer: Key, peer_inbox: Key) -> Self {
+        let (inbox, known, files) = (Arc::new(inbox), BTreeSet::new(), VecDeque::new());
+        Self {
+            file_queue,
+            wakes: PendingWakes::default(),
+            inbox,
+            peer,
+            peer_inbox,
+            known,
+            files_sent: 0,
+            files,
+        }
+    }
+
+    pub fn heap(&self) -> &Arc<Heap> {
+        &self.inbox.heap
+    }
+
+    /// Receives the descriptors that the peer has asked to have received, and sends those that wait.
+    pub fn exchange_files(&mut self) {
+        if let Some(request) = self.file_queue.take_request() {
+            let has_emptied = self.collect_files().is_ok();
+            self.file_queue.answer(request, has_emptied, &mut self.wakes);
+        }
+        self.file_queue.flush(&mut self.wakes, |[id, _]| {
+            SegmentId::from_word(id).into_iter().for_each(|id| _ = self.known.remove(&id));
+        });
+    }
+
+    pub fn peer_has_lease(&self) -> bool {
+        self.heap().liveness().is_alive(self.peer_inbox)
+    }
+
+    pub fn grant_attachment(&mut self, attachment: &Attachment) -> Result<(Descriptor, Grant)> {
+        match attachment {
+            Attachment::Shared(bytes) => self.grant_bytes(bytes),
+            Attachment::Exclusive(bytes) => self.grant(bytes.span(), EXCLUSIVE),
+            Attachment::Token(token) => {
+                let (descriptor, mut grant) = self.grant_in_place(token.span(), TOKEN)?;
+                Point::TokenGranted.pass();
+                grant.token = Some(token.clone());
+                Ok((descriptor, grant))
+            }
+            Attachment::File(file) => {
+                self.files_sent += 1;
+                let keep = || file.try_clone().map(|it| Arc::new(it) as _);
+                self.file_queue.send([0, self.files_sent], file.as_fd(), keep, &mut self.wakes)?;
+                Ok(([self.files_sent, FILE, 0, 0], Grant::default()))
+            }
+            &Attachment::Tag([a, b, c]) => Ok(([a, TAG, b, c], Grant::default())),
+            Attachment::Taken => Ok(([0, TAKEN, 0, 0], Grant::default())),
+        }
+    }
+
+    pub fn grant_bytes(&mut self, bytes: &Bytes) -> Result<(Descriptor, Grant)> {
+        self.grant(&bytes.0, SHARED)
+    }
+
+    fn grant(&mut self, span: &Span, kind: u64) -> Result<(Descriptor, Grant)> {
+        span.generation.check()?;
+        self.grant_in_place(span, kind).or_else(|_| {
+            // Its segment's descriptor is closed or cannot be sent, its refcount table is full, or
+            // it is another cluster's.
+            let copy = self.heap().copy(span.as_slice())?;
+            self.grant_in_place(copy.span(), kind)
+        })
+    }
+
+    fn grant_in_place(&mut self, span: &Span, mut kind: u64) -> Result<(Descriptor, Grant)> {
+        let segment = &span.block.segment;
+        if !segment.refcounts.liveness().is(self.heap().liveness()) {
+            return Err(Error::malformed("a handle can be used only in its own cluster"));
+        }
+        if segment.id.creator != self.peer && !self.known.contains(&segment.id) {
+            self.introduce(segment)?;
+            Point::SegmentPassed.pass();
+            kind |= INTRODUCED;
+        }
+        segment.refcounts.mark(span.block.entry(), self.peer);
+        let reference = segment
+            .refcounts
+            .grant(span.block.entry(), self.peer_inbox)
+            .ok_or_else(too_many_holders)?;
+        Point::BlockGranted.pass();
+        let place = u64::from(reference.cell) << 32 | u64::from(reference.entry.0) << 8 | kind;
+        let descriptor = [segment.id.word(), place, span.offset as u64, span.len as u64];
+        Ok((descriptor, Grant { reference: Some((segment.clone(), reference)), token: None }))
+    }
+
+    #[cold]
+    fn introduce(&mut self, segment: &Segment) -> Result<()> {
+        let file = segment.file().ok_or(Error::Exhausted("the segment is closed".into()))?;
+        let label = [segment.id.word(), segment.len as u64];
+        self.file_queue.send(label, file.as_fd(), || Ok(file.clone()), &mut self.wakes)?;
+        self.note_known(segment.id);
+        Ok(())
+    }
+
+    fn note_known(&mut self, id: SegmentId) {
+        self.known.insert(id);
+        if self.known.len().is_power_of_two() {
+            self.known.retain(|&id| self.inbox.heap.has_segment(id));
+        }
+    }
+
+    /// Takes over the reference that `descriptor` describes.
+    pub fn accept(&mut self, descriptor: Descriptor) -> Result<Attachment> {
+        match descriptor {
+            [number, FILE, ..] => self.accept_file(number).map(Attachment::File),
+            [a, TAG, b, c] => Ok(Attachment::Tag([a, b, c])),
+            [_, TAKEN, ..] => Ok(Attachment::Taken),
+            _ => self.accept_block(descriptor),
+        }
+    }
+
+    #[cold]
+    fn accept_file(&mut self, number: u64) -> Result<OwnedFd> {
+        let collected = self.collect_files();
+        // Those before it belong to frames that were never sent, or could not be read.
+        self.files.retain(|file| file.0 >= number);
+        if self.files.front().is_some_and(|file| file.0 == number)
+            && let Some((_, file)) = self.files.pop_front()
+        {
+            return Ok(file);
+        }
+        collected.and(Err(Error::malformed("a frame names a file that was not sent")))
+    }
+
+    fn accept_block(&mut self, descriptor: Descriptor) -> Result<Attachment> {
+        let [segment, place, offset, len] = descriptor;
+        let segment = self.find(SegmentId::from_word(segment)?, place & INTRODUCED != 0)?;
+        let holder = self.inbox.lease.key();
+        let reference =
+            BlockRef { holder, entry: BlockEntry(place as u32 >> 8), cell: (place >> 32) as u32 };
+        if !segment.refcounts.counts(reference) {
+            return Err(Error::malformed("a frame names a block that was not granted"));
+        }
+        let block = Block::received(self.inbox.clone(), segment, reference);
+        Point::BlockAccepted.pass();
+        let span = |writable| Span::new(block, offset as usize, len as usize, writable);
+        match place & 0xff & !INTRODUCED {
+            SHARED => Ok(Attachment::Shared(Bytes(span(false)?))),
+            EXCLUSIVE => {
+                // SAFETY: it is mapped for writing. Its sender is trusted to have named bytes of its
+                // own block, and to have given them up as `Link::send` demands.
+                Ok(Attachment::Exclusive(unsafe { BytesMut::assume_exclusive(span(true)?) }))
+            }
+            TOKEN => {
+                let token = Token::new(self.heap(), &span(false)?)?;
+                Point::TokenAccepted.pass();
+                Ok(Attachment::Token(token))
+            }
+            kind => Err(Error::malformed(format!("an attachment has the unknown type {kind}"))),
+        }
+    }
+
+    fn find(&mut self, id: SegmentId, introduced: bool) -> Result<Arc<Segment>> {
+        if !introduced && let Some(segment) = self.heap().segment(id)? {
+            return Ok(segment);
+        }
+        let collected = self.collect_files();
+        match self.heap().segment(id)? {
+            Some(segment) => Ok(segment),
+            None => collected.and(Err(Error::malformed("a frame names an unknown segment"))),
+        }
+    }
+
+    #[cold]
+    fn collect_files(&mut self) -> Result<()> {
+        while let Some(([id, len], fd)) = self.file_queue.receive()? {
+            if id == 0 {
+                self.files.push_back((len, fd));
+                continue;
+            }
+            let id = SegmentId::from_word(id)?;
+            self.heap().import(id, len as usize, fd)?;
+            self.note_known(id);
+        }
+        Ok(())
+    }
+}

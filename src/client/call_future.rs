@@ -1,0 +1,57 @@
+//! The future of `call_async`. An `async` block would be twice the size, and runtimes move it about.
+
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use super::pending::Pending;
+use super::verbs::{Target, start};
+use crate::base::Result;
+use crate::task::Job;
+
+pub(crate) struct CallFuture<'a, A, T>(State<'a, A, T>);
+
+enum State<'a, A, T> {
+    /// With the wait for room, once there has been none.
+    Unsent(A, Job<'a, T>, Option<Pin<Box<dyn Future<Output = ()> + Send>>>),
+    Sent(Pending<T>),
+}
+
+impl<'a, A, T> CallFuture<'a, A, T> {
+    #[inline]
+    pub fn new(target: A, job: Job<'a, T>) -> Self {
+        Self(State::Unsent(target, job, None))
+    }
+}
+
+impl<A, T> Unpin for CallFuture<'_, A, T> {}
+
+impl<A: Target + Clone + Send + Sync + 'static, T> Future for CallFuture<'_, A, T> {
+    type Output = Result<T>;
+
+    #[inline]
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T>> {
+        loop {
+            let (target, job, room) = match &mut self.0 {
+                State::Sent(pending) => return Pin::new(pending).poll(context),
+                State::Unsent(target, job, room) => (target, job, room),
+            };
+            if !target.node().is_inherited() && (room.is_some() || !target.seems_to_have_room()) {
+                let wait = || -> Pin<Box<dyn Future<Output = ()> + Send>> {
+                    let target = target.clone();
+                    Box::pin(async move { target.node().wait_async(target.room()).await })
+                };
+                ready!(room.get_or_insert_with(wait).as_mut().poll(context));
+            }
+            self.0 = State::Sent(start(target, job));
+        }
+    }
+}
+
+impl<A, T> Drop for CallFuture<'_, A, T> {
+    #[inline]
+    fn drop(&mut self) {
+        if let State::Sent(pending) = &self.0 {
+            pending.cancel();
+        }
+    }
+}

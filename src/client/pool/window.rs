@@ -1,0 +1,268 @@
+//! What every form of `map` shares: how far to read ahead, and in which order to yield.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use ringleader_shm::frame::Payload;
+use slab::Slab;
+
+use super::handle::Pool;
+use crate::base::{Error, Result, WorkerId};
+use crate::client::pending::undecodable;
+use crate::client::verbs::{Target, write};
+use crate::protocol::call::Route;
+use crate::protocol::completions::Completion;
+use crate::protocol::{RESULT_BUDGET, flag};
+use crate::runtime::{AsyncWait, MapCalls, Node};
+use crate::task::{Decode, EncodedJob, Job, Task};
+
+/// The most bytes of results that wait to be yielded, beside enough to keep each worker busy.
+const HELD_BYTES: usize = 64 << 20;
+/// How many jobs are read ahead of the results, for each worker.
+const READ_AHEAD: usize = 4096;
+
+/// What [`Pool::map`](crate::Pool::map) takes: a [`Job`], or a `Result` of one.
+pub trait IntoJob<'a>: sealed::Sealed {
+    /// The job's result.
+    type Output;
+
+    #[doc(hidden)]
+    fn into_job(self) -> Result<Job<'a, Self::Output>>;
+}
+
+mod sealed {
+    pub trait Sealed {}
+    impl<T> Sealed for super::Job<'_, T> {}
+    impl<T> Sealed for super::Result<super::Job<'_, T>> {}
+}
+
+impl<'a, T> IntoJob<'a> for Job<'a, T> {
+    type Output = T;
+
+    #[inline]
+    fn into_job(self) -> Result<Self> {
+        Ok(self)
+    }
+}
+
+impl<'a, T> IntoJob<'a> for Result<Job<'a, T>> {
+    type Output = T;
+
+    #[inline]
+    fn into_job(self) -> Self {
+        self
+    }
+}
+
+enum State<T> {
+    Running(&'static Task, Decode<T>),
+    Done(&'static Task, Decode<T>, WorkerId, Payload),
+    Failed(Error),
+}
+
+pub(super) struct MapWindow<T> {
+    node: Arc<Node>,
+    calls: MapCalls,
+    is_ordered: bool,
+    pub limit: Option<usize>,
+    /// The jobs that have been read and not yielded, each with its place in the source.
+    slots: Slab<(usize, State<T>)>,
+    /// Slots in the order of yielding. An unordered map adds them as they finish.
+    order: VecDeque<usize>,
+    /// The jobs that workers have returned because too many results were unread, and their slots,
+    /// by their places in the source.
+    deferred: BTreeMap<usize, (usize, Box<EncodedJob>)>,
+    read: usize,
+    running: usize,
+    held_bytes: usize,
+    /// How many jobs may run at once, judging by the size of the latest result.
+    most_running: usize,
+    /// How many more results may be yielded before the workers are looked at.
+    yields_until_look: usize,
+    /// The task that was iterating over it has been cancelled.
+    is_cancelled: bool,
+    polling: AsyncWait,
+}
+
+impl<T> MapWindow<T> {
+    pub fn new(pool: &Pool, is_ordered: bool) -> Self {
+        let route: Route = pool.route(flag::BUDGETED);
+        Self {
+            node: pool.node().clone(),
+            calls: MapCalls::new(pool.node(), route, pool.members().clone()),
+            is_ordered,
+            limit: None,
+            slots: Slab::new(),
+            order: VecDeque::new(),
+            deferred: BTreeMap::new(),
+            read: 0,
+            running: 0,
+            held_bytes: 0,
+            most_running: usize::MAX,
+            yields_until_look: 0,
+            is_cancelled: false,
+            polling: AsyncWait::default(),
+        }
+    }
+
+    /// How many jobs have been read and not yielded.
+    pub fn len(&self) -> usize {
+        self.slots.len()
+    }
+
+    /// Whether another job should be read from the source.
+    #[inline]
+    pub fn wants_job(&self) -> bool {
+        self.slots.len() < self.limit.unwrap_or(READ_AHEAD * self.calls.workers())
+            && self.deferred.is_empty()
+            && self.may_send()
+    }
+
+    #[inline]
+    fn may_send(&self) -> bool {
+        let workers = self.calls.workers();
+        // Each worker can add its budget to what is here.
+        let most_held = HELD_BYTES.saturating_sub(workers * RESULT_BUDGET).max(HELD_BYTES / 4);
+        // A job gives its worker back the budget for every result that has been read, by any thread.
+        (self.held_bytes + self.calls.uncollected_bytes() < most_held || self.slots.len() < 2 * workers)
+            // Other callers may keep the pool full for ever.
+            && (self.calls.capacity() > 0 || self.running < workers)
+            && self.running < self.most_running
+            && !self.is_cancelled
+    }
+
+    #[inline]
+    pub fn push(&mut self, mut job: Result<Job<'_, T>>) {
+        let slot = self.slots.vacant_key();
+        let state = job.as_mut().map_err(|error| error.clone()).and_then(|job| {
+            let mut encoded = EncodedJob::blank(job.task());
+            write(&self.node, job, &mut encoded)?;
+            self.calls.submit(&mut encoded, slot)?;
+            self.running += 1;
+            Ok(State::Running(job.task(), job.decoder()))
+        });
+        if self.is_ordered || state.is_err() {
+            self.order.push_back(slot);
+        }
+        self.slots.insert((self.read, state.unwrap_or_else(State::Failed)));
+        self.read += 1;
+    }
+
+    /// Sends the deferred jobs that there is room for, and the one that nothing can be yielded without.
+    #[cold]
+    fn resubmit(&mut self) {
+        while let Some((_, &(slot, _))) = self.deferred.first_key_value() {
+            let is_needed = self.order.front().map_or(self.running == 0, |&next| next == slot);
+            let next = (is_needed || self.may_send()).then(|| self.deferred.pop_first());
+            let Some((_, (_, mut job))) = next.flatten() else { return };
+            match self.calls.submit(&mut job, slot) {
+                Ok(()) => self.running += 1,
+                Err(error) => self.end(slot, State::Failed(error)),
+            }
+        }
+    }
+
+    /// Takes in what has finished, now and then, so that workers are fed while results are yielded.
+    #[inline]
+    pub fn look_if_due(&mut self) {
+        if let Err(error) = self.node.check_process() {
+            self.fail_running(&error);
+        } else if self.yields_until_look == 0 {
+            self.calls.collect();
+            self.sort_arrivals();
+        } else if !self.deferred.is_empty() {
+            self.resubmit();
+        }
+    }
+
+    #[cold]
+    fn fail_running(&mut self, error: &Error) {
+        let running = self.slots.iter().filter(|it| matches!(it.1.1, State::Running(..)));
+        for slot in running.map(|it| it.0).collect::<Vec<_>>() {
+            self.end(slot, State::Failed(error.clone()));
+        }
+        self.deferred.clear();
+        self.running = 0;
+    }
+
+    #[inline]
+    fn end(&mut self, slot: usize, state: State<T>) {
+        self.slots[slot].1 = state;
+        if !self.is_ordered {
+            self.order.push_back(slot);
+        }
+    }
+
+    /// The next result, if it is here.
+    #[inline]
+    pub fn pop(&mut self) -> Option<(usize, Result<T>)> {
+        self.order.front().filter(|&&slot| !matches!(self.slots[slot].1, State::Running(..)))?;
+        let (index, state) = self.slots.remove(self.order.pop_front()?);
+        self.yields_until_look = self.yields_until_look.saturating_sub(1);
+        match state {
+            State::Done(task, decode, worker, mut value) => {
+                self.held_bytes -= size_of_result(&value);
+                Some((index, decode(&mut value).map_err(|error| undecodable(error, task, worker))))
+            }
+            State::Failed(error) => Some((index, Err(error))),
+            State::Running(..) => None,
+        }
+    }
+
+    /// Blocks until something has changed. If the waiting task is cancelled, that error is all that
+    /// is left to yield.
+    pub fn wait(&mut self) {
+        if let Err(error) = self.node.wait(&mut self.calls, None) {
+            let first = self.slots.iter().map(|it| it.1.0).min().unwrap_or(self.read);
+            self.calls.abandon();
+            (self.slots, self.deferred, self.is_cancelled) = (Slab::new(), BTreeMap::new(), true);
+            self.order = [self.slots.insert((first, State::Failed(error)))].into();
+        }
+        self.sort_arrivals();
+    }
+
+    pub fn poll_wait(&mut self, context: &Context<'_>) -> Poll<()> {
+        self.polling.poll(&self.node, &mut self.calls, context).map(|()| self.sort_arrivals())
+    }
+
+    fn sort_arrivals(&mut self) {
+        self.yields_until_look = 1 + self.running / 4;
+        let (mut arrivals, mut latest_size) = (std::mem::take(&mut self.calls.arrivals), None);
+        self.running -= arrivals.len();
+        for arrival in arrivals.drain(..) {
+            match arrival {
+                Completion::Failed { token, error } => self.end(token, State::Failed(error)),
+                Completion::Value { token, worker, value } => {
+                    let State::Running(task, decode) = self.slots[token].1 else { continue };
+                    self.held_bytes += *latest_size.insert(size_of_result(&value));
+                    self.end(token, State::Done(task, decode, worker, value));
+                }
+                Completion::Deferred { token, job } => {
+                    drop(self.deferred.insert(self.slots[token].0, (token, job)))
+                }
+            }
+        }
+        self.calls.arrivals = arrivals;
+        if let Some(size) = latest_size {
+            let each = (RESULT_BUDGET / size.max(1)).max(self.node.config.threads + 1);
+            self.most_running = each * self.calls.workers();
+        }
+        if !self.deferred.is_empty() {
+            self.resubmit();
+        }
+    }
+}
+
+#[inline]
+fn size_of_result(value: &Payload) -> usize {
+    value.shared_len().max(value.body().len())
+}
+
+impl<T> Drop for MapWindow<T> {
+    fn drop(&mut self) {
+        if self.running > 0 && !self.is_cancelled && !self.node.is_inherited() {
+            self.calls.abandon();
+        }
+    }
+}

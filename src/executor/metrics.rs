@@ -1,0 +1,95 @@
+//! The figures that a process gives about its jobs when it is asked.
+
+use std::fs::File;
+use std::time::{Duration, Instant};
+
+use rkyv::{Archive, Deserialize, Serialize};
+use rustix::time::{ClockId, clock_gettime};
+
+use super::retirement::resident;
+use crate::base::latency::Timings;
+use crate::task::Task;
+
+/// Rates and percentiles are taken over at least this long, once there has been time for that.
+const WINDOW: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Default, Archive, Serialize, Deserialize)]
+pub(crate) struct Metrics {
+    /// The task that has been running for longest, and for how long.
+    pub running: Option<(String, Duration)>,
+    pub running_jobs: usize,
+    /// How many of its calls each member has not answered.
+    pub unanswered: Vec<(u64, usize)>,
+    pub calls: u64,
+    pub rate: f64,
+    /// The median, the 90th and 99th percentiles, and the longest.
+    pub latency: [Duration; 4],
+    pub cpu: f64,
+    pub memory: u64,
+    pub shared: u64,
+}
+
+struct Window {
+    began: Instant,
+    calls: u64,
+    cpu: Duration,
+    is_first: bool,
+}
+
+/// The jobs of this process since it began to measure.
+#[derive(Default)]
+pub(crate) struct Meter {
+    /// With their slots, in the order in which they began.
+    running: Vec<(usize, &'static Task, Instant)>,
+    calls: u64,
+    /// Those of the window.
+    times: Timings,
+    /// Unset until it is first read.
+    window: Option<Window>,
+    latest: Metrics,
+}
+
+fn cpu_time() -> Duration {
+    clock_gettime(ClockId::ProcessCPUTime).try_into().unwrap_or_default()
+}
+
+impl Meter {
+    pub fn begin(&mut self, slot: usize, task: &'static Task) {
+        self.running.push((slot, task, Instant::now()));
+    }
+
+    pub fn end(&mut self, slot: usize) {
+        if let Some(at) = self.running.iter().rposition(|it| it.0 == slot) {
+            self.times.record(self.running.remove(at).2.elapsed());
+            self.calls += 1;
+        }
+    }
+
+    /// All but `unanswered` and `shared`, which it does not know.
+    pub fn read(&mut self) -> Metrics {
+        let (calls, cpu) = (self.calls, cpu_time());
+        let new = |is_first| Window { began: Instant::now(), calls, cpu, is_first };
+        let window = self.window.get_or_insert_with(|| new(true));
+        let elapsed = window.began.elapsed();
+        if window.is_first || elapsed >= WINDOW {
+            // The first look of all would otherwise show its own cost.
+            let seconds = elapsed.max(WINDOW / 10).as_secs_f64();
+            self.latest.rate = (calls - window.calls) as f64 / seconds;
+            self.latest.cpu = cpu.saturating_sub(window.cpu).as_secs_f64() / seconds;
+            if self.times.count() > 0 {
+                let times = self.times.latency();
+                self.latest.latency = [times.p50, times.p90, times.p99, times.max];
+            }
+        }
+        if elapsed >= WINDOW {
+            (*window, self.times) = (new(false), Timings::default());
+        }
+        Metrics {
+            running: self.running.first().map(|it| (it.1.name().into(), it.2.elapsed())),
+            running_jobs: self.running.len(),
+            calls,
+            memory: File::open("/proc/self/statm").ok().and_then(|it| resident(&it)).unwrap_or(0),
+            ..self.latest.clone()
+        }
+    }
+}

@@ -1,0 +1,80 @@
+//! What the code that `#[task]` writes for a stage calls.
+//!
+//! A list of one parameter has the layout of that parameter, so one stage's result is the next
+//! one's arguments as it stands.
+
+use std::marker::PhantomData;
+
+use ringleader_shm::frame::Payload;
+
+use super::{Encode, Stage};
+use crate::base::{Error, Result};
+use crate::codec;
+use crate::codec::parameters::Travels;
+use crate::task::Task;
+use crate::task::registry::Gather;
+
+/// A stage whose result is read with the rkyv wrapper `W`.
+pub fn stage<I, O: Travels<W>, W: 'static>(task: &'static Task, encode: Encode<I>) -> Stage<I, O> {
+    Stage::new(task, encode, codec::decode_owned::<O, W>)
+}
+
+type Split<T> = fn(T, &mut Vec<Payload>) -> Result<()>;
+
+/// Finds by its type whether a value has parts: the inherent constants hide those of [`NoParts`].
+pub struct Parts<T>(PhantomData<T>);
+
+/// The answers of [`Parts`] for every other type.
+pub trait NoParts<T> {
+    /// Found only if there is no inherent one.
+    const SCATTER: Option<Split<T>> = None;
+    /// Found only if there is no inherent one.
+    const GATHER: Option<Gather> = None;
+}
+
+impl<T> NoParts<T> for Parts<T> {}
+
+fn split<T: Travels>(values: impl IntoIterator<Item = T>, parts: &mut Vec<Payload>) -> Result<()> {
+    let mut values = values.into_iter();
+    values
+        .try_for_each(|value| codec::to_payload(value).map(|part| parts.push(part)))
+        .map_err(|error| error.during("cannot encode its result"))
+}
+
+impl<T: Travels> Parts<Option<T>> {
+    /// Found first.
+    pub const SCATTER: Option<Split<Option<T>>> = Some(split);
+}
+
+impl<T: Travels> Parts<Vec<T>>
+where
+    Vec<T>: Travels,
+{
+    /// Found first.
+    pub const SCATTER: Option<Split<Vec<T>>> = Some(split);
+    /// Found first.
+    pub const GATHER: Option<Gather> = Some(|mut parts| {
+        codec::to_payload(parts.iter_mut().map(codec::decode_owned).collect::<Result<Vec<T>>>()?)
+    });
+}
+
+impl<A: Travels, B: Travels> Parts<(A, B)>
+where
+    (A, B): Travels,
+{
+    /// Found first.
+    pub const GATHER: Option<Gather> = Some(|mut parts| {
+        let [a, b] = &mut parts[..] else { return Err(Error::invalid("a pair needs two parts")) };
+        codec::to_payload::<(A, B)>((codec::decode_owned(a)?, codec::decode_owned(b)?))
+    });
+}
+
+/// Calls a task and splits its result.
+#[inline]
+pub fn scatter<T>(
+    split: Option<Split<T>>,
+    call: impl FnOnce() -> Result<T>,
+    parts: &mut Vec<Payload>,
+) -> Result<()> {
+    split.ok_or_else(|| Error::invalid("its result has no parts"))?(call()?, parts)
+}

@@ -1,0 +1,183 @@
+//! One job, with all that its caller's process must know to see it to its end.
+
+use std::sync::Arc;
+use std::task::Waker;
+use std::time::Duration;
+
+use ringleader_shm::frame::{Attachment, Payload};
+use ringleader_shm::heap::Token;
+
+use super::completions::{Completion, Completions};
+use super::frames::flag;
+use super::member::Selection;
+use crate::base::{Error, ErrorKind, WorkerId};
+use crate::task::{EncodedJob, RareOptions, Task};
+
+/// How a job is sent.
+#[derive(Clone, Default)]
+pub(crate) struct Route {
+    pub flags: u16,
+    /// How many calls enclose it.
+    pub depth: u8,
+    /// The key of the job whose task has made the call, or zero.
+    pub parent: u64,
+    /// Where it goes if it comes back, or is retried. Without one, that is its end.
+    pub pool: Option<Selection>,
+    /// How often it has been taken back from a worker that was not getting to it.
+    pub stalls: u8,
+}
+
+/// A call is owned by one place at a time: the table of a connection, or the pools' queue.
+pub(crate) struct Call {
+    /// Its payload is kept only while it may have to be sent again. Otherwise that is empty, or
+    /// holds only the token of the reference that the result is for.
+    pub job: EncodedJob,
+    pub route: Route,
+    /// Without one, a failure is logged.
+    pub target: Option<Target>,
+}
+
+/// A completion queue, and the token that a completion gets there.
+pub(crate) type Target = (Arc<Completions>, usize);
+
+/// What the caller's process must do, once it holds no connection's lock.
+pub(crate) enum CallEvent {
+    Wake(Waker),
+    /// These are only to be dropped.
+    Dispose(Box<RareOptions>),
+    Warn(Error),
+    /// The job of this reference has failed, which its owner must be told.
+    FailReference(Token, Error),
+    /// A job that has a pool never started on this worker, for this reason.
+    Returned(Box<Call>, Error),
+    /// A job that has retries left has failed.
+    Failed(Box<Call>, Error),
+    /// The worker must be killed, for this reason.
+    Kill(Error),
+}
+
+impl Call {
+    #[inline]
+    pub fn is_movable(&self) -> bool {
+        self.route.flags & flag::MOVABLE != 0
+    }
+
+    pub fn blank(task: &'static Task) -> Self {
+        Self { job: EncodedJob::blank(task), route: Route::default(), target: None }
+    }
+
+    pub fn new(job: &mut EncodedJob, route: &Route, target: Option<Target>) -> Self {
+        let mut call = Self::blank(job.task);
+        call.fill(job, route, target);
+        call
+    }
+
+    /// Moves out of `job` what an empty call must keep of it.
+    #[inline(always)]
+    pub fn fill(&mut self, job: &mut EncodedJob, route: &Route, target: Option<Target>) {
+        (self.job.task, self.job.options, self.target) = (job.task, job.options.take(), target);
+        (self.route.flags, self.route.depth, self.route.stalls) =
+            (route.flags, route.depth, route.stalls);
+        if route.pool.is_some() {
+            self.route.pool.clone_from(&route.pool);
+            self.job.payload = std::mem::take(&mut job.payload);
+        } else if route.flags & flag::KEPT != 0 {
+            self.job.payload = only_last_attachment(&mut job.payload);
+        }
+    }
+
+    #[inline(always)]
+    pub fn clear(&mut self) {
+        self.job.payload.clear();
+        self.job.options.rare.clear();
+        (self.route.pool, self.target) = (None, None);
+    }
+
+    /// Moves the contents out.
+    pub fn take(&mut self) -> Self {
+        std::mem::replace(self, Self::blank(self.job.task))
+    }
+
+    pub fn is_cancelled(&self) -> bool {
+        self.target.as_ref().is_some_and(|(completions, _)| completions.is_cancelled())
+    }
+
+    pub fn reports_to(&self, completions: &Arc<Completions>) -> bool {
+        self.target.as_ref().is_some_and(|target| Arc::ptr_eq(&target.0, completions))
+    }
+
+    /// Hands the value to whoever waits for it.
+    #[inline(always)]
+    pub fn succeed(&mut self, worker: WorkerId, value: &mut Payload, events: &mut Vec<CallEvent>) {
+        events.extend(self.job.options.rare.take().map(CallEvent::Dispose));
+        if let Some((completions, token)) = &self.target {
+            let value = Completion::Value { token: *token, worker, value: std::mem::take(value) };
+            events.extend(completions.push(value).map(CallEvent::Wake));
+        }
+    }
+
+    #[cold]
+    pub fn fail(mut self, error: Error, events: &mut Vec<CallEvent>) {
+        let error = error.in_task(self.job.task.name());
+        events.extend(self.job.options.rare.take().map(CallEvent::Dispose));
+        if self.route.flags & flag::KEPT != 0
+            && let Some(Attachment::Token(token)) = self.job.payload.pop()
+        {
+            events.push(CallEvent::FailReference(token, error.clone()));
+        }
+        events.extend(match self.target {
+            Some((completions, token)) => {
+                completions.push(Completion::Failed { token, error }).map(CallEvent::Wake)
+            }
+            None => Some(CallEvent::Warn(error)),
+        });
+    }
+
+    /// Gives the job back to the map that it came from.
+    pub fn defer(self, events: &mut Vec<CallEvent>) {
+        if let Some((completions, token)) = self.target {
+            let deferred = Completion::Deferred { token, job: Box::new(self.job) };
+            events.extend(completions.push(deferred).map(CallEvent::Wake));
+        }
+    }
+}
+
+fn only_last_attachment(payload: &mut Payload) -> Payload {
+    if payload.attachments().len() == 1 && payload.block().is_none() {
+        return std::mem::take(payload);
+    }
+    let mut rest = Payload::default();
+    payload.pop().into_iter().for_each(|last| rest.push(last));
+    rest
+}
+
+/// Why a job is stopped.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Stop {
+    Cancel,
+    Timeout(Duration),
+    Deadline,
+}
+
+impl Stop {
+    #[cold]
+    pub fn error(self) -> Error {
+        match self {
+            Self::Cancel => Error::new(ErrorKind::Cancelled, "was cancelled"),
+            Self::Timeout(it) => Error::new(ErrorKind::TimedOut, format!("timed out after {it:?}")),
+            Self::Deadline => Error::new(ErrorKind::TimedOut, "passed its deadline"),
+        }
+    }
+
+    pub fn error_and(self, sequel: &str) -> Error {
+        let error = self.error();
+        Error::new(error.kind(), format!("{}, {sequel}", error.message()))
+    }
+
+    pub fn error_after_kill(self, death: &Error) -> Error {
+        let is_lost = death.is_outcome_unknown() && death.exit_status().is_none();
+        let sequel =
+            if is_lost { "and the worker went out of reach" } else { "and the worker was killed" };
+        self.error_and(sequel).with_exit_of(death)
+    }
+}

@@ -1,0 +1,123 @@
+//! The twin of [`Node::wait`] for async tasks.
+
+use std::cell::Cell;
+use std::task::{Context, Poll};
+
+use ringleader_shm::OptionalBox;
+use ringleader_shm::wait::{SpinWait, WaitPolicy};
+
+use super::node::Node;
+use super::wait::{Condition, is_remote};
+use crate::connection::Watch;
+
+/// A call far back in the queue is mostly answered within so many polls, and reading the clock
+/// costs more than one.
+const UNTIMED_POLLS: u8 = 3;
+
+impl Node {
+    /// [`Self::wait_for`] for async code.
+    pub async fn wait_async<C: Condition>(&self, mut condition: C) -> C::Output {
+        let mut waiting = AsyncWait::default();
+        std::future::poll_fn(|context| waiting.poll(self, &mut condition, context)).await
+    }
+}
+
+/// One wait of an async task. While staying awake pays, the task asks its runtime to poll it again;
+/// after that the service thread wakes it.
+#[derive(Default)]
+pub(crate) struct AsyncWait {
+    spin: Option<SpinWait>,
+    watches: OptionalBox<Vec<Watch>>,
+    /// How many waits this thread had begun when this one stepped aside.
+    stepped_aside_at: Option<u32>,
+    untimed_polls: u8,
+}
+
+thread_local! {
+    static WAITS_BEGUN: Cell<u32> = const { Cell::new(0) };
+    /// Whether other waits began while the latest one stepped aside.
+    static HAS_COMPANY: Cell<bool> = const { Cell::new(false) };
+}
+
+impl AsyncWait {
+    /// A future that polls for its reply straight away keeps the others on its thread from making
+    /// their calls. So it first lets them run, if that has paid lately, and now and then to see.
+    #[inline]
+    pub fn steps_aside(&mut self, context: &Context<'_>) -> bool {
+        if let Some(begun) = self.stepped_aside_at.take() {
+            HAS_COMPANY.set(WAITS_BEGUN.get() != begun);
+        } else if self.spin.is_none() {
+            let begun = WAITS_BEGUN.get().wrapping_add(1);
+            WAITS_BEGUN.set(begun);
+            self.stepped_aside_at =
+                (HAS_COMPANY.get() || begun.is_multiple_of(256)).then_some(begun);
+        }
+        self.stepped_aside_at.inspect(|_| context.waker().wake_by_ref()).is_some()
+    }
+
+    /// Whether it has not looked yet.
+    #[inline]
+    pub fn is_new(&self) -> bool {
+        self.spin.is_none()
+    }
+
+    /// Ends a wait that has been met.
+    #[inline]
+    pub fn finish(&mut self) {
+        self.spin.take().unwrap_or(SpinWait::new(WaitPolicy::Adaptive)).finish();
+        *self = Self::default();
+    }
+
+    pub fn poll<C: Condition>(
+        &mut self,
+        node: &Node,
+        condition: &mut C,
+        context: &Context<'_>,
+    ) -> Poll<C::Output> {
+        if self.steps_aside(context) {
+            Poll::Pending
+        } else {
+            self.poll_now(node, condition, context)
+        }
+    }
+
+    /// The rest of [`Self::poll`], for a wait that does not [step aside](Self::steps_aside).
+    pub fn poll_now<C: Condition>(
+        &mut self,
+        node: &Node,
+        condition: &mut C,
+        context: &Context<'_>,
+    ) -> Poll<C::Output> {
+        let spin = self.spin.get_or_insert_with(|| {
+            SpinWait::bounded(node.config.wait_policy).remote(is_remote(condition))
+        });
+        let mut output = condition.poll(node, None);
+        if output.is_none() && self.watches.as_ref().is_none_or(|it| it.is_empty()) {
+            // Other tasks have more use for this thread than a call far back in the queue does.
+            let is_next = condition.is_next();
+            if !is_next && self.untimed_polls < UNTIMED_POLLS {
+                self.untimed_polls += 1;
+                context.waker().wake_by_ref();
+                return Poll::Pending;
+            }
+            let shares_cpu = condition.shares_cpu();
+            if is_next && spin.watch(shares_cpu, || condition.has_changed(node)) {
+                output = condition.poll(node, None);
+            }
+            let may_go_on = if is_next { SpinWait::stay_awake } else { SpinWait::is_young };
+            if output.is_none() && may_go_on(spin, shares_cpu) {
+                context.waker().wake_by_ref();
+                return Poll::Pending;
+            }
+        }
+        match output.or_else(|| {
+            node.poll_watched(condition, self.watches.get_or_insert_default(), context.waker())
+        }) {
+            None => Poll::Pending,
+            Some(output) => {
+                self.finish();
+                Poll::Ready(output)
+            }
+        }
+    }
+}

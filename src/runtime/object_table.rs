@@ -1,0 +1,104 @@
+//! The things that this process keeps for others to send messages to.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Bound::{Excluded, Unbounded};
+use std::sync::{Arc, Mutex};
+
+use ringleader_shm::heap::Token;
+use ringleader_shm::liveness::Key;
+
+use super::timers::Timer;
+use crate::connection::{Connection, Connections};
+use crate::protocol::ObjectId;
+use crate::protocol::channel::Channel;
+use crate::protocol::inbox::Inbox;
+use crate::protocol::reference::Reference;
+
+#[derive(Clone)]
+pub(super) enum Object {
+    Reference(Arc<OwnedReference>),
+    Channel(Arc<OwnedChannel>),
+    Inbox(Arc<Inbox>),
+}
+
+pub(super) struct OwnedReference {
+    /// The owner's own count on the token. When that is the only one, no handle is left.
+    pub token: Token,
+    pub state: Mutex<Reference<Arc<Connection>>>,
+}
+
+pub(crate) struct OwnedChannel {
+    pub(super) id: ObjectId,
+    /// The same for the senders' token and the receivers'.
+    pub(super) tokens: [Token; 2],
+    pub(super) state: Mutex<ChannelState>,
+}
+
+pub(super) struct ChannelState {
+    pub channel: Channel<Arc<Connection>>,
+    /// The other processes that have used it.
+    pub clients: Connections,
+    /// Senders that have died, of whom the leader has not told yet.
+    pub missing: Vec<Key>,
+    /// How many items have come since the queue was last found empty.
+    pub arrivals: usize,
+}
+
+impl Object {
+    fn tokens(&self) -> &[Token] {
+        match self {
+            Self::Reference(reference) => std::slice::from_ref(&reference.token),
+            Self::Channel(channel) => &channel.tokens,
+            Self::Inbox(_) => &[],
+        }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct ObjectTable {
+    objects: BTreeMap<ObjectId, Object>,
+    /// Each object under the [groups](Token::group) of its tokens.
+    by_group: BTreeSet<((u64, u32), ObjectId)>,
+    /// The objects that a process which has died may have held, and the time of their next review.
+    pub suspects: BTreeSet<ObjectId>,
+    pub review: Option<Timer>,
+}
+
+impl ObjectTable {
+    pub fn get(&self, id: ObjectId) -> Option<Object> {
+        self.objects.get(&id).cloned()
+    }
+
+    /// Adds an object, unless there is one of that id. Returns the one that is there now.
+    pub fn add(&mut self, id: ObjectId, object: Object) -> Object {
+        let object = self.objects.entry(id).or_insert(object);
+        self.by_group.extend(object.tokens().iter().map(|token| (token.group(), id)));
+        object.clone()
+    }
+
+    pub fn remove(&mut self, id: ObjectId) -> Option<Object> {
+        let object = self.objects.remove(&id)?;
+        object.tokens().iter().for_each(|token| _ = self.by_group.remove(&(token.group(), id)));
+        self.suspects.remove(&id);
+        Some(object)
+    }
+
+    /// Whether others would lose something with this process.
+    pub fn holds_data(&self) -> bool {
+        !self.by_group.is_empty()
+    }
+
+    /// Adds to the suspects what `process` may have held; without one, everything. Only one object of
+    /// each group is looked at, unless the process has held some of that group.
+    pub fn suspect(&mut self, process: Option<Key>) {
+        let mut next = self.by_group.first();
+        while let Some(&(group, first)) = next {
+            let last = (group, ObjectId(u64::MAX));
+            let is_held = |token: &Token| process.is_none_or(|it| token.may_be_held_by(it));
+            if self.objects[&first].tokens().iter().any(|it| it.group() == group && is_held(it)) {
+                self.suspects.extend(self.by_group.range((group, first)..=last).map(|it| it.1));
+            }
+            next = self.by_group.range((Excluded(last), Unbounded)).next();
+        }
+    }
+}

@@ -1,0 +1,171 @@
+//! Runs a job that has been taken from a peer, with all that its flags ask for.
+
+use std::cell::RefCell;
+use std::sync::Arc;
+
+use ringleader_shm::doorbell::Urgency;
+use ringleader_shm::frame::{Attachment, Frame, Header, Payload};
+use ringleader_shm::lock;
+
+use super::link_wait::LinkWait;
+use super::node::{Node, Peer};
+use crate::base::{Error, Result, WorkerId};
+use crate::connection::Connection;
+use crate::executor::{catch, find_task};
+use crate::protocol::call::Stop;
+use crate::protocol::message::Outbox;
+use crate::protocol::{Label, ObjectId, flag, kind};
+use crate::task::Task;
+use crate::task::current::{CancelFlags, CurrentJob};
+
+thread_local! {
+    /// The peer whose job this thread runs, or ran last.
+    static CALLER: RefCell<Option<Arc<Peer>>> = const { RefCell::new(None) };
+    /// The references that the jobs on this thread's stack will set.
+    pub(super) static PROMISES: RefCell<Vec<ObjectId>> = const { RefCell::new(Vec::new()) };
+}
+
+/// Says whose jobs this thread runs now, and returns whose it ran.
+pub(crate) fn serve_caller(caller: Option<Arc<Peer>>) -> Option<Arc<Peer>> {
+    CancelFlags::use_on_this_thread(caller.as_ref().map(|it| it.node.local.cancel_flags.clone()));
+    CALLER.replace(caller)
+}
+
+pub(crate) fn calling_peer() -> Option<Arc<Peer>> {
+    CALLER.try_with(|caller| caller.borrow().clone()).ok()?
+}
+
+impl Node {
+    /// What a job is to its thread, if that runs no ancestor of it.
+    #[inline(always)]
+    pub fn job_in(&self, slot: usize, task: &'static Task, header: &Header) -> CurrentJob {
+        CurrentJob {
+            task,
+            node: std::ptr::from_ref(self).addr(),
+            call: header.call,
+            slot: slot as u16,
+            first_slot: slot as u16,
+            flags: header.flags,
+            floor: header.depth.saturating_add(1),
+            admits_all: false,
+        }
+    }
+
+    /// Asks the leader for a replacement, and returns movable jobs from now on.
+    #[cold]
+    pub fn announce_retirement(&self) {
+        self.member(WorkerId::LEADER).inspect(|leader| leader.lock().announce_retirement());
+    }
+
+    /// Sends a frame about a running job, and waits until it would outlast a crash. A job that is
+    /// told to stop waits no longer.
+    pub fn report_to(
+        &self,
+        caller: &Arc<Connection>,
+        header: &Header,
+        payload: &Payload,
+    ) -> Result<()> {
+        caller.lock().send(header, payload, Urgency::Urgent)?;
+        self.block_on_until_cancelled(&mut LinkWait::until_sent(self, caller), None).map(drop)
+    }
+}
+
+/// Runs `job`, which has a record in `slot`, and leaves its value in `reply`. The caller must have
+/// been [named](serve_caller). `last_task` saves the search for a task that was run just before.
+#[inline(always)]
+pub(crate) fn run_job<'a>(
+    (node, caller): (&Node, &Arc<Connection>),
+    [first_slot, slot]: [usize; 2],
+    job: &mut Frame,
+    reply: &'a mut Payload,
+    last_task: &mut Option<&'static Task>,
+) -> Result<&'a mut Payload> {
+    let task = match *last_task {
+        Some(task) if task.id() == job.header.task => Ok(task),
+        _ => find_task(job.header.task).inspect(|&task| *last_task = Some(task)),
+    };
+    let outcome = task.and_then(|task| {
+        let current =
+            CurrentJob { first_slot: first_slot as u16, ..node.job_in(slot, task, &job.header) };
+        let _current = current.enter();
+        match job.header.flags & (flag::REPORTED | flag::KEPT) {
+            0 if !node.is_measuring() => catch(|| (task.run)(&mut job.payload, reply))?,
+            _ => catch(|| run_unusual(node, caller, current, job, reply))?,
+        }
+        // Its own caller has not stopped it, and would take what it has got so far for its result.
+        let is_cut_short = first_slot < slot && node.local.cancel_flags.is_inherited(&current);
+        if is_cut_short { Err(Stop::Cancel.error()) } else { Ok(()) }
+    });
+    // Before the reply, so that the caller can reuse the arguments' memory while it is warm.
+    job.payload.clear();
+    if outcome.is_err() || job.header.flags & flag::UNWANTED != 0 {
+        reply.clear();
+    }
+    outcome.map(|()| reply)
+}
+
+#[inline(never)]
+fn run_unusual(
+    node: &Node,
+    caller: &Arc<Connection>,
+    current: CurrentJob,
+    job: &mut Frame,
+    reply: &mut Payload,
+) -> Result<()> {
+    let CurrentJob { task, call, slot, flags, .. } = current;
+    // A stage measures each of its items instead.
+    let _measured =
+        (flags & flag::STAGE == 0).then(|| node.measure(slot.into(), task, caller.id, call));
+    if flags & flag::REPORTED != 0 {
+        let started = Header { kind: kind::STARTED, call, ..Header::default() };
+        caller.lock().send(&started, &Payload::default(), Urgency::Urgent)?;
+    }
+    match flags & flag::KEPT {
+        0 => (task.run)(&mut job.payload, reply),
+        _ => run_for_reference(node, current, &mut job.payload, reply),
+    }
+}
+
+/// The reply is left with a copy of a small value, which saves its caller a request.
+fn run_for_reference(
+    node: &Node,
+    current: CurrentJob,
+    arguments: &mut Payload,
+    reply: &mut Payload,
+) -> Result<()> {
+    struct Promise;
+    impl Drop for Promise {
+        fn drop(&mut self) {
+            PROMISES.with_borrow_mut(Vec::pop);
+        }
+    }
+    arguments.check()?;
+    let lacking = || Error::invalid("the job lacks the reference that its result is for");
+    let (Some(label), Some(Attachment::Token(token))) =
+        (Label::at_end_of(arguments), arguments.pop())
+    else {
+        return Err(lacking());
+    };
+    let reference = node.reference_for(token)?.ok_or_else(lacking)?;
+    lock(&reference.state).has_started = true;
+    PROMISES.with_borrow_mut(|promises| promises.push(label.object));
+    let _promise = Promise;
+    (current.task.run)(arguments, reply)?;
+    if node.local.cancel_flags.is_cancelled(&current) {
+        return Err(Stop::Cancel.error());
+    } else if reply.is_exclusive() {
+        return Err(Error::invalid("a reference cannot hold a `BufferMut`: freeze it"));
+    }
+    let value = if reply.is_plain() { reply.share() } else { std::mem::take(reply) };
+    node.with_effects(|effects| {
+        let (mut state, mut outbox) = (lock(&reference.state), Outbox::default());
+        state.set(Ok(value), &mut outbox);
+        node.send_outbox(outbox, effects);
+        drop(state);
+        // With its caller dead, nobody else may tell that no handle is left.
+        if reference.token.is_alone() {
+            node.review(label.object, effects);
+        }
+    });
+    Ok(())
+}

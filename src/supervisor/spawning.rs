@@ -1,0 +1,340 @@
+//! Brings workers up: launches them, prepares them, and lets them join.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, MutexGuard};
+use std::time::{Duration, Instant};
+
+use super::child::Child;
+use super::handshake::{Launched, launch};
+use super::host::{Hook, WorkerHost};
+use super::hosts::reach_all;
+use super::restart_policy::Order;
+use super::state::{MAX_WORKERS, Membership, Role, State, Supervisor};
+use crate::base::topology::Topology;
+use crate::base::{Error, ErrorKind, Result, WorkerId, cannot, shut_down};
+use crate::client::pool::Broadcast;
+use crate::client::{Context, Pending, Worker};
+use crate::protocol::{Selection, WorkerSlot, flag};
+use crate::runtime::Command;
+use crate::task::{EncodedJob, Job, Options};
+use crate::worker::WorkerSettings;
+
+/// A slot to fill.
+enum Opening {
+    New(Arc<dyn WorkerHost>, Option<Arc<Role>>),
+    Vacant(WorkerSlot),
+}
+
+struct NewWorker {
+    id: WorkerId,
+    slot: WorkerSlot,
+    site: Arc<dyn WorkerHost>,
+    role: Option<Arc<Role>>,
+}
+
+/// A process that has yet to be prepared.
+pub(super) struct Newcomer<'a> {
+    pub worker: Worker,
+    pub threads: usize,
+    pub role: Option<&'a Role>,
+}
+
+#[crate::task(name = "ringleader::link_to_existing_peers")]
+fn link_to_existing_peers(context: &Context) -> Result<()> {
+    context.node()?.link_to_existing_peers()
+}
+
+impl State {
+    fn check_room(&self, count: usize) -> Result<()> {
+        if count.saturating_add(self.children.len() + self.starting) > MAX_WORKERS {
+            let why = format!("{count} more workers would pass the limit of {MAX_WORKERS}");
+            return Err(Error::new(ErrorKind::TooLarge, why));
+        }
+        Ok(())
+    }
+}
+
+impl Supervisor {
+    /// Starts `count` workers in new slots, on the host of this name or in turn: all, or none.
+    pub fn add_workers(&self, host: Option<&str>, count: usize) -> Result<Vec<Worker>> {
+        self.check_room(count)?;
+        self.add_slots((0..count).map(|_| Ok((self.site(host)?, None))).collect::<Result<_>>()?)
+    }
+
+    /// Like [`Self::add_workers`], with one for each site and role.
+    pub fn add_slots(
+        &self,
+        slots: Vec<(Arc<dyn WorkerHost>, Option<Role>)>,
+    ) -> Result<Vec<Worker>> {
+        self.start_workers(
+            slots.into_iter().map(|(site, role)| Opening::New(site, role.map(Arc::new))),
+        )
+    }
+
+    /// The jobs, and the resident bytes, after which a worker is recycled.
+    pub fn recycling_limits(&self) -> (Option<u64>, Option<u64>) {
+        (self.plan.settings.recycle_after, self.plan.settings.recycle_above)
+    }
+
+    pub fn check_room(&self, count: usize) -> Result<()> {
+        self.node.check_open()?;
+        self.state().check_room(count)
+    }
+
+    /// Carries out an order of the policy, on a thread of its own.
+    pub(super) fn fill(&self, order: Option<Order>, state: &mut State) {
+        let (Some(Order(slot, pause)), Some(me)) = (order, self.me.upgrade()) else { return };
+        if !pause.is_zero() {
+            let now = Some(Order(slot, Duration::ZERO));
+            return self
+                .node
+                .schedule(Instant::now() + pause, move |_| me.fill(now, &mut me.state()))
+                .detach();
+        }
+        let replace = move || {
+            if let Err(error) = me.start_workers([Opening::Vacant(slot)]) {
+                me.launch_failed(slot, error, &mut me.state());
+            }
+        };
+        if let Err(cause) = ringleader_shm::sys::spawn_thread("rl-launch", replace) {
+            self.launch_failed(slot, cannot("start a thread", cause), state);
+        }
+    }
+
+    fn launch_failed(&self, slot: WorkerSlot, error: Error, state: &mut State) {
+        let order = state.policy.launch_failed(slot, error);
+        self.publish(state, Vec::new());
+        self.fill(order, state);
+    }
+
+    fn start_workers(&self, openings: impl IntoIterator<Item = Opening>) -> Result<Vec<Worker>> {
+        let mut state = self.state();
+        if state.is_closing {
+            return Err(shut_down());
+        }
+        let new = |(id, opening)| match opening {
+            Opening::New(site, role) => Ok(NewWorker { id, slot: WorkerSlot(id), site, role }),
+            Opening::Vacant(slot) => {
+                let site = state.site_of.get(&slot).filter(|_| state.policy.has(slot));
+                Ok(NewWorker {
+                    id,
+                    slot,
+                    site: site.ok_or_else(abolished)?.clone(),
+                    role: state.roles.get(&slot).cloned(),
+                })
+            }
+        };
+        let new_workers =
+            (state.next_id..).map(WorkerId).zip(openings).map(new).collect::<Result<Vec<_>>>()?;
+        // Another launch may have taken the room since it was checked. A replacement always has it.
+        if new_workers.iter().any(|new| new.slot == WorkerSlot(new.id)) {
+            state.check_room(new_workers.len())?;
+        }
+        state.next_id += new_workers.len() as u64;
+        state.starting += new_workers.len();
+        state.launches += 1;
+        drop(state);
+
+        let mut children = Vec::new();
+        let joined = self.bring_up(&new_workers, &mut children);
+        if let Err(error) = &joined {
+            children.iter().for_each(|child| self.node.kill(&child.connection, error.clone()));
+        }
+        self.state().starting -= new_workers.len() - children.len();
+        self.state().launches -= 1;
+        self.changed.notify_all();
+        joined.map(|()| children.iter().map(|child| self.handle_on(child)).collect())
+    }
+
+    fn bring_up(&self, new_workers: &[NewWorker], children: &mut Vec<Arc<Child>>) -> Result<()> {
+        let (launch_limit, sites) =
+            (self.launch_limit(), new_workers.iter().map(|it| it.site.clone()).collect::<Vec<_>>());
+        let venues = new_workers.iter().zip(reach_all(&sites, launch_limit));
+        let workers = venues
+            .map(|(new, venue)| Ok((self.settings_for(new), venue?)))
+            .collect::<Result<Vec<_>>>()?;
+        let launched = launch(&self.node, &workers, self.plan.startup_timeout, launch_limit)?;
+        self.adopt(launched, new_workers, children)?;
+
+        let newcomers: Vec<_> = (children.iter().zip(new_workers).zip(&workers))
+            .map(|((child, new), (settings, _))| Newcomer {
+                worker: self.handle_on(child),
+                threads: settings.config.threads,
+                role: new.role.as_deref(),
+            })
+            .collect();
+        let mut state = self.prepare(&newcomers, launch_limit.deadline)?;
+        if let Some(dead) = children.iter().map(|it| &it.connection).find(|it| !it.is_alive()) {
+            return Err(dead
+                .lock()
+                .refusal()
+                .during("it did not stay up")
+                .with_kind(ErrorKind::Launch));
+        }
+        for (child, NewWorker { id, slot, site, role }) in children.iter().zip(new_workers) {
+            // Replacements are recruited one at a time.
+            if !state.policy.joined(*slot, *id, Instant::now()) {
+                return Err(abolished());
+            }
+            state.roles.extend(role.clone().map(|role| (*slot, role)));
+            state.site_of.insert(*slot, site.clone());
+            let before = state.holders.get(slot).map_or(0, |it| it.0);
+            state.holders.insert(*slot, (before + 1, *id));
+            child.has_joined.store(true, Relaxed);
+            self.hook(site, Hook::Registered(self.handle_on(child)));
+        }
+        self.publish(&state, Vec::new());
+        newcomers.into_iter().for_each(|it| state.announce(&Membership::Joined(it.worker)));
+        Ok(())
+    }
+
+    fn settings_for(
+        &self,
+        &NewWorker { id, slot, ref site, ref role }: &NewWorker,
+    ) -> WorkerSettings {
+        let cpus = &self.plan.cpus;
+        let nth = (slot.0.get() - WorkerId::LEADER.get() - 1) as usize;
+        let mut settings = WorkerSettings {
+            id,
+            slot,
+            name: self.plan.command.short_name(id),
+            cpu: nth.checked_rem(cpus.len()).map(|at| cpus[at]),
+            init_jobs: self.plan.init_jobs.len(),
+            ..self.plan.settings.clone()
+        };
+        if role.is_some() || site.is_shared() {
+            (settings.cpu, settings.config.threads) = (role.as_ref().and_then(|it| it.cpu), 1);
+            // A stage gets these with its assignment, and counts items instead of jobs.
+            (settings.recycle_after, settings.recycle_above) = (None, None);
+        }
+        settings
+    }
+
+    /// Announces processes and puts them under watch. From here on their ends are the monitor's
+    /// business.
+    fn adopt(
+        &self,
+        launched: Vec<Launched>,
+        new_workers: &[NewWorker],
+        children: &mut Vec<Arc<Child>>,
+    ) -> Result<()> {
+        let mut state = self.state();
+        for ((launched, new), serial) in
+            launched.into_iter().zip(new_workers).zip(self.node.members(|it| it.next_serial())..)
+        {
+            let child = Child::new(&self.node, launched, new.site.clone(), serial);
+            state.children.insert(new.id, child.clone());
+            state.starting -= 1;
+            children.push(child);
+        }
+        self.node
+            .introduce(&children.iter().map(|child| child.connection.clone()).collect::<Vec<_>>());
+        let mut outcome = if state.is_closing { Err(shut_down()) } else { Ok(()) };
+        drop(state);
+        for child in children {
+            let id = child.connection.id;
+            if let Err(cause) = self
+                .output
+                .add(id, &child.pipes)
+                .and_then(|()| self.exits.add(id.get(), child.exit_fd(), Some(child.clone())))
+            {
+                self.commands.push(Command::Unwatched(id));
+                outcome = Err(cannot("watch a worker", cause).on_worker(id));
+            }
+        }
+        outcome
+    }
+
+    /// Runs the init jobs and the replays on new workers. It returns holding the lock, so that no
+    /// replay can be added before they join.
+    pub(super) fn prepare(
+        &self,
+        workers: &[Newcomer<'_>],
+        deadline: Option<Instant>,
+    ) -> Result<MutexGuard<'_, State>> {
+        let is_eager = self.plan.settings.topology == Topology::AllToAllEager;
+        let linking = is_eager.then(|| link_to_existing_peers::job().encode()).transpose()?;
+        let first_jobs = workers.iter().flat_map(|Newcomer { worker, threads, role }| {
+            let on_each_thread = (0..*threads).flat_map(|_| &self.plan.init_jobs);
+            let of_role = role.iter().flat_map(|role| role.init_jobs.iter());
+            on_each_thread.chain(&linking).chain(of_role).map(move |job| (worker, job))
+        });
+        run_all(first_jobs, deadline)?;
+        let newcomers = workers.iter().map(|it| &it.worker);
+        let mut next_replay = 0;
+        loop {
+            let state = self.state();
+            if state.is_closing {
+                return Err(shut_down());
+            }
+            let replays: Vec<_> =
+                state.replays.range(next_replay..).map(|it| it.1.clone()).collect();
+            if replays.is_empty() {
+                newcomers.for_each(|it| it.0.connection.lock().calls.has_answered = false);
+                return Ok(state);
+            }
+            next_replay = state.next_replay;
+            drop(state);
+            run_all(
+                newcomers.clone().flat_map(|worker| replays.iter().map(move |it| (worker, &**it))),
+                deadline,
+            )?;
+        }
+    }
+
+    pub fn broadcast_and_replay<T>(&self, job: Job<'_, T>) -> Vec<Result<T>> {
+        let job = match self.node.check_open().and_then(|()| Broadcast::new(job)) {
+            Ok(job) => job,
+            Err(error) => return vec![Err(error)],
+        };
+        let EncodedJob { task, payload, options } = &job.encoded;
+        // A deadline would have passed, and a reporter would keep its channel open for ever.
+        let options = Options { timeout: options.timeout, ..Options::default() };
+        let replay = Arc::new(EncodedJob { task, payload: payload.share(), options });
+
+        let mut state = self.state();
+        let serial = state.next_replay;
+        state.next_replay += 1;
+        state.replays.insert(serial, replay);
+        let workers: Vec<_> = self
+            .node
+            .select(&Selection::All)
+            .0
+            .into_iter()
+            .map(|it| Worker(self.node.peer(it)))
+            .collect();
+        drop(state);
+        let results: Vec<_> =
+            job.send(&workers, flag::SETUP).into_iter().map(Pending::wait).collect();
+        if results.iter().any(Result::is_err) {
+            self.state().replays.remove(&serial);
+        }
+        results
+    }
+}
+
+fn abolished() -> Error {
+    Error::new(ErrorKind::Closed, "its pipeline has ended")
+}
+
+fn run_all<'a>(
+    jobs: impl Iterator<Item = (&'a Worker, &'a EncodedJob)>,
+    deadline: Option<Instant>,
+) -> Result<()> {
+    let mut sent = Vec::new();
+    for (worker, job) in jobs {
+        let call = worker.submit_with(&mut job.share(), flag::SETUP).map_err(not_prepared)?;
+        sent.push((worker.id(), job.task, Pending::new(job.task, |_| Ok(()), Ok(call))));
+    }
+    sent.into_iter().try_for_each(|(worker, task, mut pending)| {
+        let left =
+            deadline.map_or(Duration::MAX, |it| it.saturating_duration_since(Instant::now()));
+        let late = || Err(Error::invalid("it outlasted the start-up timeout"));
+        let outcome = pending.wait_timeout(left).unwrap_or_else(late);
+        outcome.map_err(|error| not_prepared(error).in_task(task.name()).on_worker(worker))
+    })
+}
+
+fn not_prepared(error: Error) -> Error {
+    error.during("cannot prepare the worker").with_kind(ErrorKind::Launch)
+}

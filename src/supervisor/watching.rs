@@ -1,0 +1,180 @@
+//! The monitor thread. It notices the ends of workers, and does what the leader's node asks for.
+
+use std::collections::BTreeMap;
+use std::hash::{BuildHasher, RandomState};
+use std::os::fd::AsFd;
+use std::sync::{Arc, Condvar, Mutex};
+use std::time::{Duration, Instant};
+
+use ringleader_shm::lock;
+use ringleader_shm::sys::{Flag, monotonic_nanos, spawn_thread};
+use tracing::Dispatch;
+
+use super::child::Child;
+use super::host::Hook;
+use super::output::{Destination, Relay};
+use super::poller::Poller;
+use super::restart_policy::RestartPolicy;
+use super::state::{Membership, Plan, State, Supervisor};
+use crate::base::event_queue::EventQueue;
+use crate::base::{Error, ErrorKind, Result, WorkerId, cannot, heap};
+use crate::protocol::MemberInfo;
+use crate::protocol::membership::MembershipEvent;
+use crate::runtime::{Command, Identity, Node, Role, TraceEntry};
+use crate::worker::Executor;
+
+/// How long after the leader's executor has failed to start it is tried again.
+const RETRY_PAUSE: Duration = Duration::from_millis(100);
+
+/// For as long as that fails, so do the jobs that come. Only a peer's first job wakes the service
+/// thread, so it is the timer that finds the later ones.
+fn start_executor(node: &Arc<Node>) {
+    if let Err(error) = Executor::start(node, 0, || {}) {
+        node.connections().iter().for_each(|it| it.lock().fail_queued_jobs(&error));
+        node.schedule(Instant::now() + RETRY_PAUSE, |node| start_executor(&node.to_arc())).detach();
+    }
+}
+
+impl Supervisor {
+    /// Starts the threads, but no worker. It must be [shut down](Self::shut_down).
+    pub fn start(plan: Plan, output: Destination, dispatch: Dispatch) -> Result<Arc<Self>> {
+        let heap = heap::get()?;
+        let identity = Identity {
+            cluster: [0, 1].map(|half| RandomState::new().hash_one(half)),
+            info: MemberInfo::of_leader(std::process::id(), heap.key()),
+            artifacts: plan.artifacts.clone(),
+            topology: plan.settings.topology.clone(),
+        };
+        let failed = |cause| cannot("set up the cluster", cause);
+        let (exits, commands) =
+            (Poller::new().map_err(failed)?, EventQueue::new().map_err(failed)?);
+        exits.add(0, commands.flag.as_fd(), None).map_err(failed)?;
+        let abort = Flag::new().map_err(failed)?;
+        let output = Relay::start(output, dispatch).map_err(failed)?;
+        let role = Role::Leader { commands: commands.clone(), reports: output.reports.clone() };
+        let node = Node::new(heap, identity, plan.settings.config, role);
+        let node = node.inspect_err(|_| output.stop(Duration::ZERO))?;
+        plan.settings.watch(&node);
+        let state = State {
+            policy: RestartPolicy::new(plan.replaces_the_dead),
+            children: BTreeMap::new(),
+            next_id: WorkerId::LEADER.get() + 1,
+            launches: 0,
+            starting: 0,
+            is_closing: false,
+            has_local_executor: false,
+            roles: BTreeMap::new(),
+            sites: Vec::new(),
+            dealt: 0,
+            site_of: BTreeMap::new(),
+            holders: BTreeMap::new(),
+            replays: BTreeMap::new(),
+            next_replay: 0,
+            subscribers: Vec::new(),
+        };
+        let supervisor = Arc::new_cyclic(|me| Self {
+            node,
+            plan,
+            me: me.clone(),
+            exits,
+            commands,
+            monitor: Mutex::default(),
+            output,
+            abort,
+            state: Mutex::new(state),
+            changed: Condvar::new(),
+            is_shut_down: Mutex::new(false),
+        });
+        let watcher = supervisor.clone();
+        let monitor = spawn_thread("rl-monitor", move || watcher.watch()).map_err(failed);
+        let started = monitor.map(|thread| *lock(&supervisor.monitor) = Some(thread));
+        if let Err(error) = started.and_then(|()| supervisor.node.start_service()) {
+            return supervisor.shut_down(|| true).and(Err(error));
+        }
+        Ok(supervisor)
+    }
+
+    fn watch(&self) {
+        loop {
+            let (ready, is_stopped) = self.exits.wait();
+            for child in ready {
+                match child {
+                    Some(child) => {
+                        self.ended(&child);
+                        self.exits.remove(child.connection.id.get(), child.exit_fd());
+                    }
+                    None => self.run_commands(),
+                }
+            }
+            if is_stopped {
+                return;
+            }
+        }
+    }
+
+    fn run_commands(&self) {
+        self.commands.flag.lower();
+        for command in self.commands.take() {
+            let child = |id| self.state().children.get(&id).cloned().into_iter();
+            match command {
+                Command::Kill(id) => child(id).for_each(|it| it.kill()),
+                Command::Replace(id) => self.retired(id),
+                Command::Interrupted(id) => {
+                    child(id).for_each(|it| self.hook(&it.site, Hook::Interrupted(id)))
+                }
+                Command::Unwatched(id) => child(id).for_each(|it| self.ended(&it)),
+                Command::StartExecutor => start_executor(&self.node),
+            }
+        }
+    }
+
+    fn retired(&self, worker: WorkerId) {
+        let mut state = self.state();
+        let order = state.policy.retired(worker);
+        self.publish(&state, Vec::new());
+        self.fill(order, &mut state);
+    }
+
+    fn ended(&self, child: &Child) {
+        let (id, (exit_report, is_orderly)) = (child.connection.id, child.reap(&self.node));
+        // Its last frames may have asked for a replacement.
+        self.run_commands();
+        let mut state = self.state();
+        let was_leaving = state.policy.slot_of(id).is_none();
+        let has_left = was_leaving && is_orderly;
+        // A job's error would tell the cause, and whoever gives no grace expects the kill.
+        let is_news =
+            !exit_report.left_jobs_waiting && !self.plan.settings.shutdown_grace.is_zero();
+        if was_leaving && !is_orderly && child.has_joined() && is_news {
+            self.node.warn(exit_report.error.clone());
+        }
+        let order = state.policy.died(id, &exit_report, Instant::now());
+        state.children.remove(&id);
+        if !state.policy.has(child.connection.info.slot) {
+            state.site_of.remove(&child.connection.info.slot);
+            state.holders.remove(&child.connection.info.slot);
+        }
+        let left =
+            Error::new(ErrorKind::Closed, "the worker has left").with_exit_of(&exit_report.error);
+        let why = if has_left { left.on_worker(id) } else { exit_report.error.clone() };
+        self.publish(&state, vec![MembershipEvent::Ended(id, why)]);
+        if child.has_joined() {
+            self.hook(&child.site, Hook::Removed(id));
+            if let Some(trace) = self.node.trace.get().filter(|_| !has_left) {
+                trace.push(TraceEntry::Death(
+                    id,
+                    exit_report.error.message().into(),
+                    monotonic_nanos(),
+                ));
+            }
+            state.announce(&match has_left {
+                true => Membership::Left(id),
+                false => Membership::Died(id, exit_report.error),
+            });
+        }
+        self.fill(order, &mut state);
+        drop(state);
+        self.changed.notify_all();
+        self.output.ask_for_round();
+    }
+}
