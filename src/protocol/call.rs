@@ -102,6 +102,12 @@ impl Call {
         self.target.as_ref().is_some_and(|(completions, _)| completions.is_cancelled())
     }
 
+    /// Whether it must go back to its map, which holds too many results.
+    pub fn is_over_budget(&self) -> bool {
+        self.route.flags & flag::BUDGETED != 0
+            && self.target.as_ref().is_some_and(|(completions, _)| completions.is_full())
+    }
+
     pub fn reports_to(&self, completions: &Arc<Completions>) -> bool {
         self.target.as_ref().is_some_and(|target| Arc::ptr_eq(&target.0, completions))
     }

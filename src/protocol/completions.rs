@@ -68,6 +68,8 @@ pub(crate) struct Completions {
     /// The shared memory of the values that have come since it was last cleared. It changes under
     /// the lock.
     new_bytes: AtomicUsize,
+    /// How many such bytes a map has room for.
+    room: AtomicUsize,
     /// Each of these two is set before the lock of the pools' queue or of a connection is taken to act
     /// on it, so a job that is on its way between them is not missed.
     is_cancelled: AtomicBool,
@@ -108,8 +110,20 @@ impl Completions {
     }
 
     #[inline]
-    pub fn new_bytes(&self) -> usize {
+    fn new_bytes(&self) -> usize {
         self.new_bytes.load(Relaxed)
+    }
+
+    #[inline]
+    pub fn set_room(&self, bytes: usize) {
+        self.room.store(bytes, Relaxed);
+    }
+
+    /// Whether a map holds as many results as it may. None of its budgeted jobs is sent then, because
+    /// each gives a worker back the budget for all results that any thread has read from it.
+    #[inline]
+    pub fn is_full(&self) -> bool {
+        self.new_bytes() >= self.room.load(Relaxed)
     }
 
     /// For the closure of [`Self::poll`], when that takes all that is ready.

@@ -10,9 +10,9 @@ use super::scheduler::PoolMembers;
 use super::wait::Condition;
 use crate::base::Result;
 use crate::connection::{Connection, Refusal};
-use crate::protocol::Selection;
 use crate::protocol::call::Route;
 use crate::protocol::completions::{Completions, Ready};
+use crate::protocol::{Selection, flag};
 use crate::task::EncodedJob;
 
 /// The most jobs that go to one worker without a look at the others.
@@ -64,15 +64,23 @@ impl MapCalls {
         self.capacity
     }
 
-    /// The bytes of large results that have been read from the rings, and are no arrivals yet.
+    /// Says how many bytes of results the map can take beside those that it has collected.
     #[inline]
-    pub fn uncollected_bytes(&self) -> usize {
-        self.completions.new_bytes()
+    pub fn set_room(&self, bytes: usize) {
+        self.completions.set_room(bytes);
     }
 
-    /// Its completion will have `token`.
+    #[inline]
+    pub fn is_full(&self) -> bool {
+        self.completions.is_full()
+    }
+
+    /// Its completion will have `token`. A job that is submitted although the map is full is one that
+    /// it cannot go on without, and is on no budget.
     #[inline]
     pub fn submit(&mut self, job: &mut EncodedJob, token: usize) -> Result<()> {
+        let budgeted = if self.is_full() { 0 } else { flag::BUDGETED };
+        self.route.flags = self.route.flags & !flag::BUDGETED | budgeted;
         let (node, route, target) = (&self.node, &self.route, Some((&self.completions, token)));
         self.capacity = self.capacity.saturating_sub(1);
         if self.run.as_ref().is_none_or(|run| run.1 == 0) || !job.payload.is_plain() {

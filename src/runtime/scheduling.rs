@@ -116,6 +116,10 @@ impl Node {
     /// Returns whether anything has changed.
     fn place_first(&self, queue: &mut JobQueue, id: &LineId, members: &PoolMembers) -> bool {
         let Some(first) = queue.front(id) else { return false };
+        if first.call.is_over_budget() && !first.call.is_cancelled() {
+            queue.pop(id).into_iter().for_each(|call| call.defer(&mut queue.events));
+            return true;
+        }
         let Call { job, route, .. } = &first.call;
         let pool = (&members.workers[..], members.expects_more);
         let choose =

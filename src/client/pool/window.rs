@@ -11,9 +11,9 @@ use super::handle::Pool;
 use crate::base::{Error, Result, WorkerId};
 use crate::client::pending::undecodable;
 use crate::client::verbs::{Target, write};
+use crate::protocol::RESULT_BUDGET;
 use crate::protocol::call::Route;
 use crate::protocol::completions::Completion;
-use crate::protocol::{RESULT_BUDGET, flag};
 use crate::runtime::{AsyncWait, MapCalls, Node};
 use crate::task::{Decode, EncodedJob, Job, Task};
 
@@ -87,8 +87,8 @@ pub(super) struct MapWindow<T> {
 
 impl<T> MapWindow<T> {
     pub fn new(pool: &Pool, is_ordered: bool) -> Self {
-        let route: Route = pool.route(flag::BUDGETED);
-        Self {
+        let route: Route = pool.route(0);
+        let window = Self {
             node: pool.node().clone(),
             calls: MapCalls::new(pool.node(), route, pool.members().clone()),
             is_ordered,
@@ -103,7 +103,9 @@ impl<T> MapWindow<T> {
             yields_until_look: 0,
             is_cancelled: false,
             polling: AsyncWait::default(),
-        }
+        };
+        window.publish_room();
+        window
     }
 
     /// How many jobs have been read and not yielded.
@@ -122,14 +124,19 @@ impl<T> MapWindow<T> {
     #[inline]
     fn may_send(&self) -> bool {
         let workers = self.calls.workers();
-        // Each worker can add its budget to what is here.
-        let most_held = HELD_BYTES.saturating_sub(workers * RESULT_BUDGET).max(HELD_BYTES / 4);
-        // A job gives its worker back the budget for every result that has been read, by any thread.
-        (self.held_bytes + self.calls.uncollected_bytes() < most_held || self.slots.len() < 2 * workers)
+        (!self.calls.is_full() || self.slots.len() < 2 * workers)
             // Other callers may keep the pool full for ever.
             && (self.calls.capacity() > 0 || self.running < workers)
             && self.running < self.most_running
             && !self.is_cancelled
+    }
+
+    #[inline]
+    fn publish_room(&self) {
+        // Each worker can add its budget to what is here.
+        let on_the_way = self.calls.workers() * RESULT_BUDGET;
+        let most_held = HELD_BYTES.saturating_sub(on_the_way).max(HELD_BYTES / 4);
+        self.calls.set_room(most_held.saturating_sub(self.held_bytes));
     }
 
     #[inline]
@@ -203,6 +210,7 @@ impl<T> MapWindow<T> {
         match state {
             State::Done(task, decode, worker, mut value) => {
                 self.held_bytes -= size_of_result(&value);
+                self.publish_room();
                 Some((index, decode(&mut value).map_err(|error| undecodable(error, task, worker))))
             }
             State::Failed(error) => Some((index, Err(error))),
@@ -244,6 +252,7 @@ impl<T> MapWindow<T> {
             }
         }
         self.calls.arrivals = arrivals;
+        self.publish_room();
         if let Some(size) = latest_size {
             let each = (RESULT_BUDGET / size.max(1)).max(self.node.config.threads + 1);
             self.most_running = each * self.calls.workers();
