@@ -31,7 +31,7 @@
 //! - A [`Cluster`] owns the processes. A [`Worker`] or a [`Pool`] takes [`Job`]s.
 //! - [`Buffer`], [`BufferMut`] and [`View`] share large data without copying it.
 //! - Tasks can call each other, leave results in [`Remote`]s, and stream through
-//!   [channels](Worker::channel) and [`Pipeline`]s.
+//!   [channels](Worker::channel) and [`Pipeline`]s, or through [graphs](graph) whose state outlasts a crash.
 //! - A task that fails, panics, crashes or hangs costs its caller one [`Error`].
 //!
 //! # Cargo features
@@ -87,7 +87,7 @@ pub use base::heap::{heap_usage, set_heap_limit};
 pub use base::latency::Latency;
 pub use base::topology::Topology;
 pub use base::{Error, ErrorKind, Result, WorkerId};
-pub use client::channel::{Items, Receiver, SendError, Sender};
+pub use client::channel::{Items, Receiver, SendError, Sender, Subscription, Topic};
 pub use client::pool::{IntoJob, Map, MapStream, MapUnordered, MapUnorderedStream};
 pub use client::{
     ArchivedHandle, Context, Full, Pending, Pool, Remote, Select, Selectable, View, Worker,
@@ -103,15 +103,48 @@ pub use entry::init;
 #[cfg(feature = "bridge")]
 pub use hosts::{Bridge, BridgeBuilder, Host, HostInfo, Key, launchers as launcher};
 pub use observe::status;
-pub use pipeline::stage::Stage;
-pub use pipeline::{Outputs, Pipeline, PipelineBuilder};
+pub use pipeline::{Outputs, Pipeline, PipelineBuilder, Stage, StageHandle};
 pub use ringleader_macros::{data, main, task};
 pub use ringleader_shm::heap::HeapUsage;
 pub use ringleader_shm::wait::WaitPolicy;
 pub use rkyv::{self, Archived};
 pub use supervisor::{Membership, OutputLine, OutputStream};
-pub use task::Job;
 pub use task::events::{Event, EventSender, Events};
+pub use task::{Job, StreamingJob};
+
+pub mod graph {
+    //! Stages in any shape that has no cycle: with several inputs, sources, branches and outputs.
+    //!
+    //! ```
+    //! use ringleader::task;
+    //!
+    //! #[task]
+    //! fn numbers(up_to: u64) -> impl Iterator<Item = u64> {
+    //!     1..=up_to
+    //! }
+    //!
+    //! #[task]
+    //! fn square(n: u64) -> u64 {
+    //!     n * n
+    //! }
+    //! # fn main() -> ringleader::Result<()> {
+    //! # ringleader::init();
+    //!
+    //! let cluster = ringleader::Cluster::builder().workers(0).start()?;
+    //! let graph = cluster.graph();
+    //! let (input, sent) = graph.input::<u64>();
+    //! let squares = graph.source(numbers::job(3)).merge(sent).then(square::stage()).output();
+    //! let running = graph.start()?;
+    //! input.send(10)?;
+    //! running.finish()?;
+    //! assert_eq!(squares.iter().sum::<ringleader::Result<u64>>()?, 114);
+    //! # Ok(()) }
+    //! ```
+    //!
+    //! A stage is made of the flow that it takes, so a cycle cannot be written.
+
+    pub use crate::pipeline::{Batches, Flow, Graph, Input, Output, RunningGraph, Source};
+}
 
 /// What the macros' output refers to. It may change in any release.
 #[doc(hidden)]
@@ -122,10 +155,11 @@ pub mod __private {
     pub use crate::codec::encode;
     pub use crate::codec::parameters::{Borrowed, InPlace, Owned};
     pub use crate::entry::serve_if_test_worker;
-    pub use crate::pipeline::stage::glue::*;
+    pub use crate::pipeline::glue::*;
     pub use crate::task::glue::*;
     pub use crate::task::registry::{LAYOUTS, TASKS, Task};
-    pub use crate::task::state::{Loan, keep, share};
+    pub use crate::task::results::ItemSink;
+    pub use crate::task::state::{Loan, keep, keep_checkpointed, share};
     pub use crate::worker::readiness::WORKER_TESTS;
 }
 

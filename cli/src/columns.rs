@@ -2,10 +2,12 @@
 
 use std::time::Duration;
 
-use ringleader::status::{ClusterStatus, PipelineStatus, WorkerState, WorkerStatus};
-use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
+use ringleader::WorkerId;
+use ringleader::status::{ChannelStatus, ClusterStatus, WorkerState, WorkerStatus};
+use unicode_width::UnicodeWidthStr;
 
-use crate::units;
+use crate::text::{fit, plain};
+use crate::{pipelines, units};
 
 /// A page that is older than this is no longer being renewed.
 const STALE: Duration = Duration::from_secs(3);
@@ -25,6 +27,12 @@ fn latency(worker: &WorkerStatus, time: Duration) -> String {
     if worker.calls == 0 { "-".into() } else { units::time(time) }
 }
 
+fn state(process: &WorkerStatus) -> String {
+    let is_idle_leader = process.id == WorkerId::LEADER && process.state == WorkerState::Idle;
+    // The leader's own work is no job, so to call it idle would mislead.
+    if is_idle_leader { "leader".into() } else { process.state.to_string() }
+}
+
 const COLUMNS: [Column; 14] = {
     const fn figure(title: &'static str, rank: u8, cell: fn(&WorkerStatus) -> String) -> Column {
         Column { title, rank, is_name: false, cell }
@@ -33,7 +41,7 @@ const COLUMNS: [Column; 14] = {
         figure("ID", 0, |it| it.id.to_string()),
         figure("PID", 12, |it| it.pid.map_or("-".into(), |pid| pid.to_string())),
         Column { is_name: true, ..figure("HOST", 11, |it| plain(&it.host)) },
-        Column { is_name: true, ..figure("STATE", 1, |it| it.state.to_string()) },
+        Column { is_name: true, ..figure("STATE", 1, state) },
         Column {
             is_name: true,
             ..figure("TASK", 2, |it| it.task.as_ref().map_or("-".into(), |task| plain(&task.0)))
@@ -50,28 +58,6 @@ const COLUMNS: [Column; 14] = {
     ]
 };
 
-/// Control characters, and those that reorder text, are written out.
-pub fn plain(text: &str) -> String {
-    let is_hidden = |it: char| {
-        it.is_control() || matches!(it, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
-    };
-    text.chars()
-        .map(|it| if is_hidden(it) { it.escape_default().to_string() } else { it.into() })
-        .collect()
-}
-
-/// A name keeps its end, where a task's own name is.
-fn fit(text: &str, width: usize, is_name: bool) -> String {
-    let mut room = width.saturating_sub(1);
-    let fits = |&(_, it): &(usize, char)| {
-        room.checked_sub(it.width().unwrap_or(0)).map(|left| room = left).is_some()
-    };
-    let start = text.char_indices().rev().take_while(fits).last().map_or(text.len(), |it| it.0);
-    let text = if text.width() > width { format!("…{}", &text[start..]) } else { text.into() };
-    let padding = " ".repeat(width.saturating_sub(text.width()));
-    if is_name { text + &padding } else { padding + &text }
-}
-
 pub enum Kind {
     Heading,
     Titles,
@@ -81,9 +67,10 @@ pub enum Kind {
 
 /// With a `width`, columns are narrowed and left out to fit it, and do not move as figures change.
 pub fn lines(cluster: &ClusterStatus, width: Option<usize>) -> Vec<(Kind, String)> {
+    let processes: Vec<_> = cluster.leader.iter().chain(&cluster.workers).collect();
     let mut columns: Vec<_> = (COLUMNS.iter())
         .map(|column| {
-            let cells: Vec<_> = cluster.workers.iter().map(column.cell).collect();
+            let cells: Vec<_> = processes.iter().copied().map(column.cell).collect();
             let steady = match column.title {
                 "TASK" => 32,
                 "STATE" => 7,
@@ -118,10 +105,11 @@ pub fn lines(cluster: &ClusterStatus, width: Option<usize>) -> Vec<(Kind, String
         cells.collect::<Vec<_>>().join(GAP).trim_end().to_owned()
     };
     let workers =
-        cluster.workers.iter().enumerate().map(|(at, it)| (Kind::Worker(it.state), row(Some(at))));
+        processes.iter().enumerate().map(|(at, it)| (Kind::Worker(it.state), row(Some(at))));
     let pipelines = (1..)
         .zip(&cluster.pipelines)
-        .flat_map(|(number, it)| pipeline(number, it))
+        .flat_map(|(number, it)| pipelines::lines(number, it, width))
+        .chain(cluster.channels.iter().map(channel))
         .map(|it| (Kind::Plain, it));
     [(Kind::Heading, heading(cluster)), (Kind::Titles, row(None))]
         .into_iter()
@@ -141,16 +129,13 @@ fn heading(cluster: &ClusterStatus) -> String {
     )
 }
 
-fn pipeline(number: usize, status: &PipelineStatus) -> impl Iterator<Item = String> {
-    let slowest = status.slowest.and_then(|at| status.stages.get(at)).map(|stage| {
-        format!(
-            "  slowest stage: {}, {} an item, {} queued",
-            plain(&stage.task),
-            units::time(stage.latency.p50),
-            stage.queued
-        )
-    });
-    [format!("pipeline {number}: {} items, {}/s", status.finished, units::count(status.rate))]
-        .into_iter()
-        .chain(slowest)
+fn channel(ChannelStatus { owner, len, capacity, subscribers, .. }: &ChannelStatus) -> String {
+    let owner =
+        if *owner == WorkerId::LEADER { "the leader".into() } else { format!("worker {owner}") };
+    match subscribers {
+        None => format!("channel of {owner}: {len} of {capacity} items"),
+        Some(count) => {
+            format!("topic of {owner}: {len} of {capacity} items unread, {count} subscribed")
+        }
+    }
 }

@@ -3,10 +3,13 @@
 mod bench;
 mod bridge;
 mod columns;
+mod drawing;
 mod hosts;
 mod output;
 mod ping;
+mod pipelines;
 mod ps;
+mod text;
 mod top;
 mod units;
 

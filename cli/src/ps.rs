@@ -2,7 +2,8 @@
 
 use ringleader::Latency;
 use ringleader::status::{
-    ClusterStatus, PipelineStatus, StageStatus, WorkerStatus, named_clusters,
+    ChannelStatus, ClusterStatus, EdgeEnd, EdgeStatus, PipelineStatus, StageStatus, WorkerStatus,
+    named_clusters,
 };
 use serde_json::{Value, json};
 
@@ -38,6 +39,8 @@ fn cluster(it: &ClusterStatus) -> Value {
         "age": it.age.as_secs_f64(),
         "workers": Value::from_iter(it.workers.iter().map(worker)),
         "pipelines": Value::from_iter(it.pipelines.iter().map(pipeline)),
+        "leader": it.leader.as_ref().map(worker),
+        "channels": Value::from_iter(it.channels.iter().map(channel)),
     })
 }
 
@@ -60,11 +63,41 @@ fn worker(it: &WorkerStatus) -> Value {
     })
 }
 
-fn pipeline(it: &PipelineStatus) -> Value {
-    let stage = |it: &StageStatus| {
-        let workers = Value::from_iter(it.workers.iter().map(|id| id.get()));
-        json!({ "task": it.task, "workers": workers, "queued": it.queued, "latency": latency(&it.latency) })
+fn channel(it: &ChannelStatus) -> Value {
+    json!({ "owner": it.owner.get(), "len": it.len, "capacity": it.capacity, "subscribers": it.subscribers })
+}
+
+fn stage(it: &StageStatus) -> Value {
+    json!({
+        "name": it.name,
+        "task": it.task,
+        "workers": Value::from_iter(it.workers.iter().map(|id| id.get())),
+        "queued": it.queued,
+        "finished": it.finished,
+        "failed": it.failed,
+        "deaths": it.deaths,
+        "latency": latency(&it.latency),
+        "recent": { "busy": it.recent.busy, "rate": it.recent.rate, "latency": latency(&it.recent.latency) },
+    })
+}
+
+fn edge(it: &EdgeStatus) -> Value {
+    let end = |end| match end {
+        EdgeEnd::Input(nth) => json!({ "input": nth }),
+        EdgeEnd::Stage(nth) => json!({ "stage": nth }),
+        EdgeEnd::Output(nth) => json!({ "output": nth }),
+        _ => Value::Null,
     };
-    let stages = Value::from_iter(it.stages.iter().map(stage));
-    json!({ "stages": stages, "slowest": it.slowest, "finished": it.finished, "rate": it.rate })
+    json!({ "from": end(it.from), "to": end(it.to), "queued": it.queued, "dropped": it.dropped })
+}
+
+fn pipeline(it: &PipelineStatus) -> Value {
+    json!({
+        "stages": Value::from_iter(it.stages.iter().map(stage)),
+        "edges": Value::from_iter(it.edges.iter().map(edge)),
+        "slowest": it.slowest,
+        "finished": it.finished,
+        "rate": it.rate,
+        "mermaid": it.to_mermaid(),
+    })
 }

@@ -14,6 +14,7 @@ use ringleader::status::{ClusterStatus, WorkerState, named_clusters};
 use crate::columns::{self, Kind};
 use crate::output::Result;
 use crate::ps;
+use crate::text::plain;
 
 const INTERVAL: Duration = Duration::from_millis(500);
 
@@ -85,10 +86,8 @@ impl View {
             .into_iter()
             .map(|(kind, text)| Line::styled(text.as_str(), style_of(kind)))
             .collect();
-        let waiting = self
-            .name
-            .as_ref()
-            .map(|name| format!("Waiting for a cluster named {}.", columns::plain(name)));
+        let waiting =
+            self.name.as_ref().map(|name| format!("Waiting for a cluster named {}.", plain(name)));
         let text = match clusters {
             [] => Paragraph::new(waiting.unwrap_or(ps::NONE.into())).wrap(Wrap { trim: true }),
             _ => Paragraph::new(shown),

@@ -3,6 +3,7 @@
 mod data;
 mod entry;
 mod options;
+mod output;
 mod parameter;
 mod spelling;
 mod task;
@@ -23,7 +24,8 @@ use proc_macro::TokenStream;
 /// | `#[state] &T` or `#[state] &mut T` | nothing | the thread's state of that type |
 ///
 /// A function that takes one owned value or one `&Archived<T>` also gets `name::stage()`, for
-/// pipelines.
+/// pipelines. One that returns `impl Iterator<Item = T>` is a source for graphs, and its `job` is a
+/// `StreamingJob`. The iterator, its items or both may be in a `Result`.
 ///
 /// If the function returns a `Result`, its caller gets the `Ok` value, or an error of the kind
 /// `Failed` with the text and the causes of the `Err`.
@@ -32,6 +34,7 @@ use proc_macro::TokenStream;
 /// |---|---|
 /// | `typed_error` | The caller gets the whole `Result<T, E>`, so `E` must be able to travel. |
 /// | `state` | The value, which need not be `Send`, stays on the worker as state. Give the job to `ClusterBuilder::init`. |
+/// | `state, checkpoint` | The same, for a value that can travel. A stage with `checkpoint_every` keeps it through a crash. |
 /// | `jobs = other` | The constructor is `other::job`, for when a module or type has the function's name. |
 /// | `name = "text"` | Names the task, instead of its path, so that different programs can share it. |
 #[proc_macro_attribute]

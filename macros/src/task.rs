@@ -4,15 +4,17 @@ use proc_macro2::{Span, TokenStream};
 use quote::{ToTokens, format_ident, quote, quote_spanned};
 use syn::parse::Parser;
 use syn::spanned::Spanned;
-use syn::{Error, FnArg, Ident, ItemFn, LitStr, Pat, ReturnType, Signature, Type, parse_quote};
+use syn::{Error, FnArg, Ident, ItemFn, LitStr, Pat, Signature};
 
-use crate::parameter::{Parameter, check_owned, is_state_marker};
-use crate::spelling::{self, canonical, name_and_arguments};
+use crate::output::{IteratorType, Output, conversion, return_type};
+use crate::parameter::{Parameter, is_state_marker};
+use crate::spelling::canonical;
 
 #[derive(Default)]
 struct Options {
     typed_error: bool,
     state: bool,
+    checkpoint: Option<Span>,
     jobs: Option<Ident>,
     name: Option<LitStr>,
 }
@@ -24,11 +26,12 @@ impl Options {
             match option.path.get_ident().map(Ident::to_string).as_deref() {
                 Some("typed_error") => options.typed_error = true,
                 Some("state") => options.state = true,
+                Some("checkpoint") => options.checkpoint = Some(option.path.span()),
                 Some("jobs") => options.jobs = Some(option.value()?.parse()?),
                 Some("name") => options.name = Some(option.value()?.parse()?),
                 _ => {
                     return Err(option
-                        .error("expected `typed_error`, `state`, `jobs = ..` or `name = \"..\"`"));
+                        .error("expected `typed_error`, `state`, `checkpoint`, `jobs = ..` or `name = \"..\"`"));
                 }
             }
             match options.state && options.typed_error {
@@ -37,7 +40,10 @@ impl Options {
             }
         });
         parser.parse2(tokens)?;
-        Ok(options)
+        match options.checkpoint.filter(|_| !options.state) {
+            Some(span) => Err(Error::new(span, "only state is saved: write `state, checkpoint`")),
+            None => Ok(options),
+        }
     }
 }
 
@@ -60,7 +66,13 @@ pub fn expand(options: TokenStream, item: TokenStream) -> syn::Result<TokenStrea
     check_signature(signature)?;
     let parameters =
         signature.inputs.iter().map(Parameter::parse).collect::<syn::Result<Vec<_>>>()?;
-    let Output { value, wrapper, split, spelled } = Output::new(signature, &options)?;
+    let returned = return_type(signature);
+    let iterator = IteratorType::of(&returned).filter(|_| !options.state);
+    let Output { value, wrapper, split, spelled } = Output::new(
+        iterator.as_ref().map_or(&returned, |it| it.item),
+        options.state,
+        options.typed_error,
+    )?;
 
     let private = quote!(::ringleader::__private);
     let (name, visibility) = (&signature.ident, &function.vis);
@@ -85,25 +97,33 @@ pub fn expand(options: TokenStream, item: TokenStream) -> syn::Result<TokenStrea
         travelling.insert(0, &input.ty);
         items.push(parameter.item_type());
     }
+    let spelled = if iterator.is_some() { format!("Iterator<{spelled}>") } else { spelled };
     let wire_signature = format!("{} -> {spelled}", canonical(quote!((#(#travelling),*))));
 
     let task_name = match &options.name {
         Some(text) => quote!(#text),
         None => quote!(::core::any::type_name_of_val(&#name)),
     };
-    let keep = options.state.then(|| quote!(.map(#private::keep)));
+    let keep = match options.checkpoint {
+        Some(_) => {
+            Some(quote_spanned!(returned.span()=> .map(::ringleader::__private::keep_checkpointed)))
+        }
+        None => options.state.then(|| quote!(.map(#private::keep))),
+    };
+    let checkpointed = options.checkpoint.map(|_| quote!(.checkpointed()));
     let jobs = options.jobs.as_ref().unwrap_or(name);
     let (type_doc, job_doc) = (
         format!(" Makes jobs for the task `{name}`."),
         format!(" A call of `{name}` that a worker can make."),
     );
-    let item_type = items.pop().flatten().filter(|_| items.is_empty() && !options.state);
+    let can_be_stage = !options.state && iterator.is_none();
+    let item_type = items.pop().flatten().filter(|_| items.is_empty() && can_be_stage);
     let staged = item_type.map(|item| {
         quote!(.staged(
-            |__payload, __parts| {
+            |__payload, __results| {
                 #[allow(unused_imports)]
                 use #private::NoParts as _;
-                #private::scatter(#private::Parts::<#value>::SCATTER, || __call(__payload), __parts)
+                #private::run_item::<#value, #wrapper>(#private::Parts::<#value>::SPLIT, || __call(__payload), __results)
             },
             {
                 #[allow(unused_imports)]
@@ -112,8 +132,45 @@ pub fn expand(options: TokenStream, item: TokenStream) -> syn::Result<TokenStrea
             },
         ))
     });
-    let takes_state = parameters.iter().any(|it| matches!(it, Parameter::State(_)));
-    let stateful = takes_state.then(|| quote!(.stateful()));
+    let changes_state = parameters.iter().filter_map(|it| match it {
+        Parameter::State(reference) => Some(reference.mutability.is_some()),
+        _ => None,
+    });
+    let stateful = changes_state.max().map(|changes| quote!(.stateful(#changes)));
+    let call = quote!(#name(#(#arguments),*));
+    let (glue, run, job_type, make_job) = match &iterator {
+        None => (
+            quote! {
+                #[inline(always)]
+                fn __call(__payload: &mut #private::Payload) -> ::ringleader::Result<#value> {
+                    #private::with_arguments::<#markers, _>(__payload, |#pattern| {
+                        let __output = #call;
+                        #split #keep
+                    })
+                }
+            },
+            quote!(|__payload, __reply| #private::reply::<#value, #wrapper>(__call(__payload)?, __reply)),
+            quote!(Job),
+            quote!(job),
+        ),
+        Some(iterator) => {
+            let convert = conversion(returned.span());
+            let unwrap = iterator.is_in_result.then(|| quote!(.map_err(#convert)?));
+            let glue = quote! {
+                fn __stream(
+                    __payload: &mut #private::Payload,
+                    __sink: &mut dyn #private::ItemSink,
+                ) -> ::ringleader::Result<()> {
+                    #private::with_arguments::<#markers, _>(__payload, |#pattern| {
+                        #private::run_source::<_, #value, #wrapper>(#call #unwrap, |__output| #split, __sink);
+                        ::core::result::Result::Ok(())
+                    })
+                }
+            };
+            (glue, quote!(#private::refuse_call), quote!(StreamingJob), quote!(streaming_job))
+        }
+    };
+    let streaming = iterator.as_ref().map(|_| quote!(.streaming(__stream)));
     let stage_doc = format!(" A stage of a pipeline that calls `{name}` on each item.");
     let stage = item_type.map(|item| {
         quote! {
@@ -138,27 +195,21 @@ pub fn expand(options: TokenStream, item: TokenStream) -> syn::Result<TokenStrea
         #[allow(clippy::too_many_arguments, clippy::type_complexity, deprecated, unreachable_code, clippy::diverging_sub_expression)]
         const _: () = {
             #(#checks)*
-            #[inline(always)]
-            fn __call(__payload: &mut #private::Payload) -> ::ringleader::Result<#value> {
-                #private::with_arguments::<#markers, _>(__payload, |#pattern| {
-                    let __output = #name(#(#arguments),*);
-                    #split #keep
-                })
-            }
+            #glue
             static __TASK: #private::Task = #private::Task::new(
                 || #task_name,
                 (::core::file!(), ::core::line!(), ::core::column!()),
                 #wire_signature,
-                |__payload, __reply| #private::reply::<#value, #wrapper>(__call(__payload)?, __reply),
-            )#staged #stateful;
+                #run,
+            )#staged #streaming #stateful #checkpointed;
             ::ringleader::__link!(TASKS, &__TASK);
 
             impl #jobs {
                 #[doc = #job_doc]
                 #[allow(dead_code)]
                 #[inline]
-                #visibility fn job<'job>(#(#taken),*) -> ::ringleader::Job<'job, #value> {
-                    #private::job::<#value, #wrapper>(&__TASK, move |__payload| {
+                #visibility fn job<'job>(#(#taken),*) -> ::ringleader::#job_type<'job, #value> {
+                    #private::#make_job::<#value, #wrapper>(&__TASK, move |__payload| {
                         #private::encode::<#markers>(#lent, __payload)
                     })
                 }
@@ -197,68 +248,4 @@ fn variable_for(at: usize, argument: &FnArg, function: &Ident) -> Ident {
         return name;
     }
     format_ident!("__argument_{at}")
-}
-
-struct Output {
-    /// The type that the caller gets.
-    value: TokenStream,
-    wrapper: TokenStream,
-    /// Turns `__output` into a `ringleader::Result`.
-    split: TokenStream,
-    spelled: String,
-}
-
-impl Output {
-    fn new(signature: &Signature, options: &Options) -> syn::Result<Self> {
-        let private = quote!(::ringleader::__private);
-        let returned: Type = match &signature.output {
-            ReturnType::Type(_, ty) if matches!(**ty, Type::Never(_)) => parse_quote!(()),
-            ReturnType::Type(_, ty) => (**ty).clone(),
-            ReturnType::Default => parse_quote!(()),
-        };
-        let is_result = match options.typed_error {
-            true => quote!(false),
-            false => quote!({
-                #[allow(unused_imports)]
-                use #private::NotResult as _;
-                #private::Probe::<#returned>::IS_RESULT
-            }),
-        };
-        let as_returned =
-            quote_spanned!(returned.span()=> <#returned as #private::Returned<#is_result>>);
-        let convert = quote_spanned!(returned.span()=> #private::Failure(::core::option::Option::Some(__error)).into_failure());
-        let split = quote! {
-            #as_returned::split(__output).map_err(|__error| {
-                #[allow(unused_imports)]
-                use #private::{ViaBox as _, ViaSendBox as _};
-                #convert
-            })
-        };
-        if options.state {
-            return Ok(Self {
-                value: quote!(()),
-                wrapper: spelling::identity(),
-                split,
-                spelled: "()".into(),
-            });
-        }
-        let travelling = travelling_part(&returned, options.typed_error);
-        check_owned(travelling)?;
-        let wrapper = spelling::path_wrapper(travelling).unwrap_or_else(spelling::identity);
-        let value = quote_spanned!(returned.span()=> #as_returned::Value);
-        Ok(Self { value, wrapper, split, spelled: canonical(travelling) })
-    }
-}
-
-/// The part of a return type that reaches the caller, as far as its spelling shows.
-fn travelling_part(returned: &Type, typed_error: bool) -> &Type {
-    match name_and_arguments(returned) {
-        Some((name, arguments)) if !typed_error && !arguments.is_empty() => {
-            // An alias of `Result` with another name matters only if a path is inside.
-            let hides_path = spelling::path_wrapper(returned).is_none()
-                && spelling::path_wrapper(arguments[0]).is_some();
-            if name.ends_with("Result") || hides_path { arguments[0] } else { returned }
-        }
-        _ => returned,
-    }
 }

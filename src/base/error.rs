@@ -212,6 +212,11 @@ impl Error {
         self
     }
 
+    pub(crate) fn followed_by(mut self, text: &str) -> Self {
+        self.0.message.to_mut().push_str(text);
+        self
+    }
+
     pub(crate) fn on_host(self, name: &str) -> Self {
         self.during(&format!("host `{}`", name.escape_debug()))
     }

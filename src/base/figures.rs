@@ -1,5 +1,6 @@
 //! The values that describe a cluster at one moment.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::time::Duration;
 
@@ -22,8 +23,29 @@ pub struct ClusterStatus {
     pub age: Duration,
     /// By id, with those of pipelines.
     pub workers: Vec<WorkerStatus>,
-    /// Those that have not ended, oldest first.
+    /// The pipelines and graphs that have not ended, oldest first.
     pub pipelines: Vec<PipelineStatus>,
+    /// The leader's own process. Its calls are the jobs that it has run for others.
+    #[cfg_attr(feature = "status", serde(default))]
+    pub leader: Option<WorkerStatus>,
+    /// The fullest channels and topics of each process, up to 32 of them, by owner.
+    #[cfg_attr(feature = "status", serde(default))]
+    pub channels: Vec<ChannelStatus>,
+}
+
+/// How full a [channel](crate::Worker::channel) or a [topic](crate::Worker::topic) is.
+#[derive(Debug, Clone, PartialEq)]
+#[cfg_attr(feature = "status", derive(serde::Serialize, serde::Deserialize))]
+#[non_exhaustive]
+pub struct ChannelStatus {
+    /// The process that keeps it.
+    pub owner: WorkerId,
+    /// The items that it holds. For a topic, about how many its slowest subscriber has not received.
+    pub len: usize,
+    /// How many it can hold.
+    pub capacity: usize,
+    /// For a topic, how many subscribers it has.
+    pub subscribers: Option<usize>,
 }
 
 /// What a worker is doing, in a word.
@@ -112,25 +134,72 @@ impl WorkerStatus {
     }
 }
 
-/// One pipeline's figures since it started. [`Pipeline::status`](crate::Pipeline::status) gives it.
+/// The figures of a pipeline or a graph since it started. [`Pipeline::status`](crate::Pipeline::status)
+/// gives it.
 #[derive(Debug, Clone, PartialEq)]
 #[cfg_attr(feature = "status", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct PipelineStatus {
-    /// In the order in which they were added.
+    /// With the sources, in the order in which they were added.
     pub stages: Vec<StageStatus>,
-    /// The place of the stage whose task takes longest for each of its workers, once any has
-    /// finished an item.
+    /// The place of the stage whose workers have been busiest in the last few seconds; or, if none has
+    /// been busy then, since the start.
     pub slowest: Option<usize>,
-    /// The items that have been sent, dropped ones too.
+    /// The items that have been sent or that sources have yielded, dropped ones too.
     pub sent: u64,
-    /// The items that [`drop_oldest`](crate::PipelineBuilder::drop_oldest) has dropped.
+    /// The items that [`drop_oldest`](crate::PipelineBuilder::drop_oldest) has dropped, on all edges.
     pub dropped: u64,
-    /// The items whose results are all ready.
+    /// The items whose results are all ready. For a graph: the results that have come to its outputs,
+    /// and the calls of its sinks.
     pub finished: u64,
     /// Those a second, from the first item until now or the pipeline's end.
     pub rate: f64,
-    /// From an item's sending until its last result is ready.
+    /// From an item's sending until its last result is ready. A graph does not measure it.
+    pub latency: Latency,
+    /// What is connected to what, in the order of the receivers.
+    #[cfg_attr(feature = "status", serde(default))]
+    pub edges: Vec<EdgeStatus>,
+}
+
+/// What is at one end of an [`EdgeStatus`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[cfg_attr(feature = "status", derive(serde::Serialize, serde::Deserialize))]
+#[non_exhaustive]
+pub enum EdgeEnd {
+    /// An input. They are numbered from 0, in the order in which they were added.
+    Input(usize),
+    /// A stage or a source, by its place in [`PipelineStatus::stages`].
+    Stage(usize),
+    /// An output, numbered as inputs are.
+    Output(usize),
+}
+
+/// One way that items take.
+#[derive(Debug, Clone, PartialEq)]
+#[cfg_attr(feature = "status", derive(serde::Serialize, serde::Deserialize))]
+#[non_exhaustive]
+pub struct EdgeStatus {
+    /// Where they come from.
+    pub from: EdgeEnd,
+    /// Where they go.
+    pub to: EdgeEnd,
+    /// The items that are on it now, with any that its receiver is working on.
+    pub queued: usize,
+    /// How many items it has dropped, if it is one that drops.
+    pub dropped: Option<u64>,
+}
+
+/// What a stage has done in the last two to three seconds.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+#[cfg_attr(feature = "status", derive(serde::Serialize, serde::Deserialize))]
+#[non_exhaustive]
+pub struct RecentFigures {
+    /// The share of that time which its workers have spent in its task, from 0 to 1. It is 0 for a
+    /// source, whose task also waits.
+    pub busy: f64,
+    /// The calls of its task a second.
+    pub rate: f64,
+    /// How long those took.
     pub latency: Latency,
 }
 
@@ -151,6 +220,51 @@ pub struct StageStatus {
     pub finished: u64,
     /// Those a second, over the same time as [`PipelineStatus::rate`].
     pub rate: f64,
-    /// How long its task takes for an item.
+    /// How long its task takes for an item. Of calls that take under 2 µs, one in 32 is timed.
     pub latency: Latency,
+    /// Its [name](crate::Stage::name).
+    #[cfg_attr(feature = "status", serde(default))]
+    pub name: String,
+    /// The items that have failed in it, also by a crash.
+    #[cfg_attr(feature = "status", serde(default))]
+    pub failed: u64,
+    /// Its figures of the last few seconds.
+    #[cfg_attr(feature = "status", serde(default))]
+    pub recent: RecentFigures,
+}
+
+impl PipelineStatus {
+    /// Its shape, as a [Mermaid](https://mermaid.js.org) flowchart. Edges that drop are dotted.
+    pub fn to_mermaid(&self) -> String {
+        let names: Vec<_> = self.stages.iter().map(|it| it.name.as_str()).collect();
+        mermaid(&names, &self.edges)
+    }
+}
+
+pub(crate) fn mermaid(names: &[&str], edges: &[EdgeStatus]) -> String {
+    // Any other character could be taken for Mermaid's syntax, or for HTML.
+    let escape = |it: char| match it.is_alphanumeric() || it == ' ' || it == '_' {
+        true => it.to_string(),
+        false => format!("#{};", u32::from(it)),
+    };
+    let id = |end| match end {
+        EdgeEnd::Input(nth) => format!("input{nth}"),
+        EdgeEnd::Stage(nth) => format!("stage{nth}"),
+        EdgeEnd::Output(nth) => format!("output{nth}"),
+    };
+    let ends: BTreeSet<_> = edges.iter().flat_map(|it| [it.from, it.to]).collect();
+    let vertices = ends.into_iter().map(|end| match end {
+        EdgeEnd::Input(nth) => format!("    {}([\"input {}\"])\n", id(end), nth + 1),
+        EdgeEnd::Output(nth) => format!("    {}([\"output {}\"])\n", id(end), nth + 1),
+        EdgeEnd::Stage(nth) => {
+            let name: String =
+                names.get(nth).into_iter().flat_map(|it| it.chars()).map(escape).collect();
+            format!("    {}[\"{name}\"]\n", id(end))
+        }
+    });
+    let arrows = edges.iter().map(|edge| {
+        let arrow = if edge.dropped.is_some() { "-.->" } else { "-->" };
+        format!("    {} {arrow} {}\n", id(edge.from), id(edge.to))
+    });
+    ["flowchart LR\n".to_owned()].into_iter().chain(vertices).chain(arrows).collect()
 }

@@ -32,6 +32,15 @@ impl Timings {
         let _ = self.0.record(time.as_nanos() as u64);
     }
 
+    /// One time that stands for `count` of them.
+    pub fn record_many(&mut self, time: Duration, count: u64) {
+        let _ = self.0.record_n(time.as_nanos() as u64, count);
+    }
+
+    pub fn add(&mut self, other: &Self) {
+        let _ = self.0.add(&other.0);
+    }
+
     pub fn count(&self) -> u64 {
         self.0.len()
     }

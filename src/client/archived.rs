@@ -52,8 +52,8 @@ impl Words {
     }
 }
 
-/// A [`Worker`](crate::Worker), a [`Pool`](crate::Pool), a [`Remote`](crate::Remote) or an end of a
-/// channel, inside an archive.
+/// A [`Worker`](crate::Worker), a [`Pool`](crate::Pool), a [`Remote`](crate::Remote), a
+/// [`Topic`](crate::Topic) or an end of a channel, inside an archive.
 #[derive(Portable, CheckBytes)]
 #[bytecheck(crate = rkyv::bytecheck)]
 #[repr(C)]

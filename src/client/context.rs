@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use ringleader_shm::frame::Header;
 
@@ -68,6 +69,13 @@ impl Context {
     /// within the [grace](crate::ClusterBuilder::cancel_grace) saves its worker. It takes a nanosecond.
     pub fn is_cancelled(&self) -> bool {
         self.0.as_ref().is_some_and(|it| it.caller.node.local.cancel_flags.is_cancelled(&it.job))
+    }
+
+    /// In a stage: a number that rises when this stage, or one before it, has begun again without its
+    /// state. That is no later than for the first item which the loss can have changed. It is 0 until
+    /// then, and outside stages.
+    pub fn state_epoch(&self) -> u64 {
+        self.0.as_ref().map_or(0, |it| it.caller.node.local.state_epoch.load(Relaxed).into())
     }
 
     /// The file that [`ClusterBuilder::artifact`](crate::ClusterBuilder::artifact) has given this

@@ -10,7 +10,7 @@ use crate::base::{Result, WorkerId, log};
 use crate::client::{Pool, Worker};
 use crate::observe::Timeline;
 use crate::observe::status::{ClusterStatus, Publisher, Sampler};
-use crate::pipeline::{PipelineBuilder, Pipelines};
+use crate::pipeline::{Graph, PipelineBuilder, Pipelines};
 use crate::supervisor::{Membership, Supervisor};
 use crate::task::Job;
 
@@ -65,6 +65,11 @@ impl Cluster {
     /// of their own, with this cluster's settings.
     pub fn pipeline<I>(&self) -> PipelineBuilder<I, I> {
         PipelineBuilder::new(self.supervisor.clone(), self.pipelines.clone())
+    }
+
+    /// Begins a [graph](crate::graph). Its stages get workers of their own, as a pipeline's do.
+    pub fn graph(&self) -> Graph {
+        Graph::new(self.supervisor.clone(), self.pipelines.clone())
     }
 
     /// Starts more workers, in parallel: all of them, or none. A cluster has at most 4,096.

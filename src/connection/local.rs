@@ -1,6 +1,6 @@
 //! What all the connections of one member of a cluster share.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::task::Waker;
 use std::thread::Thread;
@@ -61,6 +61,10 @@ pub(crate) struct Local {
     pub is_retiring: AtomicBool,
     /// It has dropped its state, and stays only for its references and channels.
     pub is_spent: AtomicBool,
+    /// It has been a pipeline's worker, and takes no more items.
+    pub has_left_stage: AtomicBool,
+    /// See [`Context::state_epoch`](crate::Context::state_epoch).
+    pub state_epoch: AtomicU32,
 }
 
 impl Local {
@@ -79,6 +83,8 @@ impl Local {
             is_stopped: false.into(),
             is_retiring: false.into(),
             is_spent: false.into(),
+            has_left_stage: false.into(),
+            state_epoch: 0.into(),
         })
     }
 

@@ -10,6 +10,8 @@ mod receiving;
 mod requests;
 mod serving;
 mod state;
+mod streams;
+mod subscriptions;
 
 pub(crate) use calling::Refusal;
 pub(crate) use channels::Credit;
@@ -17,3 +19,4 @@ pub(crate) use local::{Config, Local};
 pub(crate) use receiving::ExitReport;
 pub(crate) use serving::Taken;
 pub(crate) use state::{Connection, Connections, Event, Locked, Reader, Watch};
+pub(crate) use subscriptions::{Receipt, about};

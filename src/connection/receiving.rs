@@ -11,6 +11,7 @@ use ringleader_shm::link::{Lane, Link, RunningJob, pop_file};
 use super::calling::running_times;
 use super::channels::receive_run;
 use super::state::{Event, Locked, Reader};
+use super::streams::is_of_stream;
 use crate::base::{Error, ErrorKind, Result};
 use crate::protocol::call::{CallEvent, Stop};
 use crate::protocol::calls::Status;
@@ -129,6 +130,7 @@ impl Locked<'_> {
                 self.events.push(Event::Retiring);
             }
             kind::MESSAGE => return self.handle_message(header, reader),
+            _ if is_of_stream(header) => self.on_stream_frame(header, payload),
             kind::RESPONSE => self.on_response(header, payload),
             kind::NOTIFY => {}
             kind::PING => {
@@ -165,6 +167,9 @@ impl Locked<'_> {
         match (message.opcode, &mut self.link) {
             (opcode::GRANT | opcode::RECALL, _) => self.on_credit(message),
             (opcode::PREFETCH, _) => self.on_prefetch(message.object, &reader.payload),
+            (opcode::PUBLISHED | opcode::CAUGHT_UP | opcode::UNPUBLISHED, _) => {
+                self.on_publication(header, &mut reader.payload);
+            }
             (opcode::COPY, _) => reader.is_drained = self.on_copy(header, &reader.payload),
             (opcode::ITEM, Some(link)) => {
                 reader.items.push_back(Item::take_from(&mut reader.payload));

@@ -11,7 +11,7 @@ use crate::protocol::message::Response;
 use crate::protocol::{ObjectId, code, failure};
 
 /// What was kept by a process is lost with it, however it ended.
-fn lost_with(owner: Error) -> Error {
+pub(super) fn lost_with(owner: Error) -> Error {
     match owner.kind() {
         ErrorKind::Closed if owner.ended_worker() => owner.with_kind(ErrorKind::WorkerDied),
         _ => owner,

@@ -42,6 +42,7 @@ pub(crate) struct Connection {
     pub(super) queue_ceiling: AtomicU32,
     /// Replies to it wait for room in the ring, so none of its jobs may start.
     pub(super) is_blocked: AtomicBool,
+    pub(super) has_stream_frames: AtomicBool,
     is_unresponsive: AtomicBool,
     accepts: AtomicBool,
     pub(super) is_alive: AtomicBool,
@@ -82,6 +83,35 @@ pub(super) struct Prefetched {
     pub items: VecDeque<(usize, SmallBody)>,
 }
 
+/// What has come for one subscription.
+#[derive(Default)]
+pub(super) struct Inbox {
+    pub topic: ObjectId,
+    /// Each with the marks of its message.
+    pub items: VecDeque<(Payload, u64)>,
+    /// How many are kept, if older ones are dropped.
+    pub keep: Option<usize>,
+    /// How many have been taken or, if older ones are dropped, have come; and how many the owner knows of.
+    pub consumed: u64,
+    pub reported: u64,
+    pub credit_batch: u64,
+    /// The owner may be holding newer items, and how often it has sent such ones.
+    pub is_behind: bool,
+    pub catch_ups: u64,
+    pub dropped_here: u64,
+    pub dropped_there: u64,
+    pub is_ended: bool,
+}
+
+/// The peer's frames for a pipeline.
+#[derive(Default)]
+pub(super) struct Stream {
+    pub frames: Vec<Frame>,
+    /// It is woken when one needs attention.
+    pub attendant: Option<Waker>,
+    pub is_closed: bool,
+}
+
 /// The peer's jobs.
 #[derive(Default)]
 pub(super) struct Jobs {
@@ -102,12 +132,14 @@ pub(crate) struct State {
     /// `None` before it is first used, and once the peer is dead or has broken the protocol.
     pub(super) link: Option<Link>,
     pub(super) jobs: Jobs,
+    pub(super) stream: Stream,
     /// This process's requests, by their numbers.
     pub(super) requests: BTreeMap<u64, RequestState>,
     pub(super) retracted_requests: usize,
     /// For each sender of this process: its channel, and its credit there.
     pub(super) credits: BTreeMap<ObjectId, (ObjectId, u64)>,
     pub(super) prefetched: BTreeMap<ObjectId, Prefetched>,
+    pub(super) subscriptions: BTreeMap<ObjectId, Inbox>,
     /// The bytes of budgeted results that have been read, and that the peer has not been told of.
     pub(super) budget_due: u64,
     /// Why new calls are refused.
@@ -148,10 +180,12 @@ impl Connection {
             calls,
             link: None,
             jobs: Jobs::default(),
+            stream: Stream::default(),
             requests: BTreeMap::new(),
             retracted_requests: 0,
             credits: BTreeMap::new(),
             prefetched: BTreeMap::new(),
+            subscriptions: BTreeMap::new(),
             budget_due: 0,
             refusal,
             end: None,
@@ -181,6 +215,7 @@ impl Connection {
             capacity: capacity.into(),
             queue_ceiling: 0.into(),
             is_blocked: false.into(),
+            has_stream_frames: false.into(),
             is_unresponsive: false.into(),
             accepts: accepts.into(),
             is_alive: true.into(),

@@ -27,6 +27,8 @@ pub(crate) struct Metrics {
     pub cpu: f64,
     pub memory: u64,
     pub shared: u64,
+    /// Its fullest channels and topics: the length, the capacity, and a topic's subscribers.
+    pub channels: Vec<(usize, usize, Option<usize>)>,
 }
 
 struct Window {
@@ -65,7 +67,7 @@ impl Meter {
         }
     }
 
-    /// All but `unanswered` and `shared`, which it does not know.
+    /// All but `unanswered`, `shared` and `channels`, which it does not know.
     pub fn read(&mut self) -> Metrics {
         let (calls, cpu) = (self.calls, cpu_time());
         let new = |is_first| Window { began: Instant::now(), calls, cpu, is_first };

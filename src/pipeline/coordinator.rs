@@ -1,318 +1,456 @@
-//! The leader's part in a running pipeline: it sends items in, reads the records, and sends again
-//! what was with the dead.
+//! The leader's part in a running graph: it reads the workers' frames into the journal, and sends
+//! what the journal asks for.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::task::Waker;
+use std::time::Instant;
 
 use ringleader_shm::doorbell::Urgency;
-use ringleader_shm::frame::Payload;
+use ringleader_shm::frame::{Frame, Header, Payload};
 
+use super::closing::{Phase, next_phase};
 use super::journal::Journal;
-use super::layout::Layout;
-use super::stage::{Envelope, Router};
+use super::layout::{Kind, Layout};
+use super::recovery::Order;
+use super::stage::assignment::{Delivery, Mode};
+use super::stage::frames::{EnvelopeId, Sample, command, mark};
+use super::status::Times;
 use super::workers::StageWorkers;
-use crate::base::figures::{PipelineStatus, StageStatus};
-use crate::base::{Error, Result, WorkerId};
-use crate::connection::{Connection, Connections};
-use crate::protocol::completions::Completions;
-use crate::protocol::inbox::{Inbox, Received};
-use crate::protocol::message::Message;
-use crate::protocol::{ObjectId, opcode};
+use crate::base::{Error, ErrorKind, Result, WorkerId};
+use crate::connection::Connections;
+use crate::protocol::completions::CallId;
+use crate::protocol::{failure, kind};
 use crate::runtime::Node;
+use crate::task::EncodedJob;
+
+/// The most errors that wait to be taken. Later ones are only counted.
+const MAX_ERRORS: usize = 1024;
 
 pub(super) struct Coordinator {
     node: Arc<Node>,
-    id: ObjectId,
-    pub layout: Layout,
     pub journal: Journal,
     pub workers: StageWorkers,
-    /// The way into each step. Only the first is used unless a worker dies.
-    routers: Vec<Router>,
-    /// The most items in flight.
-    pub window: usize,
-    /// Items that have no position yet, each with the time of its sending.
-    waiting: VecDeque<(Payload, Instant)>,
-    /// The envelopes of the latest item, until the first step has room for them.
-    unsent: VecDeque<Envelope>,
-    /// Some entries may be for a worker that is dead, or for none yet.
-    has_unassigned: bool,
-    envelopes_sent: u64,
-    messages: Vec<Received>,
-    /// The workers of the last step, and those with the workers of the first.
-    exits: Connections,
-    ends: Connections,
-    sent: u64,
-    dropped: u64,
-    began: Option<Instant>,
-    pub ended: Option<Instant>,
+    /// For each vertex.
+    pub phases: Vec<Phase>,
+    /// An input or a source has ended, so others may.
+    pub is_closing: bool,
+    /// For each instance: its frames that have been read.
+    frames: Vec<Vec<Frame>>,
+    /// For each instance in the leader: whose frames a thread that waits there must read.
+    pub watched: Vec<Connections>,
+    /// How many frames have been read since a thread last had to wait.
+    pub streak: usize,
+    /// The instances that may have been left asleep until more envelopes come.
+    batching: Vec<usize>,
+    /// Some worker may be sending to one that is dead, and waking nobody.
+    pub has_stale_lanes: bool,
+    /// When the sources that have been told to stop are killed.
+    stop_deadline: Option<Instant>,
+    next_job: u32,
+    /// Those that no output shows, until the user takes them.
+    pub errors: Vec<Error>,
+    pub are_finish_errors_seen: bool,
+    pub times: Times,
 }
 
 impl Coordinator {
-    pub fn new(node: &Arc<Node>, id: ObjectId, layout: Layout) -> Self {
+    pub fn new(node: &Arc<Node>, layout: Layout, attendant: Waker) -> Self {
+        let (instances, started) = (&layout.instances, Instant::now());
+        let assigned = instances.iter().map(|_| None).collect();
+        let has_source = layout.stages().any(|it| it.1.mode == Mode::Source);
         Self {
             node: node.clone(),
-            id,
-            journal: Journal::new(&layout),
-            workers: StageWorkers::default(),
-            routers: (0..layout.modes.len())
-                .map(|step| Router::new(layout.route_into(step)))
-                .collect(),
-            window: layout.window(),
-            layout,
-            waiting: VecDeque::new(),
-            unsent: VecDeque::new(),
-            has_unassigned: false,
-            envelopes_sent: 0,
-            messages: Vec::new(),
-            exits: Connections::default(),
-            ends: Connections::default(),
-            sent: 0,
-            dropped: 0,
-            began: None,
-            ended: None,
+            workers: StageWorkers {
+                assigned,
+                retired: <_>::default(),
+                ends: <_>::default(),
+                attendant,
+            },
+            phases: vec![Phase::Open; layout.vertices.len()],
+            is_closing: false,
+            frames: instances.iter().map(|_| Vec::new()).collect(),
+            watched: vec![Connections::default(); instances.len()],
+            streak: 0,
+            has_stale_lanes: false,
+            stop_deadline: None,
+            next_job: 0,
+            errors: Vec::new(),
+            are_finish_errors_seen: false,
+            batching: Vec::new(),
+            times: Times { started, began: has_source.then_some(started), ended: None },
+            journal: Journal::new(layout),
         }
     }
 
-    pub fn has_room(&self) -> bool {
-        self.waiting.is_empty()
-            && self.unsent.is_empty()
-            && self.journal.sink.in_flight() < self.window
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.waiting.is_empty() && !self.journal.sink.expects_more()
-    }
-
-    /// Whether an item waits that the progress of others could let in.
-    pub fn is_held_up(&self) -> bool {
-        !(self.unsent.is_empty() && self.waiting.is_empty()) && self.journal.sink.expects_more()
-    }
-
-    /// Whether there is something to read from the first or the last step.
-    pub fn has_frames(&self) -> bool {
-        let peers = if self.unsent.is_empty() { &self.exits } else { &self.ends };
-        peers.iter().any(|peer| peer.has_frames())
-    }
-
-    /// Whose frames a waiter must read: one for room, or one for a result.
-    pub fn peers_to_watch(&self, wants_room: bool) -> Connections {
-        if wants_room || !self.unsent.is_empty() { self.ends.clone() } else { self.exits.clone() }
-    }
-
-    /// Takes an item, and drops the oldest if more than `most_waiting` wait.
-    pub fn accept(&mut self, item: Payload, most_waiting: usize) -> Result<()> {
-        let now = Instant::now();
-        self.began.get_or_insert(now);
-        self.sent += 1;
-        self.waiting.push_back((item, now));
-        let launched = self.launch();
-        if self.waiting.len() > most_waiting {
-            self.waiting.pop_front();
-            self.dropped += 1;
-        }
-        launched
-    }
-
-    /// Reads the records and acts on deaths and retirements. Returns whether there was anything.
-    pub fn catch_up(&mut self, inbox: &Inbox) -> Result<bool> {
-        // The rings of these have been read to the end.
-        let dead: Vec<_> = self
-            .workers
-            .by_id
-            .values()
-            .filter(|worker| !worker.peer.is_alive())
-            .map(|it| it.peer.id)
-            .collect();
-        let step_of =
-            |received: &Received| self.workers.by_id.get(&received.from).map(|worker| worker.step);
-        // From the back, so that for each record the one that led to it is here too.
-        for step in (0..self.layout.modes.len()).rev() {
-            self.workers
-                .by_id
-                .values()
-                .filter(|worker| worker.step == step)
-                .for_each(|worker| self.node.drive(&worker.peer));
-            inbox
-                .take(&mut self.messages, |received| step_of(received).is_none_or(|it| it == step));
-        }
-        self.messages.sort_by_key(step_of);
-        let has_news = !(self.messages.is_empty() && dead.is_empty());
-        let mut retired = Vec::new();
-        for Received { from, message, payload } in self.messages.drain(..) {
-            let Some(step) = self.workers.by_id.get(&from).map(|worker| worker.step) else {
-                continue;
-            };
-            if message.opcode == opcode::CREDIT {
-                self.routers[0].credit(from, message.number);
-                continue;
+    /// Reads the journal entries, and acts on deaths. Returns whether there was anything, and whether
+    /// a worker has left.
+    pub fn catch_up(&mut self) -> Result<(bool, bool)> {
+        // From the back, so that for each entry the one that led to it is read too.
+        let (mut has_news, mut dead) = (false, Vec::new());
+        for (instance, worker) in self.workers.assigned.iter().enumerate().rev() {
+            let Some(peer) = worker.as_ref().map(|it| &it.peer) else { continue };
+            // First, so that the ring of one that is dead is read to its end.
+            let is_dead = !peer.is_alive();
+            dead.extend(is_dead.then_some(instance));
+            if has_news || is_dead || peer.has_frames() || peer.has_stream_frames() {
+                self.node.take_stream(peer, &mut self.frames[instance]);
+                has_news |= is_dead || !self.frames[instance].is_empty();
             }
-            if message.opcode == opcode::FINISH {
-                retired.push(from);
-                continue;
+        }
+        let mut has_left = false;
+        for instance in 0..if has_news { self.frames.len() } else { 0 } {
+            has_left |= !self.frames[instance].is_empty() && self.handle_frames(instance)?;
+        }
+        for &instance in &dead {
+            self.handle_death(instance)?;
+        }
+        Ok((has_news, has_left || !dead.is_empty()))
+    }
+
+    /// Returns whether the worker has left.
+    fn handle_frames(&mut self, instance: usize) -> Result<bool> {
+        let (mut frames, now) = (std::mem::take(&mut self.frames[instance]), Instant::now());
+        self.workers.assigned[instance].iter_mut().for_each(|it| it.heard = now);
+        self.streak += frames.len();
+        for Frame { header, payload } in &mut frames {
+            match header.kind {
+                kind::JOURNAL => self.journal.enter(instance, header, payload)?,
+                _ => self.handle_command(instance, header, payload, now)?,
             }
-            let envelope =
-                Envelope::read(payload).map_err(|it| it.during("cannot keep track of an item"))?;
-            self.has_unassigned |=
-                step + 1 < self.routers.len() && !self.workers.by_id.contains_key(&envelope.target);
-            let time = (message.number > 0).then(|| Duration::from_nanos(message.number));
-            self.journal.record(&self.layout, step, envelope, time);
         }
-        // Handling them then costs no item, but what they held goes on as after a death.
-        retired.iter().for_each(|&worker| self.workers.retire(worker));
-        for worker in dead.into_iter().chain(retired) {
-            self.workers.handle_exit(worker, &self.layout, &mut self.journal);
-            self.repeat_envelopes_of(worker)?;
-            self.has_unassigned = true;
+        frames.clear();
+        self.frames[instance] = frames;
+        Ok(self.workers.assigned[instance].is_none())
+    }
+
+    fn handle_command(
+        &mut self,
+        instance: usize,
+        header: &Header,
+        payload: &mut Payload,
+        now: Instant,
+    ) -> Result<()> {
+        let (journal, Some(worker)) = (&mut self.journal, &mut self.workers.assigned[instance])
+        else {
+            return Ok(());
+        };
+        let place = &journal.layout.instances[instance];
+        match header.flags {
+            command::CREDIT => journal
+                .credit(Journal::lane_of(&place.incoming, header.task as u16)?, header.call as u32),
+            command::SAMPLE => {
+                journal.add_sample(instance, Sample::of(header), now - self.times.started)
+            }
+            command::CHECKPOINT => {
+                payload.check().map_err(|it| Error::from(it).during("cannot keep a checkpoint"))?;
+                let is_last = header.depth & mark::LAST != 0;
+                journal.recoveries[instance].add_to_checkpoint(
+                    header.task,
+                    std::mem::take(payload),
+                    is_last,
+                );
+            }
+            command::APPLIED => {
+                let timeout = journal
+                    .timeout_of_job(instance)
+                    .filter(|_| header.depth & mark::UNREPEATABLE != 0);
+                let error = timeout.or_else(|| {
+                    (header.depth & mark::FAILED != 0).then(|| failure::decode(payload))
+                });
+                let outcome = error.map_or_else(
+                    || Ok(std::mem::take(payload)),
+                    |it| Err(it.on_worker(worker.peer.id)),
+                );
+                journal.finish_job(instance, header.depth, outcome);
+            }
+            command::REDIRECT => {
+                let first = EnvelopeId::from_word(header.task);
+                let at = Journal::lane_of(&place.outgoing, first.lane)?;
+                journal.lanes[at].direct_to =
+                    Some(WorkerId(header.call)).filter(|_| header.call != 0);
+                journal.lanes[at].resend_from(first.number);
+                journal.list_for_delivery(at);
+            }
+            command::CONGESTED => {
+                worker.is_congested = header.call != 0;
+                self.spread_congestion();
+            }
+            command::SYNC => worker.syncs += 1,
+            command::BEGUN => (worker.has_begun, journal.recoveries[instance].setbacks) = (true, 0),
+            command::RETIRED => {
+                self.workers.retired.insert(worker.peer.id);
+                self.vacate(instance);
+            }
+            command::ENDED => (self.phases[place.vertex], self.is_closing) = (Phase::Done, true),
+            _ => {}
         }
-        Ok(has_news)
+        Ok(())
+    }
+
+    fn handle_death(&mut self, instance: usize) -> Result<()> {
+        let vertex = self.journal.layout.instances[instance].vertex;
+        let (Some(worker), Some(stage)) =
+            (&self.workers.assigned[instance], self.journal.layout.stage_of(instance))
+        else {
+            return Ok(());
+        };
+        if stage.mode == Mode::Source && self.phases[vertex] == Phase::Draining {
+            self.phases[vertex] = Phase::Done;
+        } else if self.phases[vertex] != Phase::Done {
+            self.journal.handle_death(instance, worker.death(stage.task.name()))?;
+        }
+        self.vacate(instance);
+        Ok(())
+    }
+
+    fn vacate(&mut self, instance: usize) {
+        self.workers.assigned[instance].take().inspect(|it| it.peer.lock().close_stream());
+        self.journal.vacate(instance);
+        self.spread_congestion();
     }
 
     /// Takes on the replacements.
-    pub fn reassign(&mut self, ends: &Arc<Completions>) -> Result<()> {
-        self.workers.assign(&self.node, (self.id, &self.layout, &self.journal), ends)?;
-        let is_assigned = |id| self.workers.by_id.contains_key(&id);
-        self.routers.iter_mut().for_each(|router| router.refresh(&self.node, is_assigned));
-        let last = self.routers.len() - 1;
-        let of_steps = |steps: [usize; 2]| {
-            self.workers
-                .by_id
-                .values()
-                .filter(|worker| steps.contains(&worker.step))
-                .map(|it| it.peer.clone())
-                .collect()
-        };
-        (self.exits, self.ends) = (of_steps([last, last]), of_steps([0, last]));
-        Ok(())
-    }
-
-    /// A worker may die between a record and its envelope. The target drops those that it has had.
-    fn repeat_envelopes_of(&mut self, dead: WorkerId) -> Result<()> {
-        let entries = self.journal.entries.values_mut().map(|entry| &mut entry.envelope);
-        let mut envelopes: Vec<_> = entries.filter(|envelope| envelope.sender == dead).collect();
-        envelopes.sort_by_key(|envelope| envelope.number);
-        envelopes.into_iter().try_for_each(|envelope| match self.node.member(envelope.target) {
-            Some(target) => send(envelope, (&self.node, &target), self.id, Urgency::Urgent),
-            None => Ok(()),
-        })
-    }
-
-    /// Sends all that can be sent.
-    pub fn launch(&mut self) -> Result<()> {
-        if std::mem::take(&mut self.has_unassigned) {
-            self.send_unassigned()?;
-        }
-        loop {
-            while let Some(next) =
-                self.unsent.front_mut().and_then(|it| self.routers[0].address(it))
+    pub fn reassign(&mut self) -> Result<()> {
+        self.workers.retired.retain(|&id| self.node.member(id).is_some());
+        for instance in 0..self.frames.len() {
+            let phase = self.phases[self.journal.layout.instances[instance].vertex];
+            if self.workers.assigned[instance].is_none()
+                && phase != Phase::Done
+                && let Some(worker) =
+                    self.workers.assign(&self.node, &mut self.journal, instance)?
+                && phase > Phase::Open
             {
-                let Some(mut envelope) = self.unsent.pop_front() else { break };
-                self.envelopes_sent += 1;
-                (envelope.sender, envelope.number) = (WorkerId::LEADER, self.envelopes_sent);
-                send(&mut envelope, (&self.node, &next), self.id, Urgency::Prompt)?;
-                self.journal.enter(&self.layout, 0, envelope);
+                worker.tell(&self.node, command::CLOSE, 0, 0);
             }
-            let has_room = self.unsent.is_empty() && self.journal.sink.in_flight() < self.window;
-            let Some((item, sent)) = has_room.then(|| self.waiting.pop_front()).flatten() else {
-                return Ok(());
+        }
+        let layout = &self.journal.layout;
+        for (at, instance) in
+            layout.instances.iter().enumerate().filter(|it| layout.stage_of(it.0).is_none())
+        {
+            let mut others: Vec<_> =
+                instance.incoming.iter().map(|&it| layout.lanes[it].sender).collect();
+            others.extend(instance.outgoing.iter().map(|&it| layout.lanes[it].receiver));
+            if layout.is_pipeline && at == 0 {
+                // Room is also made by an item that comes out with no result.
+                let output = layout.instances.last().into_iter().flat_map(|it| &it.incoming);
+                others.extend(output.map(|&it| layout.lanes[it].sender));
+            }
+            others.sort_unstable();
+            others.dedup();
+            self.watched[at] = others
+                .iter()
+                .filter_map(|&it| Some(self.workers.assigned[it].as_ref()?.peer.clone()))
+                .collect();
+        }
+        self.has_stale_lanes = true;
+        Ok(())
+    }
+
+    /// Brings [`Self::has_stale_lanes`] up to date.
+    pub fn look_for_stale_lanes(&mut self) {
+        let mut lanes = self.journal.layout.lanes.iter().zip(&self.journal.lanes);
+        self.has_stale_lanes = lanes.any(|(plan, lane)| {
+            let is_sending =
+                self.phases[self.journal.layout.instances[plan.sender].vertex] != Phase::Done;
+            plan.outgoing.delivery == Delivery::Direct
+                && is_sending
+                && self.workers.assigned[plan.sender].is_some()
+                && lane.holder.is_some_and(|it| lane.direct_to != Some(it))
+        });
+    }
+
+    /// Pauses the inputs, sources and queues whose items reach a congested vertex with no queue between.
+    /// A pipeline's window does that for it.
+    fn spread_congestion(&mut self) {
+        let journal = &mut self.journal;
+        let mut presses = vec![false; journal.paused.len()];
+        for at in (0..if journal.layout.is_pipeline { 0 } else { presses.len() }).rev() {
+            let vertex = &journal.layout.vertices[at];
+            let is_congested = |it: usize| match &journal.ports[it] {
+                Some(port) => port.is_congested,
+                None => self.workers.assigned[it].as_ref().is_some_and(|it| it.is_congested),
             };
-            let envelopes = self
-                .layout
-                .shape_into(0)
-                .envelopes(self.journal.sink.expect(sent), Some(Ok([item].into())));
-            self.unsent.extend(
-                envelopes.into_iter().map(|envelope| Envelope { wants_credit: true, ..envelope }),
-            );
+            let is_paused = vertex.receivers.iter().any(|&it| presses[it]);
+            let is_queue = matches!(vertex.kind, Kind::Queue { .. });
+            presses[at] = vertex.instances.clone().any(is_congested) || is_paused && !is_queue;
+            let first = vertex.instances.start;
+            if std::mem::replace(&mut journal.paused[at], is_paused)
+                && journal.ports[first].is_some()
+            {
+                journal.activate(first);
+            }
         }
     }
 
-    fn send_unassigned(&mut self) -> Result<()> {
-        for (&(step, _), entry) in &mut self.journal.entries {
-            let envelope = &mut entry.envelope;
-            // A new worker can be sent an envelope before the leader has given it its assignment.
-            let is_coming = || {
-                !self.workers.retired.contains(&envelope.target)
-                    && self.node.member(envelope.target).is_some_and(|it| it.is_alive())
-            };
-            if self.workers.by_id.contains_key(&envelope.target) {
-                continue;
-            }
-            self.has_unassigned = true;
-            if is_coming() {
-                continue;
-            }
-            envelope.wants_credit = false;
-            if let Some(next) = self.routers[step].address(envelope) {
-                self.envelopes_sent += 1;
-                (envelope.sender, envelope.number) = (WorkerId::LEADER, self.envelopes_sent);
-                send(envelope, (&self.node, &next), self.id, Urgency::Urgent)?;
+    /// Does all that the journal asks for. With `may_batch`, more items are likely to follow.
+    #[inline(always)]
+    pub fn flush(&mut self, may_batch: bool) -> Result<()> {
+        self.journal.run_ports();
+        if std::mem::take(&mut self.journal.is_congestion_changed) {
+            self.spread_congestion();
+            self.journal.run_ports();
+        }
+        while let Some(at) = self.journal.to_deliver.pop() {
+            self.deliver(at, may_batch)?;
+        }
+        while let Some(at) = self.journal.to_credit.pop() {
+            let (plan, credits) = (&self.journal.layout.lanes[at], self.journal.lanes[at].credited);
+            if let Some(sender) = &self.workers.assigned[plan.sender] {
+                sender.tell(&self.node, command::CREDIT, credits.into(), plan.at_sender.into());
             }
         }
         Ok(())
     }
 
-    /// Fails every item that is not finished.
-    pub fn abort(&mut self, error: &Error) {
-        for (_, sent) in self.waiting.drain(..) {
-            self.journal.sink.expect(sent);
+    #[inline(always)]
+    fn deliver(&mut self, at: usize, may_batch: bool) -> Result<()> {
+        let lane = &mut self.journal.lanes[at];
+        lane.is_listed = false;
+        let instance = self.journal.layout.lanes[at].receiver;
+        let Some(receiver) = &mut self.workers.assigned[instance] else { return Ok(()) };
+        if may_batch && !std::mem::replace(&mut receiver.is_batching, true) {
+            self.batching.push(instance);
         }
-        self.journal.sink.abort(error);
-        self.journal.entries.clear();
-        self.unsent.clear();
+        while let Some((envelope, is_last)) = lane.next_undelivered() {
+            let urgency = match is_last {
+                false => Urgency::Silent,
+                true if may_batch => Urgency::Batchable,
+                true => Urgency::Prompt,
+            };
+            envelope.send(
+                Header { kind: kind::ENVELOPE, task: envelope.id.to_word(), ..Header::default() },
+                #[inline(always)]
+                |header, payload| self.node.send_stream(&receiver.peer, header, payload, urgency),
+                |error| error.during("cannot send the item").on_worker(receiver.peer.id),
+            )?;
+        }
+        Ok(())
     }
 
-    pub fn status(&self) -> PipelineStatus {
-        let time = self.began.map(|began| self.ended.unwrap_or_else(Instant::now) - began);
-        let rate = |count: u64| {
-            time.filter(|it| !it.is_zero()).map_or(0.0, |it| count as f64 / it.as_secs_f64())
-        };
-        let mut queued = vec![0; self.layout.stages.len()];
-        self.journal
-            .entries
-            .keys()
-            .for_each(|(step, at)| queued[self.layout.stage_at(*step, at)] += 1);
-        let stages = self.journal.progress.iter().enumerate().map(|(stage, progress)| {
-            let by_id = self
-                .workers
-                .by_id
-                .values()
-                .filter(|worker| worker.stage == stage && worker.peer.is_alive());
-            StageStatus {
-                task: self.layout.stages[stage].task.name().into(),
-                workers: by_id.map(|worker| worker.peer.id).collect(),
-                deaths: progress.deaths,
-                finished: progress.timings.count(),
-                rate: rate(progress.timings.count()),
-                queued: queued[stage],
-                latency: progress.timings.latency(),
+    /// Wakes the workers that were left asleep until more envelopes would have come.
+    pub fn end_batches(&mut self) {
+        for instance in self.batching.drain(..) {
+            if let Some(worker) = &mut self.workers.assigned[instance] {
+                worker.is_batching = false;
+                worker.peer.lock().end_stream_batch();
             }
-        });
-        let timings = &self.journal.sink.timings;
-        let stages: Vec<_> = stages.collect();
-        // A fan-out gives the later stages more items.
-        let busy = |it: &StageStatus| {
-            it.latency.p50.as_nanos() * u128::from(it.finished) / it.workers.len().max(1) as u128
-        };
-        let started = (0..stages.len()).filter(|&at| stages[at].finished > 0);
-        PipelineStatus {
-            slowest: started.max_by_key(|&at| busy(&stages[at])),
-            stages,
-            sent: self.sent,
-            dropped: self.dropped,
-            finished: timings.count(),
-            rate: rate(timings.count()),
-            latency: timings.latency(),
         }
     }
-}
 
-fn send(
-    envelope: &mut Envelope,
-    (node, to): (&Node, &Arc<Connection>),
-    pipeline: ObjectId,
-    urgency: Urgency,
-) -> Result<()> {
-    let message = Message { object: pipeline, opcode: opcode::ENVELOPE, number: 0 };
-    envelope
-        .send((node, to), message, urgency, |it| it.during("cannot send the item").on_worker(to.id))
+    /// What follows the reading of frames: it lets sources go on, and reports new errors.
+    pub fn answer(&mut self) {
+        for (instance, worker) in self.workers.assigned.iter_mut().enumerate() {
+            let is_paused = || self.journal.paused[self.journal.layout.instances[instance].vertex];
+            if let Some(source) = worker.as_mut().filter(|it| it.syncs > 0 && !is_paused()) {
+                (0..std::mem::take(&mut source.syncs))
+                    .for_each(|_| source.tell(&self.node, command::SYNCED, 0, 0));
+            }
+        }
+        for error in
+            self.journal.errors.drain(..).take(MAX_ERRORS.saturating_sub(self.errors.len()))
+        {
+            self.node.warn(error.clone());
+            self.errors.push(error);
+        }
+    }
+
+    /// Has each worker of a stage run a job between two items. Returns the job's number.
+    pub fn order(&mut self, vertex: usize, job: &Arc<EncodedJob>, is_finish: bool) -> Result<u32> {
+        self.next_job = self.next_job.wrapping_add(1);
+        for instance in self.journal.layout.vertices[vertex].instances.clone() {
+            let order = Order {
+                number: self.next_job,
+                job: job.clone(),
+                is_finish,
+                was_interrupted: false,
+            };
+            self.workers.assigned[instance]
+                .iter()
+                .try_for_each(|it| it.send_order(&self.node, &order))?;
+            self.journal.recoveries[instance].orders.push_back(order);
+        }
+        Ok(self.next_job)
+    }
+
+    /// Whether an output will get no more. That of a pipeline ends only with its tees and `finish` jobs,
+    /// since whoever has read to its end is likely to drop it.
+    #[inline]
+    pub fn has_ended(&self, output: usize) -> bool {
+        let layout = &self.journal.layout;
+        self.times.ended.is_some()
+            || !layout.is_pipeline && self.phases[layout.instances[output].vertex] == Phase::Done
+    }
+
+    /// Lets the end of the items pass on as far as it can. Returns whether it has.
+    pub fn pass_on_the_end(&mut self) -> Result<bool> {
+        let mut has_passed = false;
+        for at in 0..self.phases.len() {
+            while let Some(phase) = next_phase(&self.journal, &self.phases, at) {
+                (self.phases[at], has_passed) = (phase, true);
+                let vertex = &self.journal.layout.vertices[at];
+                if phase == Phase::Draining {
+                    let workers = self.workers.assigned[vertex.instances.clone()].iter().flatten();
+                    workers.for_each(|it| it.tell(&self.node, command::CLOSE, 0, 0));
+                } else if let (Phase::Finishing, Some(stage)) = (phase, vertex.stage()) {
+                    stage
+                        .finish_jobs
+                        .clone()
+                        .iter()
+                        .try_for_each(|job| self.order(at, job, true).map(drop))?;
+                }
+            }
+        }
+        Ok(has_passed)
+    }
+
+    pub fn stop_sources(&mut self) {
+        for (at, _) in self.journal.layout.stages().filter(|it| it.1.mode == Mode::Source) {
+            let instance = self.journal.layout.vertices[at].instances.start;
+            match (&self.workers.assigned[instance], self.phases[at]) {
+                (Some(source), Phase::Open) => {
+                    source.tell(&self.node, command::CLOSE, 0, 0);
+                    source.peer.lock().cancel_item(CallId::ANY_ITEM);
+                    self.phases[at] = Phase::Draining;
+                    self.stop_deadline = Instant::now().checked_add(self.node.config.cancel_grace);
+                }
+                (None, _) => self.phases[at] = Phase::Done,
+                _ => {}
+            }
+        }
+        self.is_closing = true;
+    }
+
+    /// Stops the work that is out of time, and returns when to look again.
+    pub fn check_times(&mut self) -> Option<Instant> {
+        let (journal, is_late) =
+            (&self.journal, self.stop_deadline.take_if(|it| *it <= Instant::now()).is_some());
+        let has_source = journal
+            .layout
+            .stages()
+            .any(|(at, it)| it.mode == Mode::Source && self.phases[at] != Phase::Done);
+        let mut next = self.stop_deadline;
+        for (instance, worker) in self.workers.assigned.iter_mut().enumerate() {
+            let (Some(worker), Some(stage)) = (worker, journal.layout.stage_of(instance)) else {
+                continue;
+            };
+            let phase = self.phases[journal.layout.instances[instance].vertex];
+            if is_late && stage.mode == Mode::Source && phase == Phase::Draining {
+                let why = Error::new(
+                    ErrorKind::Cancelled,
+                    "the source was killed because it did not stop",
+                );
+                self.node.kill(&worker.peer, why);
+            }
+            let recovery = &journal.recoveries[instance];
+            let of_job =
+                recovery.orders.front().and_then(|it| Some((it.number, it.job.options.timeout?)));
+            let of_item =
+                stage.timeout.filter(|_| has_source || journal.unfinished > 0 || !worker.has_begun);
+            next = next
+                .into_iter()
+                .chain(worker.check_time(&self.node, stage.task.name(), (of_item, of_job)))
+                .min();
+        }
+        next
+    }
 }

@@ -1,93 +1,113 @@
-//! A running pipeline, behind one lock. Whichever thread uses it moves it on; the service thread
-//! does so for deaths, timeouts and items that are held up.
+//! A running graph, behind one lock. Whichever thread uses it moves it on; the service thread does so
+//! for deaths, timeouts, and frames that ask for attention.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::task::{Wake, Waker};
 use std::time::{Duration, Instant};
 
-use ringleader_shm::doorbell::Urgency;
 use ringleader_shm::frame::Payload;
 use ringleader_shm::lock;
 
+use super::closing::Phase;
 use super::coordinator::Coordinator;
-use super::layout::Layout;
+use super::layout::{Kind, Layout};
+use super::ports::{Arrival, Keys};
+use super::stage::assignment::Mode;
+use super::status;
 use crate::base::figures::PipelineStatus;
 use crate::base::waiters::Place;
-use crate::base::{Error, ErrorKind, Result};
-use crate::protocol::completions::{Completion, Completions, Outcome};
-use crate::protocol::inbox::Inbox;
-use crate::protocol::message::Message;
-use crate::protocol::{ObjectId, opcode};
-use crate::runtime::{InboxWait, Node, Timer};
+use crate::base::{Error, ErrorKind, Result, WorkerId};
+use crate::connection::Connections;
+use crate::protocol::completions::{Completion, Outcome};
+use crate::runtime::{Node, Signal, StreamWait, Timer};
 use crate::supervisor::Supervisor;
+use crate::task::EncodedJob;
+use crate::task::keys::KeyFunction;
 
-/// How often an accepted item that has not entered the first stage is tried, in case no thread is
-/// waiting on the pipeline.
+/// How often an accepted item that has not entered its first stage is tried, in case no thread is
+/// waiting on the graph.
 const LAUNCH_CHECK: Duration = Duration::from_millis(4);
+/// How often the journal is read while a worker may not know that its receiver has been replaced.
+const STALE_CHECK: Duration = Duration::from_millis(50);
+/// A thread that has read so many frames since its last wait sleeps until several more have come.
+const STREAK: usize = 128;
 
 pub(super) struct Engine {
     me: Weak<Self>,
     supervisor: Arc<Supervisor>,
-    id: ObjectId,
-    inbox: Arc<Inbox>,
-    /// How many items may wait, if the oldest are dropped.
-    live_queue: Option<usize>,
     must_reassign: AtomicBool,
+    /// The service thread is about to move it on.
+    is_scheduled: AtomicBool,
     /// In a forked child the results are one error, and then end.
     has_refused_fork: AtomicBool,
-    /// Where the ends of the workers' assignments arrive.
-    assignments: Arc<Completions>,
+    signal: Arc<Signal>,
     state: Mutex<State>,
 }
 
 struct State {
     coordinator: Coordinator,
-    /// Why it takes no more items.
-    refusal: Option<Error>,
+    /// Why it has ended before its items have.
+    failure: Option<Error>,
     time_check: Option<Timer>,
+    /// Nothing that has a time limit has begun since there was last none to watch.
+    are_times_checked: bool,
     launch_check: Option<Timer>,
     /// Its place among those who wait for the membership to change.
     place: Place,
 }
 
 /// An answer; or what to wait for before asking again.
-pub(super) type Attempt<T> = std::result::Result<T, InboxWait>;
+pub(super) type Attempt<T> = std::result::Result<T, Box<StreamWait>>;
+
+fn closed() -> Error {
+    Error::new(ErrorKind::Closed, "the pipeline is closed")
+}
 
 impl Engine {
     pub fn start(
         supervisor: Arc<Supervisor>,
-        mut layout: Layout,
-        live_queue: Option<usize>,
+        pipelines: &Pipelines,
+        layout: Layout,
     ) -> Result<Arc<Self>> {
-        layout.start_workers(&supervisor)?;
-        let node = supervisor.node.clone();
-        let id = ObjectId(node.new_number());
-        let state = State {
-            coordinator: Coordinator::new(&node, id, layout),
-            refusal: None,
-            time_check: None,
-            launch_check: None,
-            place: Place::default(),
-        };
-        let inbox = node.open_inbox(id)?;
-        let engine = Arc::new_cyclic(|me| Self {
-            me: me.clone(),
-            supervisor,
-            id,
-            inbox,
-            live_queue,
-            must_reassign: true.into(),
-            has_refused_fork: false.into(),
-            assignments: Arc::default(),
-            state: Mutex::new(state),
+        let engine = Arc::new_cyclic(|me: &Weak<Self>| {
+            let attendant =
+                Waker::from(Arc::new(Attendant { engine: me.clone(), is_for_workers: false }));
+            let state = State {
+                coordinator: Coordinator::new(&supervisor.node, layout, attendant),
+                failure: None,
+                time_check: None,
+                are_times_checked: false,
+                launch_check: None,
+                place: Place::default(),
+            };
+            Self {
+                me: me.clone(),
+                supervisor,
+                must_reassign: true.into(),
+                is_scheduled: false.into(),
+                has_refused_fork: false.into(),
+                signal: Arc::default(),
+                state: Mutex::new(state),
+            }
         });
-        let refusal = engine.settle().refusal.clone();
-        refusal.map_or(Ok(engine), Err)
+        engine.settle().failure.clone().map_or(Ok(()), Err)?;
+        pipelines.add(&engine);
+        Ok(engine)
     }
 
     pub fn node(&self) -> &Node {
         &self.supervisor.node
+    }
+
+    /// Reads its layout.
+    pub fn look<R>(&self, look: impl FnOnce(&Layout) -> R) -> Result<R> {
+        self.node().check_process().map(|()| look(&lock(&self.state).coordinator.journal.layout))
+    }
+
+    /// The closures whose keys an input must give with each item.
+    pub fn key_functions(&self, input: usize) -> Result<Vec<KeyFunction>> {
+        lock(&self.state).coordinator.journal.port(input).router.key_functions()
     }
 
     /// Brings the state up to date.
@@ -97,37 +117,50 @@ impl Engine {
         state
     }
 
+    #[inline(never)]
     fn settle_in(&self, state: &mut State) {
-        if state.coordinator.ended.is_none() {
+        if state.coordinator.times.ended.is_none() {
             let moved = self.move_on(state);
             self.conclude(state, moved);
         }
     }
 
     /// Returns whether anything has changed that a waiter could care about.
-    fn move_on(&self, State { coordinator, time_check, place, .. }: &mut State) -> Result<bool> {
+    fn move_on(&self, state: &mut State) -> Result<bool> {
         let must_reassign =
             self.must_reassign.load(Relaxed) && self.must_reassign.swap(false, Relaxed);
         // First, so that no change from here on is missed.
-        let given_up = must_reassign.then(|| self.watch_workers(place)).flatten();
-        let by_id = coordinator.workers.by_id.len();
-        let has_news = coordinator.catch_up(&self.inbox)?;
-        if must_reassign || coordinator.workers.by_id.len() < by_id {
-            // A replacement may have a shorter timeout than any that was being watched.
-            *time_check = None;
-            coordinator.reassign(&self.assignments)?;
+        let given_up = must_reassign.then(|| self.watch_workers(state)).flatten();
+        let (has_news, has_left) = state.coordinator.catch_up()?;
+        // What has come out by now stays good, whatever goes wrong next.
+        state.coordinator.flush(false)?;
+        given_up.map_or(Ok(()), Err)?;
+        if must_reassign || has_left {
+            state.time_check = None;
+            state.coordinator.reassign()?;
+            state.coordinator.flush(false)?;
         }
-        given_up.map_or_else(|| coordinator.launch(), Err)?;
+        if has_news || must_reassign {
+            state.are_times_checked = false;
+            state.coordinator.answer();
+        }
+        if state.coordinator.has_stale_lanes {
+            state.coordinator.look_for_stale_lanes();
+        }
         Ok(has_news || must_reassign)
     }
 
     /// Has the next change of the workers wake it. Returns why one that is alive has left its stage.
-    fn watch_workers(&self, place: &mut Place) -> Option<Error> {
-        let (waker, mut given_up) = (Waker::from(Arc::new(WorkersChanged(self.me.clone()))), None);
-        self.node().await_membership(place, &waker);
-        self.assignments.poll(Some(&waker), |ended| {
+    fn watch_workers(&self, state: &mut State) -> Option<Error> {
+        let waker =
+            Waker::from(Arc::new(Attendant { engine: self.me.clone(), is_for_workers: true }));
+        let mut given_up = None;
+        self.node().await_membership(&mut state.place, &waker);
+        state.coordinator.workers.ends.poll(Some(&waker), |ended| {
             given_up = ended.drain(..).find_map(|it| match it {
-                Completion::Failed { error, .. } if !error.ended_worker() => Some(error),
+                Completion::Failed { error, .. } if !error.ended_worker() => {
+                    Some(error.origin().clone())
+                }
                 _ => None,
             });
             None::<()>
@@ -135,174 +168,396 @@ impl Engine {
         given_up
     }
 
-    /// Follows every change.
+    /// Follows every change of a graph that has not ended.
+    #[inline(always)]
     fn conclude(&self, state: &mut State, has_changed: Result<bool>) {
-        if let Err(error) = &has_changed {
-            state.coordinator.abort(error);
-            state.refusal = Some(error.clone());
-        }
-        let is_over = state.refusal.is_some()
-            && state.coordinator.is_empty()
-            && state.coordinator.ended.is_none();
-        if is_over {
-            self.node().stop_awaiting_membership(&mut state.place);
-            (state.time_check, state.launch_check) = (None, None);
-            self.dismiss_workers(&mut state.coordinator);
-        } else if !state.coordinator.is_empty() {
+        let has_changed = match has_changed {
+            Ok(has_changed) if !state.coordinator.is_closing => has_changed,
+            other => self.conclude_closing(state, other),
+        };
+        if state.coordinator.times.ended.is_none() {
             self.set_timers(state);
         }
-        if is_over || has_changed.unwrap_or(true) {
-            self.inbox.notify();
+        if has_changed {
+            self.signal.notify();
         }
     }
 
+    #[inline(never)]
+    fn conclude_closing(&self, state: &mut State, has_changed: Result<bool>) -> bool {
+        let coordinator = &mut state.coordinator;
+        match has_changed.and_then(|it| Ok((it, coordinator.pass_on_the_end()?))) {
+            Ok((has_changed, false)) => return has_changed,
+            Ok(_) if coordinator.phases.iter().any(|&it| it != Phase::Done) => {
+                state.are_times_checked = false;
+                state.time_check = None;
+                return true;
+            }
+            Ok(_) => {}
+            Err(error) => {
+                coordinator
+                    .journal
+                    .abort(&error, |vertex| coordinator.phases[vertex] == Phase::Done);
+                coordinator.phases.fill(Phase::Done);
+                state.failure = Some(error);
+            }
+        }
+        self.node().stop_awaiting_membership(&mut state.place);
+        (state.time_check, state.launch_check) = (None, None);
+        coordinator.times.ended = Some(Instant::now());
+        coordinator.answer();
+        coordinator.journal.recoveries.fill_with(Default::default);
+        coordinator.workers.dismiss(self.node());
+        let slots = coordinator.journal.layout.instances.iter().map(|it| it.slot);
+        self.supervisor.abolish(&slots.filter(|it| it.0 != WorkerId::LEADER).collect::<Vec<_>>());
+        true
+    }
+
+    #[inline(always)]
     fn set_timers(&self, state: &mut State) {
-        if state.time_check.is_none() {
-            let time =
-                state.coordinator.workers.check_times(self.node(), &state.coordinator.layout);
+        let coordinator = &mut state.coordinator;
+        if state.time_check.is_none() && !state.are_times_checked {
+            let time = coordinator.check_times();
             state.time_check = time.map(|time| self.settle_at(time, |it| it.time_check = None));
+            // Each new item may need a check, unless there is none for any.
+            state.are_times_checked = time.is_none() && !coordinator.journal.layout.has_timeouts;
         }
-        if state.launch_check.is_none() && state.coordinator.is_held_up() {
+        if state.launch_check.is_none() {
+            let pause = match coordinator.journal.is_held_up() {
+                true => LAUNCH_CHECK,
+                false if coordinator.has_stale_lanes => STALE_CHECK,
+                false => return,
+            };
             state.launch_check =
-                Some(self.settle_at(Instant::now() + LAUNCH_CHECK, |it| it.launch_check = None));
+                Some(self.settle_at(Instant::now() + pause, |it| it.launch_check = None));
         }
     }
 
+    #[cold]
     fn settle_at(&self, time: Instant, first: fn(&mut State)) -> Timer {
         let me = self.me.clone();
         self.node().schedule(time, move |_| {
             if let Some(engine) = me.upgrade() {
                 let mut state = lock(&engine.state);
+                engine.is_scheduled.store(false, Relaxed);
                 first(&mut state);
                 engine.settle_in(&mut state);
             }
         })
     }
 
-    fn dismiss_workers(&self, coordinator: &mut Coordinator) {
-        coordinator.ended = Some(Instant::now());
-        coordinator.workers.cancel_items();
-        for worker in coordinator.workers.by_id.values() {
-            let finish = Message { object: self.id, opcode: opcode::FINISH, number: 0 };
-            let _ =
-                self.node().tell(&worker.peer, finish, &mut Payload::default(), Urgency::Urgent);
-        }
-        self.node().remove_object(self.id);
-        self.inbox.close();
-        self.supervisor.abolish(
-            &coordinator.layout.stages.iter().flat_map(|it| it.slots.clone()).collect::<Vec<_>>(),
+    /// What a thread must wait for that reads the rings of `connections`.
+    #[inline(never)]
+    fn news(&self, state: &mut State, connections: Connections) -> Box<StreamWait> {
+        let coordinator = &mut state.coordinator;
+        // Its own items must not wait for more that it will not send.
+        coordinator.end_batches();
+        let (mut wait, streak) = (
+            StreamWait::or_signal(connections, &self.signal),
+            std::mem::take(&mut coordinator.streak),
         );
+        wait.wake_threshold = if streak >= STREAK { (streak / 8).min(512) as u32 } else { 0 };
+        Box::new(wait)
     }
 
-    fn news(&self, state: &State, wants_room: bool) -> InboxWait {
-        let (node, peers) = (self.node(), state.coordinator.peers_to_watch(wants_room));
-        InboxWait::new(node, &self.inbox, peers, node.membership_version())
+    #[inline(always)]
+    fn refusal(state: &mut State, input: usize) -> Result<()> {
+        match &state.failure {
+            Some(failure) => Err(failure.clone()),
+            None if state.coordinator.journal.port(input).is_closed => Err(closed()),
+            None => Ok(()),
+        }
     }
 
-    /// Whether an item may be sent now.
-    pub fn room(&self) -> Attempt<Result<()>> {
+    /// Whether an input may be sent an item now.
+    #[inline]
+    pub fn room(&self, input: usize) -> Attempt<Result<()>> {
         if let Err(error) = self.node().check_process() {
             return Ok(Err(error));
         }
-        let mut state = lock(&self.state);
-        if !state.coordinator.has_room() {
-            self.settle_in(&mut state);
+        let state = &mut *lock(&self.state);
+        if !state.coordinator.journal.has_room(input) {
+            self.settle_in(state);
         }
-        match &state.refusal {
-            Some(error) => Ok(Err(error.clone())),
-            None if self.live_queue.is_some() || state.coordinator.has_room() => Ok(Ok(())),
-            None => Err(self.news(&state, true)),
+        let journal = &mut state.coordinator.journal;
+        let has_room = journal.has_room(input) || journal.layout.vertex_of(input).keep().is_some();
+        match Self::refusal(state, input) {
+            Ok(()) if !has_room => Err(self.news(state, state.coordinator.watched[input].clone())),
+            refusal => Ok(refusal),
         }
     }
 
-    pub fn is_live(&self) -> bool {
-        self.live_queue.is_some()
-    }
-
-    /// Whether it had room when it was last moved on, and was open.
-    pub fn has_room(&self) -> bool {
-        let state = lock(&self.state);
-        state.refusal.is_none() && state.coordinator.has_room()
-    }
-
-    /// Takes an item, whether or not there is room.
-    pub fn accept(&self, item: Payload) -> Result<()> {
-        let mut state = lock(&self.state);
-        state.refusal.clone().map_or(Ok(()), Err)?;
-        let accepted = state.coordinator.accept(item, self.live_queue.unwrap_or(usize::MAX));
-        if accepted.is_ok() && state.coordinator.is_held_up() {
-            self.settle_in(&mut state);
+    /// Takes an item, whether or not there is room. Returns whether there is room for another.
+    #[inline]
+    pub fn accept(&self, input: usize, item: &mut Payload, keys: Keys) -> Result<bool> {
+        let state = &mut *lock(&self.state);
+        Self::refusal(state, input)?;
+        let coordinator = &mut state.coordinator;
+        coordinator.times.began.get_or_insert_with(Instant::now);
+        coordinator.journal.accept(input, item, keys);
+        // It may go straight to an output. Whoever waits there must also watch for room from now on.
+        let has_changed = !coordinator.journal.active_ports.is_empty();
+        let flushed = coordinator.flush(true).map(|()| has_changed);
+        if flushed.is_ok() && !coordinator.journal.port(input).waiting.is_empty() {
+            self.settle_in(state);
         }
-        // Whoever waits for a result must now also watch for room in the first step.
-        let is_held_up = state.coordinator.is_held_up();
-        self.conclude(&mut state, accepted.map(|()| is_held_up));
-        Ok(())
+        if state.coordinator.times.ended.is_none() {
+            self.conclude(state, flushed);
+        }
+        Ok(state.failure.is_none() && state.coordinator.journal.has_room(input))
     }
 
-    /// The next result with the number of its item, or `None` at the end.
-    pub fn result(&self, wants_room: bool) -> Attempt<Option<(u64, Outcome)>> {
+    /// The next result of an output, or `None` at its end. With `wants_room`, a wait also ends when a
+    /// pipeline has room.
+    #[inline]
+    pub fn result(&self, output: usize, wants_room: bool) -> Attempt<Option<Arrival>> {
         if let Err(error) = self.node().check_process() {
             let is_first = !self.has_refused_fork.swap(true, Relaxed);
-            return Ok(is_first.then_some((0, Err(error))));
+            return Ok(is_first.then(|| Arrival::of_error(0, 0, &error)));
         }
-        let mut state = lock(&self.state);
-        let mut result = state.coordinator.journal.sink.pop();
-        if result.is_none() && (self.inbox.has_messages() || state.coordinator.has_frames()) {
-            self.settle_in(&mut state);
-            result = state.coordinator.journal.sink.pop();
+        let state = &mut *lock(&self.state);
+        let mut has_settled = false;
+        loop {
+            let coordinator = &mut state.coordinator;
+            if let Some(result) = coordinator.journal.pop(output) {
+                if coordinator.times.ended.is_none() {
+                    let flushed = coordinator.flush(true).map(|()| true);
+                    self.conclude(state, flushed);
+                }
+                return Ok(Some(result));
+            } else if coordinator.has_ended(output) {
+                return Ok(None);
+            }
+            let watches_input = coordinator.journal.window.is_some()
+                && (wants_room || coordinator.journal.is_held_up());
+            let watched = &coordinator.watched[if watches_input { 0 } else { output }];
+            if has_settled || !watched.iter().any(|it| it.has_frames() || it.has_stream_frames()) {
+                let watched = watched.clone();
+                return Err(self.news(state, watched));
+            }
+            self.settle_in(state);
+            has_settled = true;
         }
-        if result.is_some() && state.coordinator.ended.is_none() {
-            let launched = state.coordinator.launch();
-            self.conclude(&mut state, launched.map(|()| true));
-        }
-        let is_met = result.is_some() || state.coordinator.ended.is_some();
-        if is_met { Ok(result) } else { Err(self.news(&state, wants_room)) }
     }
 
-    pub fn close(&self) {
+    /// Like [`Self::room`] for a pipeline, as it was when that was last moved on.
+    #[inline]
+    pub fn known_room(&self) -> Option<Result<()>> {
+        if let Err(error) = self.node().check_process() {
+            return Some(Err(error));
+        }
+        let state = &mut *lock(&self.state);
+        let journal = &mut state.coordinator.journal;
+        let has_room = journal.has_room(0) || journal.layout.vertices[0].keep().is_some();
+        Some(Self::refusal(state, 0)).filter(|it| has_room || it.is_err())
+    }
+
+    /// Changes a graph that has not ended, and does what follows.
+    fn change(&self, change: impl FnOnce(&mut Coordinator)) {
         if self.node().is_inherited() {
             return;
         }
-        let mut state = lock(&self.state);
-        state.refusal.get_or_insert_with(closed);
-        self.conclude(&mut state, Ok(true));
+        let state = &mut *lock(&self.state);
+        change(&mut state.coordinator);
+        if state.coordinator.times.ended.is_none() {
+            (state.time_check, state.are_times_checked) = (None, false);
+            self.settle_in(state);
+            self.signal.notify();
+        }
+    }
+
+    /// Closes an input, or throws away the results of an output from now on.
+    pub fn abandon_end(&self, instance: usize) {
+        self.change(|Coordinator { journal, is_closing, .. }| {
+            match journal.layout.vertex_of(instance).kind {
+                Kind::Input { .. } => {
+                    (journal.port(instance).is_closed, *is_closing) = (true, true)
+                }
+                _ => journal.port(instance).lift_bound(true),
+            }
+            journal.activate(instance);
+        });
+    }
+
+    pub fn stop_sources(&self) {
+        self.change(Coordinator::stop_sources);
+    }
+
+    /// Closes the inputs, and lets all results come, since nobody may be taking them.
+    pub fn drain(&self) {
+        self.change(|Coordinator { journal, is_closing, .. }| {
+            *is_closing = true;
+            journal.window.iter_mut().for_each(|it| it.limit = usize::MAX);
+            for instance in 0..journal.ports.len() {
+                match journal.layout.vertex_of(instance).kind {
+                    Kind::Input { .. } => journal.port(instance).is_closed = true,
+                    Kind::Output { .. } => journal.port(instance).lift_bound(false),
+                    _ => continue,
+                }
+                journal.activate(instance);
+            }
+        });
+    }
+
+    /// Once it has ended: why it has failed, or else the errors of its `finish` jobs.
+    pub fn end(&self) -> Attempt<Vec<Error>> {
+        if let Err(error) = self.node().check_process() {
+            return Ok(vec![error]);
+        }
+        let state = &mut *self.settle();
+        if state.coordinator.times.ended.is_none() {
+            let all = state.coordinator.workers.iter().map(|it| it.1.peer.clone()).collect();
+            return Err(self.news(state, all));
+        }
+        state.coordinator.are_finish_errors_seen = true;
+        Ok(state.failure.iter().chain(&state.coordinator.journal.finish_errors).cloned().collect())
     }
 
     /// Ends it now, whatever it holds.
     pub fn abandon(&self) {
-        if !self.node().is_inherited() {
-            self.conclude(&mut lock(&self.state), Err(closed()));
+        if self.node().is_inherited() {
+            return;
+        }
+        let state = &mut *lock(&self.state);
+        if state.coordinator.times.ended.is_none() {
+            self.conclude(state, Err(closed()));
+        }
+        let Coordinator { journal, are_finish_errors_seen, .. } = &mut state.coordinator;
+        let unseen = journal.finish_errors.drain(..).filter(|_| !*are_finish_errors_seen);
+        unseen.for_each(|error| self.node().warn(error.during("a stage could not finish")));
+    }
+
+    /// Has each worker of a stage run a job. Returns the number by which its results are asked for.
+    pub fn apply(&self, vertex: usize, job: EncodedJob) -> Result<u32> {
+        self.node().check_process()?;
+        let state = &mut *lock(&self.state);
+        let (coordinator, name) = (&mut state.coordinator, job.task.name());
+        let layout = &coordinator.journal.layout;
+        if layout.vertices[vertex].mode() == Mode::Source {
+            return Err(
+                Error::invalid("a source has no time between two items for a job").in_task(name)
+            );
+        } else if coordinator.phases[vertex] >= Phase::Finishing {
+            let ended =
+                || Error::new(ErrorKind::Closed, "the stage has had its last item").in_task(name);
+            return Err(state.failure.clone().unwrap_or_else(ended));
+        }
+        let results = layout.vertices[vertex].instances.clone().map(|_| None).collect();
+        let ordered = coordinator.order(vertex, &Arc::new(job), false);
+        ordered
+            .iter()
+            .zip([results])
+            .for_each(|(&number, it)| drop(coordinator.journal.job_results.insert(number, it)));
+        (state.time_check, state.are_times_checked) = (None, false);
+        self.conclude(state, ordered.clone().map(|_| false));
+        ordered
+    }
+
+    /// The results of an applied job, once all are here.
+    pub fn applied(&self, vertex: usize, number: u32) -> Attempt<Result<Vec<Outcome>>> {
+        let state = &mut *self.settle();
+        let coordinator = &mut state.coordinator;
+        let results = &mut coordinator.journal.job_results;
+        if results.get(&number).is_some_and(|it| it.iter().all(Option::is_some)) {
+            return Ok(Ok(results.remove(&number).into_iter().flatten().flatten().collect()));
+        } else if coordinator.times.ended.is_some() {
+            return Ok(Err(state.failure.clone().unwrap_or_else(closed)));
+        }
+        let workers = &coordinator.workers.assigned
+            [coordinator.journal.layout.vertices[vertex].instances.clone()];
+        let connections = workers.iter().flatten().map(|it| it.peer.clone()).collect();
+        Err(self.news(state, connections))
+    }
+
+    /// Nobody waits for those results any more.
+    pub fn forget_applied(&self, number: u32) {
+        let _results = lock(&self.state).coordinator.journal.job_results.remove(&number);
+    }
+
+    pub fn take_errors(&self) -> Vec<Error> {
+        match self.node().check_process() {
+            Ok(()) => std::mem::take(&mut self.settle().coordinator.errors),
+            Err(error) => vec![error],
         }
     }
 
     pub fn status(&self) -> PipelineStatus {
         self.node().generation.assert_current();
-        self.settle().coordinator.status()
+        self.describe(&self.settle().coordinator)
+    }
+
+    fn describe(
+        &self,
+        Coordinator { journal, workers, times, .. }: &Coordinator,
+    ) -> PipelineStatus {
+        if times.ended.is_none() {
+            workers.iter().for_each(|it| it.1.refresh_records(self.node(), Instant::now()));
+        }
+        status::describe(journal, workers, *times)
+    }
+
+    /// Repeats `attempt` until it has an answer, or `deadline` has passed.
+    #[inline(always)]
+    pub fn repeat<T>(
+        &self,
+        deadline: Option<Instant>,
+        attempt: impl Fn() -> Attempt<T>,
+    ) -> Result<Option<T>> {
+        loop {
+            match attempt() {
+                Ok(answer) => return Ok(Some(answer)),
+                Err(_) if deadline.is_some_and(|deadline| Instant::now() >= deadline) => {
+                    return Ok(None);
+                }
+                Err(mut news) => _ = self.node().wait(&mut *news, deadline)?,
+            }
+        }
+    }
+
+    /// The same with no deadline. It fails if the job that waits is cancelled.
+    #[inline(always)]
+    pub fn wait_for<T>(&self, attempt: impl Fn() -> Attempt<T>) -> Result<T> {
+        self.repeat(None, attempt).map(|it| it.expect("only a deadline ends a wait unmet"))
+    }
+
+    pub async fn wait_async<T>(&self, attempt: impl Fn() -> Attempt<T>) -> T {
+        loop {
+            let news = match attempt() {
+                Ok(answer) => return answer,
+                Err(news) => news,
+            };
+            self.node().wait_async(*news).await;
+        }
     }
 }
 
-fn closed() -> Error {
-    Error::new(ErrorKind::Closed, "the pipeline is closed")
+/// It may be woken under the supervisor's lock or the engine's, so it leaves the work to the service
+/// thread.
+struct Attendant {
+    engine: Weak<Engine>,
+    /// It is woken when the workers change, and not for a frame.
+    is_for_workers: bool,
 }
 
-struct WorkersChanged(Weak<Engine>);
-
-/// It may be woken under the supervisor's lock, so it leaves the work to the service thread.
-impl Wake for WorkersChanged {
+impl Wake for Attendant {
     fn wake(self: Arc<Self>) {
-        if let Some(engine) = self.0.upgrade() {
+        let Some(engine) = self.engine.upgrade() else { return };
+        if self.is_for_workers {
             engine.must_reassign.store(true, Relaxed);
+        }
+        // For a frame, the lock of its connection orders this with the look that follows the reset.
+        if !engine.is_scheduled.swap(true, Relaxed) || self.is_for_workers {
             engine.settle_at(Instant::now(), |_| {}).detach();
         }
     }
 }
 
-/// The pipelines of one cluster.
+/// The pipelines and graphs of one cluster.
 #[derive(Default)]
 pub(crate) struct Pipelines(Mutex<Vec<Weak<Engine>>>);
 
 impl Pipelines {
-    pub(super) fn add(&self, engine: &Arc<Engine>) {
+    fn add(&self, engine: &Arc<Engine>) {
         let mut engines = lock(&self.0);
         engines.retain(|it| it.strong_count() > 0);
         engines.push(Arc::downgrade(engine));
@@ -312,12 +567,15 @@ impl Pipelines {
         lock(&self.0).iter().filter_map(Weak::upgrade).collect()
     }
 
-    /// Those that have not ended.
-    pub fn statuses(&self) -> Vec<PipelineStatus> {
+    /// Those that have not ended. `note_depth` is told how many items wait or run at each worker.
+    pub fn statuses(&self, mut note_depth: impl FnMut(WorkerId, usize)) -> Vec<PipelineStatus> {
         let status = |engine: &Arc<Engine>| {
-            Some(engine.settle())
-                .filter(|it| it.coordinator.ended.is_none())
-                .map(|it| it.coordinator.status())
+            let state = Some(engine.settle()).filter(|it| it.coordinator.times.ended.is_none())?;
+            let Coordinator { journal, workers, .. } = &state.coordinator;
+            workers
+                .iter()
+                .for_each(|(at, it)| note_depth(it.peer.id, status::depth_at(journal, at)));
+            Some(engine.describe(&state.coordinator))
         };
         self.all().iter().filter_map(status).collect()
     }
@@ -325,10 +583,9 @@ impl Pipelines {
     /// The cluster is shutting down. Returns whether they have finished what they had accepted.
     pub fn wind_down(&self) -> bool {
         let is_busy = |engine: &&Arc<Engine>| {
-            // Nobody may be taking results.
-            lock(&engine.state).coordinator.window = usize::MAX;
-            engine.close();
-            engine.settle().coordinator.ended.is_none()
+            engine.stop_sources();
+            engine.drain();
+            lock(&engine.state).coordinator.times.ended.is_none()
         };
         self.all().iter().filter(is_busy).count() == 0
     }

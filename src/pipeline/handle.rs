@@ -1,20 +1,16 @@
 //! What the user holds of a pipeline.
 
 use std::fmt;
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use ringleader_shm::frame::Payload;
-
-use super::engine::{Attempt, Engine};
-use super::stage::Encode;
+use super::ends::{Input, Output};
+use super::running::{RunningGraph, StageHandle};
 use crate::base::figures::PipelineStatus;
-use crate::base::{Error, ErrorKind, Result};
-use crate::client::channel::{SendError, write_item};
-use crate::protocol::completions::Outcome;
-use crate::task::Decode;
+use crate::base::{Error, Result};
+use crate::client::channel::SendError;
 
-/// Stages with workers of their own, which worker each item straight to the next.
+/// Stages with workers of their own, which hand each item straight to the next. It is a
+/// [graph](crate::graph) with one input and one output, whose items keep their numbers.
 ///
 /// Send items in and receive results, from any threads; or let [`map`](Self::map) do both. A stage
 /// that fails, crashes or times out gives an error in the place of the item that it was working
@@ -45,136 +41,102 @@ use crate::task::Decode;
 /// # Ok(()) }
 /// ```
 pub struct Pipeline<I, O> {
-    pub(super) engine: Arc<Engine>,
-    pub(super) encode: Encode<I>,
-    pub(super) decode: Decode<O>,
+    // Dropped first, so that it ends at once instead of being closed.
+    pub(super) graph: RunningGraph,
+    pub(super) input: Input<I>,
+    pub(super) output: Output<O>,
+    /// Its input drops the oldest items.
+    pub(super) is_live: bool,
 }
 
 impl<I, O> Pipeline<I, O> {
     /// Sends an item in. It waits while the stages are full, and so also while results are not
     /// received: the pipeline holds as many items as the bounds of all its workers add up to.
     pub fn send(&self, item: I) -> Result<(), SendError<I>> {
-        self.send_if(self.wait_for_room(None), item, ErrorKind::Full)
+        self.input.send(item)
     }
 
     /// Like [`send`](Self::send), but fails with `Full` instead of waiting.
     pub fn try_send(&self, item: I) -> Result<(), SendError<I>> {
-        self.send_if(self.engine.room().ok(), item, ErrorKind::Full)
+        self.input.try_send(item)
     }
 
     /// Like [`send`](Self::send), but fails with `TimedOut` after `timeout`.
     pub fn send_timeout(&self, item: I, timeout: Duration) -> Result<(), SendError<I>> {
-        let room = self.wait_for_room(Instant::now().checked_add(timeout));
-        self.send_if(room, item, ErrorKind::TimedOut)
+        self.input.send_timeout(item, timeout)
     }
 
     /// [`send`](Self::send) for async code.
     pub async fn send_async(&self, item: I) -> Result<(), SendError<I>> {
-        self.send_if(Some(self.repeat_async(|| self.engine.room()).await), item, ErrorKind::Full)
+        self.input.send_async(item).await
     }
 
     /// Takes no more items. The results of those that it has still come out.
     pub fn close(&self) {
-        self.engine.close();
+        self.input.close();
     }
 
     /// Waits for the next result. `None` means that the pipeline has ended, or that the job which
     /// waits for it has been cancelled.
     pub fn recv(&self) -> Option<Result<O>> {
-        self.recv_numbered().map(|(_, result)| result)
+        self.output.recv()
     }
 
     /// Like [`recv`](Self::recv), with the number of the item that the result has come of. Items
     /// are numbered from 0, less those that are dropped.
     pub fn recv_numbered(&self) -> Option<(u64, Result<O>)> {
-        match self.repeat(None, || self.engine.result(false)) {
-            Ok(found) => found?.map(|(item, outcome)| (item, self.decode(outcome))),
-            // The job that waits is cancelled. To give errors for ever would keep it from ending.
-            Err(_) => None,
-        }
+        self.output.recv_numbered()
     }
 
     /// Like [`recv`](Self::recv), but gives `Ok(None)` after `timeout`, and `Closed` at the end.
     /// A zero timeout only looks.
     pub fn recv_timeout(&self, timeout: Duration) -> Result<Option<O>> {
-        let found =
-            self.repeat(Instant::now().checked_add(timeout), || self.engine.result(false))?;
-        let ended = || Error::new(ErrorKind::Closed, "the pipeline has ended");
-        found.map(|result| self.decode(result.ok_or_else(ended)?.1)).transpose()
+        self.output.recv_timeout(timeout)
     }
 
     /// [`recv`](Self::recv) for async code. Dropping the future loses no result.
     pub async fn recv_async(&self) -> Option<Result<O>> {
-        self.repeat_async(|| self.engine.result(false))
-            .await
-            .map(|(_, outcome)| self.decode(outcome))
+        self.output.recv_async().await
     }
 
     /// The results, until the pipeline has ended.
     pub fn iter(&self) -> impl Iterator<Item = Result<O>> {
-        std::iter::from_fn(|| self.recv())
+        self.output.iter()
     }
 
     /// What it and its stages have done so far.
     pub fn status(&self) -> PipelineStatus {
-        Engine::status(&self.engine)
+        self.graph.status()
     }
 
-    pub(super) fn send_if(
-        &self,
-        room: Option<Result<()>>,
-        item: I,
-        if_none: ErrorKind,
-    ) -> Result<(), SendError<I>> {
-        if let Err(error) = room.unwrap_or_else(|| Err(Error::new(if_none, "the pipeline is full")))
-        {
-            return Err(SendError::new(error, Some(item)));
-        }
-        let mut payload = Payload::default();
-        let kept = write_item(item, &mut payload, self.encode)?;
-        self.engine.accept(payload).map_err(|error| SendError::new(error, kept))
+    /// The stage of this [name](crate::Stage::name).
+    pub fn stage(&self, name: &str) -> Result<StageHandle<'_>> {
+        self.graph.stage(name)
     }
 
-    pub(super) fn decode(&self, outcome: Outcome) -> Result<O> {
-        (self.decode)(&mut outcome?)
-            .map_err(|error| error.during("cannot decode a result of the pipeline"))
+    /// Closes it, and waits until every item is finished and the stages'
+    /// [`finish`](crate::Stage::finish) jobs have run. The results that have not been received are
+    /// kept.
+    ///
+    /// It fails if the pipeline could not go on, or if a `finish` job has failed. The error is the
+    /// first of these, and its message lists any others.
+    pub fn finish(&self) -> Result<()> {
+        self.graph.finish()
     }
 
-    fn wait_for_room(&self, deadline: Option<Instant>) -> Option<Result<()>> {
-        self.repeat(deadline, || self.engine.room())
-            .unwrap_or_else(|cancelled| Some(Err(cancelled)))
+    /// [`finish`](Self::finish) for async code.
+    pub async fn finish_async(&self) -> Result<()> {
+        self.graph.finish_async().await
     }
 
-    fn repeat<T>(
-        &self,
-        deadline: Option<Instant>,
-        attempt: impl Fn() -> Attempt<T>,
-    ) -> Result<Option<T>> {
-        loop {
-            match attempt() {
-                Ok(answer) => return Ok(Some(answer)),
-                Err(_) if deadline.is_some_and(|deadline| Instant::now() >= deadline) => {
-                    return Ok(None);
-                }
-                Err(mut news) => _ = self.engine.node().wait(&mut news, deadline)?,
-            }
-        }
+    /// The errors that its results do not show. See [`RunningGraph::take_errors`].
+    pub fn take_errors(&self) -> Vec<Error> {
+        self.graph.take_errors()
     }
 
-    async fn repeat_async<T>(&self, attempt: impl Fn() -> Attempt<T>) -> T {
-        loop {
-            let news = match attempt() {
-                Ok(answer) => return answer,
-                Err(news) => news,
-            };
-            self.engine.node().wait_async(news).await;
-        }
-    }
-}
-
-impl<I, O> Drop for Pipeline<I, O> {
-    fn drop(&mut self) {
-        self.engine.abandon();
+    /// See [`Output::state_epoch`].
+    pub fn state_epoch(&self) -> u64 {
+        self.output.state_epoch()
     }
 }
 

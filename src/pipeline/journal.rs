@@ -1,138 +1,306 @@
-//! The leader's copy of every envelope that a stage has not finished. It has no processes and no clock.
+//! All that the leader knows of a running graph. It is told of entries and deaths, and says what must
+//! be sent.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::layout::Layout;
-use super::sink::Sink;
-use super::stage::{Content, Envelope, Mode, Position};
-use crate::base::latency::Timings;
-use crate::base::{Error, WorkerId};
-use crate::protocol::completions::CallId;
+use ringleader_shm::frame::{Header, Payload};
+
+use super::figures::Figures;
+use super::lanes::Lane;
+use super::layout::{Kind, Layout, Purpose};
+use super::ports::Port;
+use super::recovery::{Recovery, Step};
+use super::stage::assignment::{Incoming, IncomingLane, Outgoing, OutgoingLane};
+use super::stage::envelope::{Content, Envelope};
+use super::stage::frames::{EnvelopeId, NO_LANE, Sample, is_after, mark};
+use super::stage::router::Targets;
+use super::window::Window;
+use crate::base::{Error, Result};
+use crate::protocol::call::Stop;
+use crate::protocol::completions::Outcome;
 use crate::protocol::failure;
 
-/// A step, and a position in what goes into it.
-pub(super) type Place = (usize, Position);
-
-pub(super) struct Entry {
-    pub envelope: Envelope,
-    /// How many results its stage has of it, and how many envelopes it has sent on for those.
-    results: u64,
-    forwarded: usize,
-}
-
-#[derive(Default)]
-pub(super) struct Progress {
-    /// The position after the one that it finished last.
-    pub next: Position,
-    pub timings: Timings,
-    pub deaths: u64,
-}
-
 pub(super) struct Journal {
-    pub entries: BTreeMap<Place, Entry>,
-    /// For each stage.
-    pub progress: Vec<Progress>,
-    pub sink: Sink,
+    pub layout: Layout,
+    pub lanes: Vec<Lane>,
+    /// These two have an element for each instance.
+    pub ports: Vec<Option<Port>>,
+    pub recoveries: Vec<Recovery>,
+    /// One for each vertex.
+    pub figures: Vec<Figures>,
+    /// For each vertex: it must send nothing new, because a later one is congested.
+    pub paused: Vec<bool>,
+    /// A port has become congested, or is so no longer.
+    pub is_congestion_changed: bool,
+    /// The instances that are inputs.
+    pub inputs: Vec<usize>,
+    /// Only a pipeline has one.
+    pub window: Option<Window>,
+    /// How many envelopes the lanes hold.
+    pub unfinished: usize,
+    /// Counts the times that a stage has lost its state.
+    pub epoch: u32,
+    /// The results of the applied jobs that a thread waits for, by number and then by worker.
+    pub job_results: BTreeMap<u32, Vec<Option<Outcome>>>,
+    pub finish_errors: Vec<Error>,
+    /// New errors that no output shows.
+    pub errors: Vec<Error>,
+    /// The lanes for which the leader has envelopes to send.
+    pub to_deliver: Vec<usize>,
+    /// The lanes whose senders are workers, and must be told of their credit.
+    pub to_credit: Vec<usize>,
+    /// The ports that have something to do.
+    pub active_ports: Vec<usize>,
+    pub targets: Targets,
+}
+
+#[cold]
+fn malformed() -> Error {
+    Error::invalid("cannot keep track of an item: a worker's journal names one that is not there")
 }
 
 impl Journal {
-    pub fn new(layout: &Layout) -> Self {
-        let progress = layout.stages.iter().map(|_| Progress::default()).collect();
-        Self { entries: BTreeMap::new(), progress, sink: Sink::new(layout.is_ordered) }
+    pub fn new(layout: Layout) -> Self {
+        let recovery = |instance| Recovery::new(layout.vertex_of(instance).sequences);
+        let mut journal = Self {
+            lanes: layout.lanes.iter().map(|_| Lane::default()).collect(),
+            ports: Vec::new(),
+            recoveries: (0..layout.instances.len()).map(recovery).collect(),
+            figures: layout.vertices.iter().map(|_| Figures::default()).collect(),
+            paused: vec![false; layout.vertices.len()],
+            is_congestion_changed: false,
+            inputs: layout
+                .vertices
+                .iter()
+                .filter(|it| matches!(it.kind, Kind::Input { .. }))
+                .map(|it| it.instances.start)
+                .collect(),
+            window: layout.is_pipeline.then(|| Window::new(layout.window())),
+            layout,
+            unfinished: 0,
+            epoch: 0,
+            job_results: BTreeMap::new(),
+            finish_errors: Vec::new(),
+            errors: Vec::new(),
+            to_deliver: Vec::new(),
+            to_credit: Vec::new(),
+            active_ports: Vec::new(),
+            targets: Targets::new(),
+        };
+        let port = |at| {
+            let vertex = journal.layout.vertex_of(at);
+            let new = || Port::new(journal.incoming(at), journal.outgoing(at), vertex.keep());
+            vertex.stage().is_none().then(new)
+        };
+        journal.ports = (0..journal.recoveries.len()).map(port).collect();
+        journal
     }
 
-    /// Enters an envelope for `step`, which may be one past the last.
-    pub fn enter(&mut self, layout: &Layout, step: usize, envelope: Envelope) {
-        if step == layout.modes.len() {
-            return self.sink.push(envelope);
+    /// The lanes into an instance, for one that begins now.
+    pub fn incoming(&self, instance: usize) -> Incoming {
+        let (layout, vertex) = (&self.layout, self.layout.vertex_of(instance));
+        let lane =
+            |&at: &usize| IncomingLane { next: self.lanes[at].first, ..layout.lanes[at].incoming };
+        Incoming {
+            lanes: layout.instances[instance].incoming.iter().map(lane).collect(),
+            turns: self.recoveries[instance].turns.clone(),
+            mode: vertex.mode(),
+            batching: vertex.stage().and_then(|it| it.batching),
         }
-        self.entries.insert(
-            (step, envelope.position.clone()),
-            Entry { envelope, results: 1, forwarded: 0 },
+    }
+
+    /// The same for the lanes out of it.
+    pub fn outgoing(&self, instance: usize) -> Outgoing {
+        let (layout, vertex) = (&self.layout, self.layout.vertex_of(instance));
+        let lane = |&at: &usize| {
+            let (sent, credited) = (self.lanes[at].sent, self.lanes[at].credit());
+            OutgoingLane { sent, credited, ..layout.lanes[at].outgoing }
+        };
+        let (recovery, sequence) = (&self.recoveries[instance], instance - vertex.instances.start);
+        Outgoing {
+            branches: vertex.branches.clone(),
+            lanes: layout.instances[instance].outgoing.iter().map(lane).collect(),
+            numbering: vertex.renumbers.then_some((sequence as u16, recovery.next_item)),
+            epoch: recovery.epoch,
+        }
+    }
+
+    #[inline]
+    pub fn port(&mut self, instance: usize) -> &mut Port {
+        self.ports[instance].as_mut().expect("only the leader's instances are asked for")
+    }
+
+    /// The lane of an instance that its frames give this number.
+    #[inline(always)]
+    pub fn lane_of(lanes: &[usize], number: u16) -> Result<usize> {
+        lanes.get(usize::from(number)).copied().ok_or_else(malformed)
+    }
+
+    /// Enters a worker's journal entry. Those that it was made of must have been entered.
+    #[inline(always)]
+    pub fn enter(&mut self, instance: usize, header: &Header, payload: &mut Payload) -> Result<()> {
+        let (lane, input) = ((header.task >> 48) as u16, EnvelopeId::from_word(header.task));
+        let (marks, recovery) = (header.depth, &mut self.recoveries[instance]);
+        if lane != NO_LANE {
+            let lane = Self::lane_of(&self.layout.instances[instance].outgoing, lane)?;
+            let envelope = Envelope::read(header, payload);
+            let envelope = envelope.map_err(|it| it.during("cannot keep track of an item"))?;
+            if marks & mark::COMMIT == 0 {
+                recovery.open.uncommitted.push((lane, envelope));
+                return Ok(());
+            }
+            recovery.next_item = envelope.position.item.wrapping_add(1);
+            recovery.open.latest_part = envelope.position.parts.last().map(|&part| (input, part));
+            if !recovery.open.uncommitted.is_empty() {
+                let earlier = std::mem::take(&mut recovery.open.uncommitted);
+                earlier.into_iter().for_each(|(lane, envelope)| self.push(lane, envelope));
+            }
+            self.push(lane, envelope);
+        } else if marks & mark::COMMIT == 0 {
+            recovery.open.taken.push((input, header.call));
+        } else if marks & mark::FAILED != 0 {
+            self.errors.push(failure::decode(payload));
+        }
+        if marks & mark::LAST == 0 { Ok(()) } else { self.finish_call(instance, input, marks) }
+    }
+
+    /// Adds an envelope to a lane.
+    #[inline(always)]
+    pub fn push(&mut self, at: usize, mut envelope: Envelope) {
+        let (plan, lane) = (&self.layout.lanes[at], &mut self.lanes[at]);
+        envelope.id = EnvelopeId { lane: plan.at_receiver, number: lane.sent };
+        if let Some(port) = &mut self.ports[plan.receiver] {
+            lane.sent = lane.sent.wrapping_add(1);
+            port.intake.receive(envelope);
+            return self.activate(plan.receiver);
+        }
+        self.unfinished += 1;
+        if lane.push(envelope) {
+            self.list_for_delivery(at);
+        }
+    }
+
+    #[inline(always)]
+    pub fn list_for_delivery(&mut self, lane: usize) {
+        if !std::mem::replace(&mut self.lanes[lane].is_listed, true) {
+            self.to_deliver.push(lane);
+        }
+    }
+
+    #[inline(always)]
+    fn finish_call(&mut self, instance: usize, input: EnvelopeId, marks: u8) -> Result<()> {
+        let (figures, recovery) = (
+            &mut self.figures[self.layout.instances[instance].vertex],
+            &mut self.recoveries[instance],
         );
+        figures.finished += u64::from(marks & mark::CALLED != 0);
+        figures.failed += u64::from(marks & mark::FAILED != 0);
+        recovery.open.latest_part = None;
+        if input.lane == NO_LANE {
+            recovery.death = None;
+            if marks & mark::CALLED != 0 {
+                (recovery.yielded, recovery.setbacks) = (recovery.yielded + 1, 0);
+            }
+            return Ok(());
+        } else if recovery.open.taken.is_empty() {
+            return self.finish(instance, input, marks);
+        }
+        let call = std::mem::take(&mut recovery.open);
+        let mut members = call.members(input).peekable();
+        while let Some(id) = members.next() {
+            self.finish(
+                instance,
+                id,
+                if members.peek().is_some() { marks & !mark::LAST } else { marks },
+            )?;
+        }
+        Ok(())
     }
 
-    /// The first of the envelopes that `step` has for `input`.
-    fn first_for(&mut self, step: usize, input: &Position) -> Option<(&Place, &mut Entry)> {
-        let mut rest = self.entries.range_mut((step, input.clone())..);
-        rest.next().filter(|(place, _)| place.0 == step && place.1.is_within(input))
+    /// Lets go of an envelope that a worker has finished, or keeps it for a replay.
+    #[inline(always)]
+    fn finish(&mut self, instance: usize, id: EnvelopeId, marks: u8) -> Result<()> {
+        let at = Self::lane_of(&self.layout.instances[instance].incoming, id.lane)?;
+        let (lane, recovery) = (&mut self.lanes[at], &mut self.recoveries[instance]);
+        let (stage, envelope) =
+            self.layout.stage_of(instance).zip(lane.unfinished(id.number)).ok_or_else(malformed)?;
+        let plan = &self.layout.lanes[at].incoming;
+        recovery.epoch = recovery.epoch.max(envelope.notes().epoch);
+        let sequence = usize::from(plan.first_sequence.wrapping_add(envelope.sequence));
+        if plan.is_sorted
+            && let Some(turn) = recovery.turns.get_mut(sequence)
+        {
+            *turn = stage.mode.input_of(&envelope.position).successor();
+        }
+        let is_repeatable = marks & (mark::CALLED | mark::UNREPEATABLE) == mark::CALLED;
+        if is_repeatable && stage.checkpoint_every.is_some() {
+            let has_value = if envelope.content == Content::Value { mark::CALLED } else { 0 };
+            let (payload, epoch) = (std::mem::take(&mut envelope.payload), recovery.epoch);
+            let marks = marks & (mark::LAST | mark::FAILED) | has_value;
+            recovery.steps.push(Step::Item { payload, epoch, marks });
+        } else if envelope.content == Content::Error && stage.purpose == Purpose::Sink {
+            self.errors.push(envelope.error());
+        }
+        if !recovery.interrupted.is_empty() {
+            recovery.interrupted.retain(|it| *it != id);
+        }
+        lane.finish(id.number);
+        self.unfinished -= 1;
+        Ok(())
     }
 
-    fn finish(&mut self, layout: &Layout, step: usize, input: Position, time: Option<Duration>) {
-        let (mode, progress) =
-            (layout.modes[step], &mut self.progress[layout.stage_at(step, &input)]);
-        time.into_iter().for_each(|time| progress.timings.record(time));
-        progress.next =
-            if mode == Mode::Branch { input.parent() } else { input.clone() }.successor();
-        if !mode.joins() {
-            return drop(self.entries.remove(&(step, input)));
+    pub fn add_sample(&mut self, instance: usize, sample: Sample, now: Duration) {
+        self.figures[self.layout.instances[instance].vertex].add(sample, now);
+    }
+
+    /// A lane's receiver has given credit, which its sender has not heard of.
+    #[inline]
+    pub fn credit(&mut self, at: usize, credits: u32) {
+        let (plan, lane) = (&self.layout.lanes[at], &mut self.lanes[at]);
+        if is_after(credits, lane.credited) {
+            lane.credited = credits;
         }
-        while let Some(place) = self.first_for(step, &input).map(|(place, _)| place.clone()) {
-            self.entries.remove(&place);
+        match &mut self.ports[plan.sender] {
+            Some(port) => {
+                port.router.credit(plan.at_sender.into(), credits);
+                self.activate(plan.sender);
+            }
+            None => self.to_credit.push(at),
         }
     }
 
-    /// A worker of `step` has made `envelope`, and its task took `time` if it was called.
-    pub fn record(
-        &mut self,
-        layout: &Layout,
-        step: usize,
-        envelope: Envelope,
-        time: Option<Duration>,
-    ) {
-        let (input, results) = layout.shape_into(step + 1).input(envelope.position.clone());
-        if envelope.is_last {
-            self.finish(layout, step, input, time);
-        } else if let Some((_, entry)) = self.first_for(step, &input) {
-            (entry.results, entry.forwarded) = (results, entry.forwarded + 1);
+    /// Has the next [`Journal::run_ports`] look at a port.
+    #[inline(always)]
+    pub fn activate(&mut self, instance: usize) {
+        if !std::mem::replace(&mut self.port(instance).is_listed, true) {
+            self.active_ports.push(instance);
         }
-        self.enter(layout, step + 1, envelope);
     }
 
-    /// `worker` is out of reach, so it may have begun whatever it had all of and was due to work on.
-    pub fn fail_all_due(
-        &mut self,
-        layout: &Layout,
-        (stage, worker): (usize, WorkerId),
-        error: &Error,
-    ) {
-        let step = layout.stages[stage].step;
-        let (mode, mut units) = (layout.modes[step], BTreeMap::new());
-        let envelopes = self.entries.values().map(|entry| &entry.envelope);
-        for envelope in envelopes.filter(|envelope| envelope.target == worker) {
-            let parts = if mode.joins() { envelope.position.siblings() } else { 1 };
-            units
-                .entry(mode.turn_of(&envelope.position))
-                .or_insert((envelope.record_id(), parts))
-                .1 -= 1;
-        }
-        for (turn, (record_id, missing)) in units {
-            if missing == 0
-                && (!layout.works_in_order(stage) || turn.begins(&self.progress[stage].next))
-            {
-                self.fail(layout, worker, record_id, error);
+    /// A worker has run the first of its jobs.
+    pub fn finish_job(&mut self, instance: usize, marks: u8, outcome: Outcome) {
+        let Some(stage) = self.layout.stage_of(instance) else { return };
+        let Some(order) = self.recoveries[instance].orders.pop_front() else { return };
+        let is_unrepeatable = marks & mark::UNREPEATABLE != 0;
+        let is_replayed = stage.checkpoint_every.is_some() && !is_unrepeatable;
+        self.recoveries[instance].add_job(&order, outcome.is_err(), is_replayed);
+        let nth = instance - self.layout.vertex_of(instance).instances.start;
+        match (outcome.map_err(|it| it.in_task(order.job.task.name())), order.is_finish) {
+            (Err(error), true) => self.finish_errors.push(error),
+            (outcome, _) => {
+                self.job_results
+                    .get_mut(&order.number)
+                    .into_iter()
+                    .zip([outcome])
+                    .for_each(|(all, it)| all[nth] = Some(it));
             }
         }
     }
 
-    /// `worker` has died while it worked on `record_id`. One error takes the place of what it has not
-    /// sent on, in envelopes that have no target yet.
-    pub fn fail(&mut self, layout: &Layout, worker: WorkerId, record_id: CallId, error: &Error) {
-        let is_it = |entry: &Entry| {
-            entry.envelope.target == worker && entry.envelope.record_id() == record_id
-        };
-        let Some((&(step, ref position), entry)) = self.entries.iter().find(|it| is_it(it.1))
-        else {
-            return;
-        };
-        let input = layout.modes[step].input_of(position);
-        let missing =
-            layout.shape_into(step + 1).outputs(input.clone(), entry.results).skip(entry.forwarded);
-        self.finish(layout, step, input, None);
-        let mut content = (Content::Error, failure::encode(error));
-        for position in missing {
-            self.enter(layout, step + 1, Envelope::new(position, std::mem::take(&mut content)));
-        }
+    /// The error of a job that has returned when it was told that its time was up.
+    pub fn timeout_of_job(&self, instance: usize) -> Option<Error> {
+        let order = self.recoveries[instance].orders.front()?;
+        Some(Stop::Timeout(order.job.options.timeout?).error())
     }
 }

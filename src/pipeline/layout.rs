@@ -1,99 +1,367 @@
-//! The fixed shape of a pipeline: its steps, their stages and their slots.
+//! The fixed shape of a graph.
+//!
+//! A *vertex* is a stage, a source, an input, an output, or the queue of an edge that drops. It has
+//! one *instance* for each of its workers. Those of the last three kinds have one, in the leader.
+//! An edge has a lane from each instance at one end to each at the other.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::stage::{Assignment, Mode, Position, Route, Settings, Shape};
+use super::settings::Settings;
+use super::stage::assignment::{
+    Address, Batching, Branch, Choice, Delivery, IncomingLane, Mode, OutgoingLane,
+};
+use super::stage::envelope::MAX_SEQUENCES;
+use super::stage::frames::NO_LANE;
+use super::stage::intake::MAX_BATCH;
 use crate::base::{Error, Result, WorkerId};
-use crate::protocol::{ObjectId, WorkerSlot};
+use crate::protocol::WorkerSlot;
 use crate::supervisor::{Role, Supervisor};
 use crate::task::{EncodedJob, Task};
 
 const MAX_BOUND: usize = 1 << 16;
-const MAX_STEPS: usize = 1024;
+/// The least that an output of a graph holds.
+const OUTPUT_BOUND: usize = 64;
+/// The limit of a lane that never makes its sender wait.
+const UNLIMITED: u32 = 1 << 30;
+
+/// A vertex, as users have described it.
+pub(super) struct Draft {
+    pub kind: Kind<StageDraft>,
+    /// The vertices that send to it, which come before it.
+    pub senders: Vec<usize>,
+}
+
+pub(super) enum Kind<S> {
+    /// With `keep`, so many of the newest items wait, and older ones are dropped.
+    Input {
+        keep: Option<usize>,
+    },
+    Output {
+        keep: Option<usize>,
+    },
+    Queue {
+        keep: usize,
+    },
+    Stage(Box<S>),
+}
+
+impl<S> Kind<S> {
+    /// How many items wait in it, if it drops the oldest.
+    #[inline]
+    pub fn keep(&self) -> Option<usize> {
+        match *self {
+            Self::Input { keep } | Self::Output { keep } => keep,
+            Self::Queue { keep } => Some(keep),
+            Self::Stage(_) => None,
+        }
+    }
+}
+
+/// What becomes of a stage's results.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Purpose {
+    Results,
+    Sink,
+    /// A sink beside a pipeline, whose own output shows the errors of earlier stages.
+    Tee,
+}
+
+pub(super) struct StageDraft {
+    pub settings: Settings,
+    pub mode: Mode,
+    pub batching: Option<Batching>,
+    pub purpose: Purpose,
+}
+
+impl Draft {
+    pub fn stage(settings: Settings, mode: Mode, purpose: Purpose, senders: Vec<usize>) -> Self {
+        let stage = StageDraft { settings, mode, batching: None, purpose };
+        Self { kind: Kind::Stage(Box::new(stage)), senders }
+    }
+}
 
 pub(super) struct StagePlan {
-    /// Its place in [`Layout::modes`].
-    pub step: usize,
     pub task: &'static Task,
+    pub name: String,
+    pub mode: Mode,
+    pub batching: Option<Batching>,
+    pub purpose: Purpose,
     pub timeout: Option<Duration>,
-    pub slots: Vec<WorkerSlot>,
+    pub checkpoint_every: Option<u64>,
+    pub finish_jobs: Vec<Arc<EncodedJob>>,
+    pub source_job: Option<EncodedJob>,
+    pub is_resumable: bool,
+    /// The cluster's `recycle_after` and `recycle_above`, if they hold for it.
+    pub recycling_limits: (Option<u64>, Option<u64>),
+    pub key: Option<u64>,
     workers: usize,
     bound: usize,
     cpus: Vec<usize>,
     hosts: Vec<String>,
     init_jobs: Arc<[EncodedJob]>,
-    is_recyclable: bool,
+}
+
+pub(super) struct Vertex {
+    pub kind: Kind<StagePlan>,
+    pub senders: Vec<usize>,
+    pub receivers: Vec<usize>,
+    pub instances: Range<usize>,
+    /// One for each receiver.
+    pub branches: Vec<Branch>,
+    /// How many sequences of positions come in.
+    pub sequences: usize,
+    /// Each instance numbers its results anew, in a sequence of its own. So a filter leaves no trace,
+    /// and merged streams become one.
+    pub renumbers: bool,
+    /// Each sequence leaves it through one instance, and in order.
+    is_in_order: bool,
+}
+
+pub(super) struct Instance {
+    pub vertex: usize,
+    /// That of the leader, unless it is a worker's.
+    pub slot: WorkerSlot,
+    is_remote: bool,
+    /// Places in [`Layout::lanes`].
+    pub incoming: Vec<usize>,
+    pub outgoing: Vec<usize>,
+}
+
+pub(super) struct LanePlan {
+    pub sender: usize,
+    pub receiver: usize,
+    /// Its places among the sender's outgoing lanes, and among the receiver's incoming ones.
+    pub at_sender: u16,
+    pub at_receiver: u16,
+    /// As they are at the start.
+    pub outgoing: OutgoingLane,
+    pub incoming: IncomingLane,
 }
 
 pub(super) struct Layout {
-    /// One for each step. A step is one stage, or the two of a fork.
-    pub modes: Vec<Mode>,
-    pub stages: Vec<StagePlan>,
-    pub is_ordered: bool,
-    /// The cluster's `recycle_after` and `recycle_above`.
-    recycling_limits: (Option<u64>, Option<u64>),
+    pub vertices: Vec<Vertex>,
+    pub instances: Vec<Instance>,
+    pub lanes: Vec<LanePlan>,
+    /// Its items keep their numbers from its input to its output.
+    pub is_pipeline: bool,
+    is_ordered: bool,
+    pub has_timeouts: bool,
 }
 
 impl StagePlan {
-    fn new(step: usize, settings: Settings) -> Result<Self> {
-        let Settings { task, workers, bound, cpus, hosts, timeout, init_jobs, allows_recycling } =
-            settings;
+    fn new(draft: StageDraft, supervisor: &Supervisor) -> Result<Self> {
+        let StageDraft { settings, mode, batching, purpose } = draft;
+        let name = settings.name().to_owned();
+        let Settings { task, workers, bound, key, checkpoint_every, .. } = settings;
         let refuse = |why: String| Err(Error::invalid(why).in_task(task.name()));
+        let init_jobs: Arc<[_]> = settings.init_jobs.into_iter().collect::<Result<_>>()?;
+        let mut all_init_jobs = supervisor.init_jobs().iter().chain(init_jobs.iter());
         if workers == 0 {
             return refuse("a stage needs a worker".into());
-        }
-        if !(1..=MAX_BOUND).contains(&bound) {
+        } else if !(1..=MAX_BOUND).contains(&bound) {
             return refuse(format!("a stage's `bound` must be from 1 to {MAX_BOUND}, not {bound}"));
+        } else if let Some(it) = batching.filter(|it| !(1..=MAX_BATCH).contains(&it.count)) {
+            return refuse(format!("a batch has from 1 to {MAX_BATCH} items, not {}", it.count));
+        } else if key.is_some() && (mode.joins() || batching.is_some()) {
+            return refuse("a stage that takes a batch or joins cannot have `route_by`".into());
+        } else if checkpoint_every == Some(0) {
+            return refuse("`checkpoint_every` needs at least one item".into());
+        } else if checkpoint_every.is_some() && !all_init_jobs.any(|it| it.task.is_checkpointed) {
+            return refuse(
+                "`checkpoint_every` needs the `init` job of a `#[task(state, checkpoint)]` function".into(),
+            );
         }
-        let is_recyclable = allows_recycling || !task.takes_state && init_jobs.is_empty();
-        let init_jobs = init_jobs.into_iter().collect::<Result<_>>()?;
+        if task.changes_state && workers > 1 && key.is_none() {
+            supervisor.node.warn(Error::invalid(format!(
+                "the stage {name:?} changes its state on {workers} workers, and any of them may get \
+                 any item; `route_by` gives the items of one key to one worker"
+            )));
+        }
+        let has_state = task.takes_state || !init_jobs.is_empty();
+        let is_recyclable = mode != Mode::Source && (settings.allows_recycling || !has_state);
+        let finish_jobs = settings.finish_jobs.into_iter().map(|job| job.map(Arc::new));
         Ok(Self {
-            step,
             task,
-            timeout,
-            slots: Vec::new(),
+            name,
+            mode,
+            batching,
+            purpose,
+            timeout: settings.timeout,
+            checkpoint_every,
+            finish_jobs: finish_jobs.collect::<Result<_>>()?,
+            source_job: settings.source_job.transpose()?,
+            is_resumable: settings.is_resumable,
+            recycling_limits: if is_recyclable {
+                supervisor.recycling_limits()
+            } else {
+                (None, None)
+            },
+            key,
             workers,
             bound,
-            cpus,
-            hosts,
+            cpus: settings.cpus,
+            hosts: settings.hosts,
             init_jobs,
-            is_recyclable,
         })
+    }
+
+    /// Whether a new worker lacks something that the old one had.
+    pub fn loses_state(&self) -> bool {
+        match self.mode {
+            Mode::Source => !self.is_resumable,
+            _ => self.task.takes_state && self.checkpoint_every.is_none(),
+        }
     }
 }
 
+impl Vertex {
+    #[inline]
+    pub fn stage(&self) -> Option<&StagePlan> {
+        if let Kind::Stage(stage) = &self.kind { Some(stage) } else { None }
+    }
+
+    #[inline]
+    pub fn mode(&self) -> Mode {
+        self.stage().map_or(Mode::Map, |it| it.mode)
+    }
+
+    #[inline]
+    pub fn keep(&self) -> Option<usize> {
+        self.kind.keep()
+    }
+
+    fn workers(&self) -> usize {
+        self.stage().map_or(1, |it| it.workers)
+    }
+
+    fn sequences_out(&self) -> usize {
+        if self.renumbers { self.workers() } else { self.sequences }
+    }
+
+    /// Whether it must sort what comes from `sender`.
+    fn sorts(&self, sender: &Self, is_ordered: bool) -> bool {
+        let is_routed = self.stage().is_some_and(|it| it.key.is_some());
+        (is_routed || is_ordered && self.workers() == 1)
+            && (!sender.is_in_order || self.mode().joins())
+    }
+}
+
+/// Refuses results that go nowhere, and names that do not tell stages apart.
+fn check_ends(drafts: &[Draft]) -> Result<()> {
+    let mut is_read = vec![false; drafts.len()];
+    drafts.iter().flat_map(|it| &it.senders).for_each(|&sender| is_read[sender] = true);
+    let (mut inputs, mut names) = (0, std::collections::BTreeSet::new());
+    for (draft, is_read) in drafts.iter().zip(is_read) {
+        let advice = "go nowhere: end its flow with `output` or `sink`";
+        match &draft.kind {
+            Kind::Input { .. } => {
+                inputs += 1;
+                if !is_read {
+                    return Err(Error::invalid(format!("the items of input {inputs} {advice}")));
+                }
+            }
+            Kind::Stage(stage) => {
+                let (name, task) = (stage.settings.name(), stage.settings.task.name());
+                let refuse = |why| Err(Error::invalid(why).in_task(task));
+                if stage.purpose == Purpose::Results && !is_read {
+                    return refuse(format!("the results of the stage {name:?} {advice}"));
+                } else if name.trim().is_empty() {
+                    return refuse("a stage's name cannot be blank".into());
+                } else if stage.settings.name.is_some() && !names.insert(name) {
+                    return refuse(format!("two stages are named {name:?}"));
+                }
+            }
+            Kind::Output { .. } | Kind::Queue { .. } => {}
+        }
+    }
+    Ok(())
+}
+
 impl Layout {
-    pub fn new(
-        steps: Vec<(Mode, Vec<Settings>)>,
-        is_ordered: bool,
-        recycling_limits: (Option<u64>, Option<u64>),
+    /// Checks the graph, and starts its workers.
+    pub fn start(
+        drafts: Vec<Draft>,
+        (is_pipeline, is_ordered): (bool, bool),
+        supervisor: &Supervisor,
     ) -> Result<Self> {
-        if steps.len() > MAX_STEPS {
-            return Err(Error::invalid(format!("a pipeline has at most {MAX_STEPS} steps")));
-        }
-        let (mut layout, mut fan_outs) =
-            (Self { modes: Vec::new(), stages: Vec::new(), is_ordered, recycling_limits }, 0);
-        for (step, (mode, stages)) in steps.into_iter().enumerate() {
-            fan_outs += i32::from(mode == Mode::FanOut) - i32::from(mode == Mode::JoinParts);
-            if fan_outs < 0 {
-                return Err(Error::invalid("a `join` needs a `flat_map` before it")
-                    .in_task(stages[0].task.name()));
-            }
-            layout.modes.push(mode);
-            for settings in stages {
-                layout.stages.push(StagePlan::new(step, settings)?);
-            }
-        }
+        check_ends(&drafts)?;
+        let (vertices, instances, lanes) = Default::default();
+        let mut layout =
+            Self { vertices, instances, lanes, is_pipeline, is_ordered, has_timeouts: false };
+        drafts.into_iter().try_for_each(|draft| layout.add_vertex(draft, supervisor))?;
+        supervisor
+            .check_room(layout.stages().fold(0, |sum, it| it.1.workers.saturating_add(sum)))?;
+        let has_timeouts = layout.stages().any(|it| it.1.timeout.is_some());
+        layout.has_timeouts = has_timeouts;
+        layout.check_widths()?;
+        layout.start_workers(supervisor)?;
+        (0..layout.vertices.len()).for_each(|vertex| layout.add_edges_into(vertex));
         Ok(layout)
     }
 
-    /// Starts a worker for each slot.
-    pub fn start_workers(&mut self, supervisor: &Supervisor) -> Result<()> {
-        supervisor.check_room(
-            self.stages.iter().fold(0, |sum, stage| stage.workers.saturating_add(sum)),
-        )?;
-        let slots = self.stages.iter().flat_map(|stage| {
+    fn add_vertex(
+        &mut self,
+        Draft { kind, senders }: Draft,
+        supervisor: &Supervisor,
+    ) -> Result<()> {
+        let kind = match kind {
+            Kind::Input { keep } => Kind::Input { keep },
+            Kind::Output { keep } => Kind::Output { keep },
+            Kind::Queue { keep } => Kind::Queue { keep },
+            Kind::Stage(stage) => Kind::Stage(Box::new(StagePlan::new(*stage, supervisor)?)),
+        };
+        let at = self.vertices.len();
+        senders.iter().for_each(|&sender| self.vertices[sender].receivers.push(at));
+        let (receivers, branches) = Default::default();
+        let mut vertex = Vertex {
+            kind,
+            senders,
+            receivers,
+            instances: 0..0,
+            branches,
+            sequences: 0,
+            renumbers: true,
+            is_in_order: true,
+        };
+        let senders = || vertex.senders.iter().map(|&it| &self.vertices[it]);
+        let counted = if vertex.mode() == Mode::JoinBranches { 1 } else { usize::MAX };
+        vertex.sequences =
+            senders().take(counted).map(Vertex::sequences_out).fold(0, usize::saturating_add);
+        if let Some(stage) = vertex.stage() {
+            let renumbers = !self.is_pipeline && (stage.workers == 1 || stage.batching.is_some());
+            let has_order = |it: &Vertex| {
+                vertex.sorts(it, self.is_ordered) || it.is_in_order && !stage.mode.joins()
+            };
+            let is_in_order = renumbers || stage.workers == 1 && senders().all(has_order);
+            (vertex.renumbers, vertex.is_in_order) = (renumbers, is_in_order);
+        }
+        self.vertices.push(vertex);
+        Ok(())
+    }
+
+    fn check_widths(&self) -> Result<()> {
+        for vertex in &self.vertices {
+            let lanes = |ends: &[usize]| ends.iter().map(|&it| self.vertices[it].workers()).sum();
+            let widest: usize = usize::max(lanes(&vertex.senders), lanes(&vertex.receivers));
+            if vertex.sequences > MAX_SEQUENCES || widest >= NO_LANE.into() {
+                let why = format!(
+                    "at most {MAX_SEQUENCES} streams meet in one place, and a worker exchanges items \
+                     with fewer than {NO_LANE} others"
+                );
+                let error = Error::invalid(why);
+                return Err(vertex
+                    .stage()
+                    .into_iter()
+                    .fold(error, |it, stage| it.in_task(stage.task.name())));
+            }
+        }
+        Ok(())
+    }
+
+    fn start_workers(&mut self, supervisor: &Supervisor) -> Result<()> {
+        let slots = self.stages().flat_map(|(_, stage)| {
             (0..stage.workers).map(|nth| {
                 let host = nth.checked_rem(stage.hosts.len()).map(|at| stage.hosts[at].as_str());
                 let cpu = nth.checked_rem(stage.cpus.len()).map(|at| stage.cpus[at]);
@@ -101,76 +369,161 @@ impl Layout {
                 Ok((site, Some(Role { cpu, init_jobs: stage.init_jobs.clone() })))
             })
         });
-        let workers = supervisor.add_slots(slots.collect::<Result<_>>()?)?;
-        let mut slots = workers.into_iter().map(|it| it.0.connection.info.slot);
-        self.stages
-            .iter_mut()
-            .for_each(|stage| stage.slots = slots.by_ref().take(stage.workers).collect());
+        let mut workers = supervisor.add_slots(slots.collect::<Result<_>>()?)?.into_iter();
+        for (at, vertex) in self.vertices.iter_mut().enumerate() {
+            vertex.instances = self.instances.len()..self.instances.len() + vertex.workers();
+            for _ in vertex.instances.clone() {
+                let worker =
+                    vertex.stage().and_then(|_| workers.next()).map(|it| it.0.connection.clone());
+                self.instances.push(Instance {
+                    vertex: at,
+                    slot: worker.as_ref().map_or(WorkerSlot(WorkerId::LEADER), |it| it.info.slot),
+                    is_remote: worker.is_some_and(|it| it.is_remote()),
+                    incoming: Vec::new(),
+                    outgoing: Vec::new(),
+                });
+            }
+        }
         Ok(())
     }
 
-    /// The most items that are in the pipeline, or wait to be received.
-    pub fn window(&self) -> usize {
-        self.stages.iter().map(|stage| stage.workers * stage.bound).sum()
-    }
-
-    fn stages_of(&self, step: usize) -> impl Iterator<Item = &StagePlan> {
-        self.stages.iter().filter(move |stage| stage.step == step)
-    }
-
-    /// The place in `stages` of the one that gets an envelope at `position` in `step`.
-    pub fn stage_at(&self, step: usize, position: &Position) -> usize {
-        let branch = position.parts.last().filter(|_| self.modes[step] == Mode::Branch);
-        self.stages.partition_point(|stage| stage.step < step)
-            + branch.map_or(0, |it| it.index.min(1) as usize)
-    }
-
-    /// The shape of what goes into `step`, which may be one past the last.
-    pub fn shape_into(&self, step: usize) -> Shape {
-        let fans_out = step.checked_sub(1).is_some_and(|before| self.modes[before] == Mode::FanOut);
-        Shape { fans_out, forks: self.modes.get(step) == Some(&Mode::Branch) }
-    }
-
-    fn slots_before(&self, step: usize) -> Vec<u64> {
-        let Some(before) = step.checked_sub(1) else { return vec![WorkerId::LEADER.get()] };
-        self.stages_of(before).flat_map(|stage| &stage.slots).map(|slot| slot.0.get()).collect()
-    }
-
-    pub fn route_into(&self, step: usize) -> Route {
-        let senders = self.slots_before(step).len();
-        let branch = |stage: &StagePlan| {
-            (stage.slots.iter().map(|it| it.0.get()).collect(), (stage.bound / senders).max(1))
-        };
-        Route {
-            branches: self.stages_of(step).map(branch).collect(),
-            keeps_siblings_together: self.modes[step].joins(),
+    fn add_edges_into(&mut self, at: usize) {
+        let mut first_sequence = 0;
+        for from in self.vertices[at].senders.clone() {
+            let (sender, receiver) = (&self.vertices[from], &self.vertices[at]);
+            let is_sorted = receiver.sorts(sender, self.is_ordered);
+            let branch = self.branch_into(receiver, is_sorted);
+            let (limit, sequences) = (self.limit_of(sender, receiver), sender.sequences_out());
+            let is_balanced = branch.choice == Choice::LeastBusy && branch.lanes > 1;
+            let credit_batch = if limit == UNLIMITED {
+                0
+            } else {
+                (limit / if is_balanced { 4 } else { 2 }).max(1)
+            };
+            let template = IncomingLane {
+                sender: Address { slot: WorkerId::LEADER.get(), lane: 0 },
+                first_sequence,
+                is_sorted,
+                credit_batch,
+                is_balanced,
+                is_attended: sender.keep().is_some(),
+                next: 0,
+            };
+            if receiver.mode() != Mode::JoinBranches {
+                first_sequence += sequences as u16;
+            }
+            let receivers = receiver.instances.clone();
+            for sender in sender.instances.clone() {
+                receivers
+                    .clone()
+                    .for_each(|receiver| self.add_lane(sender, receiver, template, limit));
+            }
+            self.vertices[from].branches.push(branch);
         }
     }
 
-    pub fn works_in_order(&self, stage: usize) -> bool {
-        self.is_ordered && self.stages[stage].workers == 1
+    fn branch_into(&self, receiver: &Vertex, is_sorted: bool) -> Branch {
+        let key_of = |it: &Vertex| it.stage().filter(|it| it.workers > 1)?.key;
+        let choice = match receiver.mode() {
+            _ if key_of(receiver).is_some() => Choice::ByKey,
+            mode if mode.joins() => Choice::ToJoin(mode),
+            _ => Choice::LeastBusy,
+        };
+        // Only the sender has an item's type, so it takes the key for the stage behind a queue too.
+        let key = match receiver.kind {
+            Kind::Queue { .. } => {
+                receiver.receivers.first().and_then(|&it| key_of(&self.vertices[it]))
+            }
+            _ => key_of(receiver),
+        };
+        let lanes = receiver.workers();
+        Branch { lanes, choice, key, tells_others: is_sorted && lanes > 1 }
     }
 
-    /// `next` is the position after the last that the stage has finished.
-    pub fn assignment(&self, pipeline: ObjectId, stage: usize, next: &Position) -> Assignment {
-        let StagePlan { step, task, timeout, workers, bound, is_recyclable, .. } =
-            self.stages[stage];
-        let (recycle_after, recycle_above) =
-            if is_recyclable { self.recycling_limits } else { (None, None) };
-        let upstream = self.slots_before(step);
-        Assignment {
-            pipeline: pipeline.0,
-            task: task.id(),
-            mode: self.modes[step],
-            shape: self.shape_into(step + 1),
-            timeout,
-            recycle_after,
-            recycle_above,
-            first: self.works_in_order(stage).then(|| next.clone()),
-            // Among several workers, the credits also tell who is least busy.
-            credit_batch: if workers == 1 { (bound / upstream.len() / 2).max(1) as u64 } else { 1 },
-            upstream,
-            route: (step + 1 < self.modes.len()).then(|| self.route_into(step + 1)),
+    /// How many envelopes may be out in each lane of an edge.
+    fn limit_of(&self, sender: &Vertex, receiver: &Vertex) -> u32 {
+        let senders: usize = receiver.senders.iter().map(|&it| self.vertices[it].workers()).sum();
+        let limit = match (&receiver.kind, &sender.kind) {
+            // One batch can be filled while the one before it runs.
+            (Kind::Stage(it), _) => {
+                (it.bound / senders).max(it.batching.map_or(1, |it| 2 * it.count))
+            }
+            // A pipeline's window is its limit.
+            _ if self.is_pipeline || receiver.keep().is_some() => return UNLIMITED,
+            (_, Kind::Queue { .. }) => 1,
+            _ => (sender.stage().map_or(0, |it| it.bound).max(OUTPUT_BOUND) / senders).max(1),
+        };
+        limit as u32
+    }
+
+    fn add_lane(&mut self, from: usize, to: usize, mut incoming: IncomingLane, limit: u32) {
+        let (sender, receiver) = (&self.instances[from], &self.instances[to]);
+        let (at_sender, at_receiver) =
+            (sender.outgoing.len() as u16, receiver.incoming.len() as u16);
+        let mut address = Address { slot: WorkerId::LEADER.get(), lane: at_receiver };
+        incoming.sender = address;
+        // The journal of a lost host may lack its last entries. So what crosses hosts passes through
+        // the leader, and nobody gets an envelope that the journal does not have.
+        let delivery = match (self.stage_of(from), &self.vertices[receiver.vertex].kind) {
+            (Some(_), Kind::Stage(_)) if !sender.is_remote && !receiver.is_remote => {
+                incoming.sender = Address { slot: sender.slot.0.get(), lane: at_sender };
+                address.slot = receiver.slot.0.get();
+                Delivery::Direct
+            }
+            (_, Kind::Output { keep: None }) => Delivery::Awaited,
+            (sender, _) => {
+                incoming.is_attended |= sender.is_some();
+                Delivery::Attended
+            }
+        };
+        let outgoing = OutgoingLane { receiver: address, delivery, limit, sent: 0, credited: 0 };
+        self.instances[from].outgoing.push(self.lanes.len());
+        self.instances[to].incoming.push(self.lanes.len());
+        self.lanes.push(LanePlan {
+            sender: from,
+            receiver: to,
+            at_sender,
+            at_receiver,
+            outgoing,
+            incoming,
+        });
+    }
+
+    /// The stages and sources, with their places among the vertices.
+    pub fn stages(&self) -> impl Iterator<Item = (usize, &StagePlan)> {
+        self.vertices.iter().enumerate().filter_map(|(at, it)| Some((at, it.stage()?)))
+    }
+
+    #[inline]
+    pub fn vertex_of(&self, instance: usize) -> &Vertex {
+        &self.vertices[self.instances[instance].vertex]
+    }
+
+    /// `None` for an instance in the leader.
+    #[inline]
+    pub fn stage_of(&self, instance: usize) -> Option<&StagePlan> {
+        self.vertex_of(instance).stage()
+    }
+
+    /// The most items that are in a pipeline, or wait to be received.
+    pub fn window(&self) -> usize {
+        let in_line = self.stages().filter(|it| it.1.purpose == Purpose::Results);
+        in_line.map(|(_, stage)| stage.workers * stage.bound).sum()
+    }
+
+    /// The vertex of the one stage that has this name.
+    pub fn find_stage(&self, name: &str) -> Result<usize> {
+        let named: Vec<_> = self.stages().filter(|it| it.1.name == name).map(|it| it.0).collect();
+        let all: Vec<_> = self.stages().map(|it| &it.1.name).collect();
+        match named[..] {
+            [vertex] => Ok(vertex),
+            [] => {
+                Err(Error::invalid(format!("no stage is named {name:?}; the stages are {all:?}")))
+            }
+            _ => Err(Error::invalid(format!(
+                "{} stages are named {name:?}; tell them apart with `Stage::name`",
+                named.len()
+            ))),
         }
     }
 }

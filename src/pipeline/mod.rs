@@ -1,24 +1,52 @@
-//! Chains of stages, as their leader runs them. The `stage` module tells how items travel.
+//! Graphs of stages, and pipelines, which are graphs with one input and one output.
+//!
+//! `stage/` is the workers' side, and tells how items travel. The rest is the leader's.
 
 pub(crate) mod stage;
 
+// What a graph is made of.
+mod settings;
+
+pub mod glue;
 mod layout;
-mod sink;
+
+// What the leader knows of a running one. These have no I/O.
+mod figures;
+mod lanes;
+mod ports;
+mod recovery;
+mod window;
 
 mod journal;
 
+mod deaths;
+mod moving;
+
+// What moves it on.
 mod workers;
+
+mod closing;
+mod status;
 
 mod coordinator;
 
 mod engine;
 
+// What users hold.
+mod ends;
+mod running;
+
+mod flows;
 mod handle;
 
 mod builder;
 mod outputs;
 
 pub use builder::PipelineBuilder;
+pub use ends::{Input, Output};
 pub(crate) use engine::Pipelines;
+pub use flows::{Batches, Flow, Graph};
 pub use handle::Pipeline;
 pub use outputs::Outputs;
+pub use running::{RunningGraph, StageHandle};
+pub use settings::{Source, Stage};

@@ -25,16 +25,17 @@ impl<I, O> Pipeline<I, O> {
 }
 
 impl<S: Iterator, O> Outputs<'_, S, O> {
-    /// Sends one item, or closes the pipeline after the last.
-    fn feed(&mut self, room: Result<()>) -> Result<()> {
+    /// Sends one item, or closes the pipeline after the last. Returns whether there is room for another.
+    #[inline(always)]
+    fn feed(&mut self, room: Result<()>) -> Result<bool> {
         let Some(item) = self.items.as_mut().and_then(Iterator::next) else {
             self.items = None;
             self.pipeline.close();
-            return Ok(());
+            return Ok(false);
         };
         // The rest of the items would all be refused alike.
         self.items.take_if(|_| room.is_err());
-        Ok(self.pipeline.send_if(Some(room), item, ErrorKind::Full)?)
+        Ok(self.pipeline.input.send_if(room.map(Some), item, ErrorKind::Full)?)
     }
 }
 
@@ -42,24 +43,29 @@ impl<S: Iterator, O> Iterator for Outputs<'_, S, O> {
     type Item = Result<O>;
 
     fn next(&mut self) -> Option<Result<O>> {
-        let (pipeline, engine) = (self.pipeline, &self.pipeline.engine);
+        let (pipeline, engine) = (self.pipeline, &self.pipeline.graph.engine);
+        let output = pipeline.output.instance();
         while !self.is_cancelled {
-            let room = self.items.as_ref().and_then(|_| engine.room().ok());
+            let room = self.items.as_ref().and_then(|_| engine.known_room());
             // Results come first for a live source, which always has room, and for a refusal.
-            let is_plain = matches!(room, Some(Ok(()))) && !engine.is_live();
-            let found = if is_plain { None } else { Some(engine.result(self.items.is_some())) };
+            let is_plain = matches!(room, Some(Ok(()))) && !pipeline.is_live;
+            let found = (!is_plain).then(|| engine.result(output, self.items.is_some()));
             match (found, room) {
-                (Some(Ok(Some((_, outcome)))), _) => return Some(pipeline.decode(outcome)),
+                (Some(Ok(Some(arrival))), _) => return Some(pipeline.output.open(arrival)),
                 (Some(Err(news)), None | Some(Err(_))) => {
-                    // Reading the records may have made room.
-                    if self.items.is_none() || !engine.has_room() {
-                        let Err(error) = engine.node().wait_for(news) else { continue };
+                    // Reading the journal may have made room.
+                    if self.items.is_none() || !matches!(engine.known_room(), Some(Ok(()))) {
+                        let Err(error) = engine.node().wait_for(*news) else { continue };
                         self.is_cancelled = true;
                         return Some(Err(error));
                     }
                 }
                 (_, Some(room)) => {
-                    if let Err(error) = self.feed(room) {
+                    let mut fed = self.feed(room);
+                    while matches!(fed, Ok(true)) && !pipeline.is_live {
+                        fed = self.feed(Ok(()));
+                    }
+                    if let Err(error) = fed {
                         return Some(Err(error));
                     }
                 }

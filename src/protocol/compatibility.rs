@@ -116,6 +116,11 @@ fn program() -> &'static str {
     PATH.get_or_init(|| std::env::current_exe().unwrap_or_default().display().to_string())
 }
 
+/// What two processes have in common only if they run the same build.
+pub(crate) fn build() -> String {
+    build_id().unwrap_or_else(file_hash)
+}
+
 fn build_id() -> Option<String> {
     Some(ringleader_shm::sys::gnu_build_id()?.iter().map(|byte| format!("{byte:02x}")).collect())
 }

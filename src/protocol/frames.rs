@@ -5,6 +5,9 @@ pub(crate) const VERSION: u32 = 2;
 /// A worker returns [budgeted](flag::BUDGETED) jobs while so many bytes of their results are unread.
 pub(crate) const RESULT_BUDGET: usize = 4 << 20;
 
+/// In the `depth` of a pipeline's frame: the leader must act on it, though no thread may be waiting.
+pub(crate) const ATTENTION: u8 = 1;
+
 /// The values of a header's `kind`.
 pub(crate) mod kind {
     pub use ringleader_shm::link::kind::{
@@ -37,7 +40,7 @@ pub(crate) mod kind {
     pub const RESPONSE: u8 = 12;
     /// Says nothing. It wakes the peer to read what came before, or answers a ping.
     pub const NOTIFY: u8 = 13;
-    /// Concerns members and links, with a [topic](super::topic) in its `flags`.
+    /// Concerns members and links, with a [subject](super::subject) in its `flags`.
     pub const CONTROL: u8 = 14;
     /// An event of `tracing` from the worker in the header's `task`, on its way up through the calls.
     pub const LOG: u8 = 22;
@@ -49,11 +52,17 @@ pub(crate) mod kind {
     pub const PROBE: u8 = 25;
     /// In the jobs lane: the caller has read as many bytes of budgeted results as `call` says.
     pub const BUDGET: u8 = 26;
+    /// An item of a pipeline, for a stage.
+    pub const ENVELOPE: u8 = 27;
+    /// For the leader: what a stage has taken, and a copy of an envelope that it has made of that.
+    pub const JOURNAL: u8 = 28;
+    /// Anything else that concerns a pipeline, with a command in its `flags`.
+    pub const STAGE: u8 = 29;
 }
 
 /// What a control message is about. On the way to the leader its `task` is the member that it is
 /// for, and on the way from the leader it is the member that it came from.
-pub(crate) mod topic {
+pub(crate) mod subject {
     /// Changes of the membership.
     pub const MEMBERSHIP: u16 = 1;
     /// The links between the two cannot be used, and why.
@@ -74,7 +83,7 @@ pub(crate) mod opcode {
     pub const SET: u16 = 3;
     /// Gives a reference its error.
     pub const FAIL: u16 = 4;
-    /// Makes a channel.
+    /// Makes a channel or a topic.
     pub const OPEN: u16 = 5;
     /// Like `READ`, and removes the item.
     pub const TAKE: u16 = 6;
@@ -90,18 +99,19 @@ pub(crate) mod opcode {
     pub const RECALL: u16 = 11;
     /// The sender has given up its credit.
     pub const YIELD: u16 = 12;
-    /// The sender is gone.
+    /// The sender, or the subscription, is gone.
     pub const DETACH: u16 = 13;
     pub const CLOSE: u16 = 14;
     pub const LENGTH: u16 = 15;
-    /// An item of a pipeline, for a stage.
-    pub const ENVELOPE: u16 = 16;
-    /// A stage has room for this number of items more from the receiver.
-    pub const CREDIT: u16 = 17;
-    /// A copy of an envelope that a stage has made, for the leader's journal.
-    pub const JOURNAL: u16 = 18;
-    /// To a stage: the pipeline is over. From one: it is being recycled, and has sent its last entry.
-    pub const FINISH: u16 = 19;
+    /// Makes a subscription to a topic. Its body, like those of the next two and of a topic's `DETACH`,
+    /// is the subscription's id and a number.
+    pub const SUBSCRIBE: u16 = 16;
+    /// The subscription wants only so many of the newest items.
+    pub const KEEP: u16 = 17;
+    /// It has had so many items since it began.
+    pub const CONSUMED: u16 = 18;
+    /// To a subscription: an item.
+    pub const PUBLISHED: u16 = 19;
     /// Withdraws a `TAKE`. A `PUT_BACK` follows, with an item or without.
     pub const RETRACT: u16 = 20;
     /// Says only that a reference exists, so that a retiring owner stays for it.
@@ -114,6 +124,10 @@ pub(crate) mod opcode {
     pub const COPY: u16 = 25;
     /// The receiver has taken a copy, as the owner has asked to be told.
     pub const TAKEN: u16 = 26;
+    /// To a subscription: it has been sent the newest item, and so many have been dropped for it.
+    pub const CAUGHT_UP: u16 = 27;
+    /// To a subscription: the topic is closed.
+    pub const UNPUBLISHED: u16 = 28;
     /// Beside the opcode of a request: respond with `NOT_NOW` rather than wait.
     pub const AT_ONCE: u16 = 0x80;
 }

@@ -1,4 +1,4 @@
-//! What is written on the token of a reference, or of one side of a channel.
+//! What is written on the token of a reference, or of one side of a channel or a topic.
 
 use ringleader_shm::frame::{Attachment, Payload};
 use ringleader_shm::heap::Home;
@@ -7,7 +7,7 @@ use super::member::{ClusterId, MemberInfo};
 use crate::base::{Error, Result};
 
 /// Names something that one process keeps and others send messages to. It is random.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct ObjectId(pub u64);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -18,6 +18,8 @@ pub(crate) enum Role {
     Slot,
     Sender,
     Receiver,
+    Topic,
+    Subscriber,
 }
 
 impl Role {
@@ -31,7 +33,7 @@ pub(crate) struct Label {
     pub cluster: ClusterId,
     pub object: ObjectId,
     pub role: Role,
-    /// A channel's.
+    /// A channel's or a topic's.
     pub capacity: usize,
     pub owner: MemberInfo,
     pub maker: MemberInfo,
@@ -52,7 +54,8 @@ impl Label {
         let malformed = || Error::invalid("a handle is malformed");
         let [_home, words @ ..]: [u64; 16] =
             bytemuck::try_pod_read_unaligned(bytes).map_err(|_| malformed())?;
-        let roles = [Role::Result, Role::Slot, Role::Sender, Role::Receiver];
+        let roles =
+            [Role::Result, Role::Slot, Role::Sender, Role::Receiver, Role::Topic, Role::Subscriber];
         Ok(Self {
             cluster: [words[0], words[1]],
             object: ObjectId(words[2]),

@@ -1,4 +1,4 @@
-//! Messages to *objects*: the references, channels and inboxes that one process keeps for others.
+//! Messages to *objects*: the references, channels and topics that one process keeps for others.
 
 use ringleader_shm::doorbell::Urgency;
 use ringleader_shm::frame::{Header, Payload};

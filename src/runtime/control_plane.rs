@@ -14,7 +14,7 @@ use super::objects::send_release;
 use crate::base::{Error, ErrorKind, WorkerId};
 use crate::connection::{Connection, ExitReport};
 use crate::protocol::membership::MembershipEvent;
-use crate::protocol::{failure, kind, topic};
+use crate::protocol::{failure, kind, subject};
 
 /// How often a member of another host that has ended is looked at, until its last frame has come.
 const LAST_FRAME_CHECK: Duration = Duration::from_millis(2);
@@ -24,7 +24,7 @@ const FIRST_REVIEW: Duration = Duration::from_millis(2);
 const LAST_REVIEW: Duration = Duration::from_secs(3600);
 
 fn send_events(to: &Connection, frames: &[Payload]) {
-    frames.iter().for_each(|it| send_control(to, topic::MEMBERSHIP, WorkerId::LEADER, it));
+    frames.iter().for_each(|it| send_control(to, subject::MEMBERSHIP, WorkerId::LEADER, it));
 }
 
 impl Node {
@@ -147,19 +147,21 @@ impl Node {
         let other = WorkerId(header.task);
         let is_passing = self.id == WorkerId::LEADER && other != self.id;
         match header.flags {
-            topic::MEMBERSHIP if from.id == WorkerId::LEADER => {
+            subject::MEMBERSHIP if from.id == WorkerId::LEADER => {
                 match MembershipEvent::decode_all(&mut payload) {
                     Ok(events) => self.apply(events),
                     Err(error) => self.kill(from, error.during("cannot read the leader's events")),
                 }
             }
-            topic::KILL if is_passing => {
+            subject::KILL if is_passing => {
                 self.member(other).inspect(|it| self.kill(it, failure::decode(&mut payload)));
             }
-            topic::DISCONNECT if is_passing => self.announce_disconnect([from.id, other], &payload),
-            topic::DISCONNECT => self.disconnect(other, &failure::decode(&mut payload)),
-            topic => {
-                let why = format!("a control message has the unknown topic {topic}");
+            subject::DISCONNECT if is_passing => {
+                self.announce_disconnect([from.id, other], &payload)
+            }
+            subject::DISCONNECT => self.disconnect(other, &failure::decode(&mut payload)),
+            subject => {
+                let why = format!("a control message has the unknown subject {subject}");
                 self.warn(Error::invalid(why).on_worker(from.id));
             }
         }

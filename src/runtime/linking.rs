@@ -17,7 +17,7 @@ use ringleader_shm::sys::allow_descriptors;
 use super::node::Node;
 use crate::base::{Error, ErrorKind, Result, WorkerId, cannot, shut_down};
 use crate::connection::Connection;
-use crate::protocol::{MemberInfo, failure, kind, topic};
+use crate::protocol::{MemberInfo, failure, kind, subject};
 
 /// A socket, and a few segments.
 const DESCRIPTORS_PER_LINK: u64 = 8;
@@ -41,9 +41,9 @@ fn cannot_link(error: Error) -> Error {
 }
 
 /// Sends a control message over a link that exists. `other` is the member that it is for or from.
-pub(super) fn send_control(to: &Connection, topic: u16, other: WorkerId, payload: &Payload) {
+pub(super) fn send_control(to: &Connection, subject: u16, other: WorkerId, payload: &Payload) {
     let header =
-        Header { kind: kind::CONTROL, flags: topic, task: other.get(), ..Header::default() };
+        Header { kind: kind::CONTROL, flags: subject, task: other.get(), ..Header::default() };
     let _ = to.lock().send(&header, payload, Urgency::Urgent);
 }
 
@@ -121,15 +121,15 @@ impl Node {
         copy.map_err(|cause| cannot("copy a descriptor", cause).with_kind(ErrorKind::OutOfMemory))
     }
 
-    fn tell_leader(&self, topic: u16, about: WorkerId, error: &Error) {
+    fn tell_leader(&self, subject: u16, about: WorkerId, error: &Error) {
         if let Some(leader) = self.member(WorkerId::LEADER) {
-            send_control(&leader, topic, about, &failure::encode_short(error));
+            send_control(&leader, subject, about, &failure::encode_short(error));
         }
     }
 
     /// Has the leader kill a worker, which may be this one, and report `why` as the cause.
     pub fn ask_leader_to_kill(&self, worker: WorkerId, why: &Error) {
-        self.tell_leader(topic::KILL, worker, why);
+        self.tell_leader(subject::KILL, worker, why);
     }
 
     /// The leader hands an offer on, to a worker or to its bridge.
@@ -151,7 +151,7 @@ impl Node {
 
     pub(super) fn announce_disconnect(&self, [a, b]: [WorkerId; 2], why: &Payload) {
         for (end, other) in [(b, a), (a, b)] {
-            self.member(end).inspect(|end| send_control(end, topic::DISCONNECT, other, why));
+            self.member(end).inspect(|end| send_control(end, subject::DISCONNECT, other, why));
         }
     }
 
@@ -189,6 +189,6 @@ impl Node {
 
     /// The leader tells both ends.
     pub(super) fn give_up_link(&self, other: WorkerId, error: Error) {
-        self.tell_leader(topic::DISCONNECT, other, &cannot_link(error));
+        self.tell_leader(subject::DISCONNECT, other, &cannot_link(error));
     }
 }

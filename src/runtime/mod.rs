@@ -49,21 +49,23 @@ mod pool_wait;
 mod request;
 mod service;
 
-mod inbox_wait;
 mod map_calls;
+mod stream_wait;
+mod topics;
 
 pub(crate) use async_wait::AsyncWait;
 pub(crate) use call_handle::{CallHandle, Ended, Reply};
-pub(crate) use inbox_wait::InboxWait;
 pub(crate) use job_source::{JobSource, Work};
 pub(crate) use link_wait::LinkWait;
 pub(crate) use map_calls::MapCalls;
 pub(crate) use node::{Command, Identity, Node, Peer, Report, Role, TraceEntry};
-pub(crate) use object_table::OwnedChannel;
+pub(crate) use object_table::{OwnedChannel, OwnedTopic};
 pub(crate) use pool_wait::PoolWait;
 pub(crate) use request::Request;
 pub(crate) use running::{calling_peer, run_job, serve_caller};
 pub(crate) use scheduler::PoolMembers;
+pub(crate) use stream_wait::{Signal, StreamWait};
 pub(crate) use telemetry::this_thread;
 pub(crate) use timers::Timer;
+pub(crate) use topics::SubscriptionWait;
 pub(crate) use wait::Condition;

@@ -291,7 +291,8 @@ impl Node {
         Route { flags, depth, parent, pool, stalls: 0 }
     }
 
-    /// A thread needs a slot for each depth, one for depth zero and one for a pipeline's stage.
+    /// A thread needs a slot for each depth, one for depth zero and one to spare. The worker of a stage
+    /// needs more, but has only one thread.
     pub(super) fn max_depth(&self) -> usize {
         MAX_DEPTH.min(JOB_SLOTS / self.config.threads - 2)
     }

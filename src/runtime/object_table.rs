@@ -11,14 +11,14 @@ use super::timers::Timer;
 use crate::connection::{Connection, Connections};
 use crate::protocol::ObjectId;
 use crate::protocol::channel::Channel;
-use crate::protocol::inbox::Inbox;
 use crate::protocol::reference::Reference;
+use crate::protocol::topic::Topic;
 
 #[derive(Clone)]
 pub(super) enum Object {
     Reference(Arc<OwnedReference>),
     Channel(Arc<OwnedChannel>),
-    Inbox(Arc<Inbox>),
+    Topic(Arc<OwnedTopic>),
 }
 
 pub(super) struct OwnedReference {
@@ -32,6 +32,12 @@ pub(crate) struct OwnedChannel {
     /// The same for the senders' token and the receivers'.
     pub(super) tokens: [Token; 2],
     pub(super) state: Mutex<ChannelState>,
+}
+
+pub(crate) struct OwnedTopic {
+    /// The same for the token of its handles, and that of its subscriptions.
+    pub(super) tokens: [Token; 2],
+    pub(super) state: Mutex<Topic<Arc<Connection>>>,
 }
 
 pub(super) struct ChannelState {
@@ -49,7 +55,7 @@ impl Object {
         match self {
             Self::Reference(reference) => std::slice::from_ref(&reference.token),
             Self::Channel(channel) => &channel.tokens,
-            Self::Inbox(_) => &[],
+            Self::Topic(topic) => &topic.tokens,
         }
     }
 }
@@ -57,6 +63,8 @@ impl Object {
 #[derive(Default)]
 pub(super) struct ObjectTable {
     objects: BTreeMap<ObjectId, Object>,
+    /// The channels and topics among them.
+    queues: BTreeSet<ObjectId>,
     /// Each object under the [groups](Token::group) of its tokens.
     by_group: BTreeSet<((u64, u32), ObjectId)>,
     /// The objects that a process which has died may have held, and the time of their next review.
@@ -73,6 +81,7 @@ impl ObjectTable {
     pub fn add(&mut self, id: ObjectId, object: Object) -> Object {
         let object = self.objects.entry(id).or_insert(object);
         self.by_group.extend(object.tokens().iter().map(|token| (token.group(), id)));
+        self.queues.extend((!matches!(object, Object::Reference(_))).then_some(id));
         object.clone()
     }
 
@@ -80,7 +89,13 @@ impl ObjectTable {
         let object = self.objects.remove(&id)?;
         object.tokens().iter().for_each(|token| _ = self.by_group.remove(&(token.group(), id)));
         self.suspects.remove(&id);
+        self.queues.remove(&id);
         Some(object)
+    }
+
+    /// The channels and topics.
+    pub fn queues(&self) -> Vec<Object> {
+        self.queues.iter().filter_map(|&id| self.get(id)).collect()
     }
 
     /// Whether others would lose something with this process.

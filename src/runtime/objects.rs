@@ -13,14 +13,14 @@ use ringleader_shm::lock;
 
 use super::effects::{Action, Effects};
 use super::node::Node;
-use super::object_table::{ChannelState, Object, OwnedChannel, OwnedReference};
+use super::object_table::{ChannelState, Object, OwnedChannel, OwnedReference, OwnedTopic};
 use crate::base::{Error, Result, WorkerId, shut_down};
 use crate::codec;
 use crate::connection::Connection;
 use crate::protocol::channel::{Channel, Item};
-use crate::protocol::inbox::{Inbox, Received};
 use crate::protocol::message::{Message, Outbox, Outgoing, Requester};
 use crate::protocol::reference::Reference;
+use crate::protocol::topic::{Topic, UNSENT};
 use crate::protocol::{Label, ObjectId, Role, code, failure, kind, opcode};
 
 type PeerOutbox = Outbox<Arc<Connection>>;
@@ -35,15 +35,7 @@ impl Node {
         lock(&self.objects).get(id)
     }
 
-    /// The inbox of this id, which is made if no message has made it yet.
-    pub fn open_inbox(&self, id: ObjectId) -> Result<Arc<Inbox>> {
-        match lock(&self.objects).add(id, Object::Inbox(Arc::default())) {
-            Object::Inbox(inbox) => Ok(inbox),
-            _ => Err(Error::invalid("the id of the pipeline is taken")),
-        }
-    }
-
-    pub fn remove_object(&self, id: ObjectId) {
+    fn remove_object(&self, id: ObjectId) {
         let _object = lock(&self.objects).remove(id);
     }
 
@@ -75,12 +67,19 @@ impl Node {
         for Outgoing { to, header, mut payload, urgency } in outbox.0 {
             let mut locked = to.lock();
             if to.is_self() {
-                locked.on_response(&header, &mut payload);
+                match header.kind {
+                    kind::RESPONSE => locked.on_response(&header, &mut payload),
+                    _ => locked.on_publication(&header, &mut payload),
+                }
                 effects.actions.extend(locked.has_events().then(|| Action::Drive(to.clone())));
             } else if let Err(error) = locked.send(&header, &payload, urgency) {
-                // Only a response has a payload that can fail.
+                // Only a response and a topic's item have payloads that can fail.
+                let header = match header.kind {
+                    kind::RESPONSE => Header { flags: code::FAILED, ..header },
+                    _ => Header { call: header.call | UNSENT, ..header },
+                };
                 let why = failure::encode_short(&error.during("its owner cannot send it"));
-                let _ = locked.send(&Header { flags: code::FAILED, ..header }, &why, urgency);
+                let _ = locked.send(&header, &why, urgency);
             }
         }
     }
@@ -125,10 +124,11 @@ impl Node {
                 payload.rewind();
                 return self.send_for_channel((channel.id, state), outbox, effects);
             }
-            Ok(Some(Object::Inbox(inbox))) => {
-                let received =
-                    Received { from: from.id, message, payload: std::mem::take(payload) };
-                return inbox.push(received, &mut effects.wakers);
+            Ok(Some(Object::Topic(topic))) => {
+                let mut state = lock(&topic.state);
+                state.handle(from, message, (payload, &topic.tokens[1]), &mut outbox);
+                payload.rewind();
+                return self.send_outbox(outbox, effects);
             }
             Ok(None) if message.opcode == opcode::MEASURE => codec::to_payload(self.metrics()),
             Ok(None) => Err(shut_down()),
@@ -166,22 +166,21 @@ impl Node {
             return Ok(Some(object));
         }
         let object = match (message.opcode, payload.attachments()) {
-            // An item can reach a stage's worker before its assignment does.
-            (opcode::ENVELOPE | opcode::FINISH, _) if self.id != WorkerId::LEADER => {
-                Object::Inbox(Arc::default())
-            }
-            (opcode::ENVELOPE | opcode::FINISH | opcode::JOURNAL | opcode::CREDIT, _) => {
-                return Ok(None);
-            }
             (opcode::OPEN, [Attachment::Token(senders), Attachment::Token(receivers)]) => {
-                let channel = Channel::new(message.object, Label::parse(senders.label())?.capacity);
+                let Label { role, capacity, .. } = Label::parse(senders.label())?;
+                let tokens = [senders.duplicate()?, receivers.duplicate()?];
+                if role == Role::Topic {
+                    let topic =
+                        Arc::new(OwnedTopic { tokens, state: Mutex::new(Topic::new(capacity)) });
+                    return Ok(Some(lock(&self.objects).add(message.object, Object::Topic(topic))));
+                }
+                let channel = Channel::new(message.object, capacity);
                 let state = ChannelState {
                     channel,
                     clients: <_>::default(),
                     missing: Vec::new(),
                     arrivals: 0,
                 };
-                let tokens = [senders.duplicate()?, receivers.duplicate()?];
                 Object::Channel(Arc::new(OwnedChannel {
                     id: message.object,
                     tokens,
@@ -241,7 +240,13 @@ impl Node {
                 self.send_for_channel((id, state), outbox, effects);
                 has_handles != [false; 2]
             }
-            Some(Object::Inbox(_)) | None => true,
+            Some(Object::Topic(topic)) => {
+                let (mut state, has_handles) = (lock(&topic.state), !topic.tokens[0].is_alone());
+                state.review(has_handles, &mut outbox);
+                self.send_outbox(outbox, effects);
+                has_handles
+            }
+            None => true,
         };
         if !is_needed {
             self.remove_object(id);

@@ -9,6 +9,7 @@ use ringleader_shm::lock;
 use ringleader_shm::sys::monotonic_nanos;
 
 use super::node::{Node, Report, TraceEntry};
+use super::object_table::Object;
 use crate::base::WorkerId;
 use crate::connection::Connection;
 use crate::executor::metrics::Metrics;
@@ -18,6 +19,8 @@ use crate::task::Task;
 
 /// The most entries that wait to be written to a timeline.
 const MAX_TRACE_ENTRIES: usize = 1 << 20;
+/// The most channels and topics that a process tells of.
+const MAX_CHANNELS: usize = 32;
 
 pub(crate) fn this_thread() -> u32 {
     thread_local!(static ID: u32 = ringleader_shm::sys::thread_id());
@@ -76,7 +79,7 @@ impl Node {
     }
 
     /// From the first time on, jobs are measured.
-    pub(super) fn metrics(&self) -> Metrics {
+    pub fn metrics(&self) -> Metrics {
         self.start_measuring();
         let loads =
             self.connections().iter().map(|it| (it.id.get(), it.load())).collect::<Vec<_>>();
@@ -84,8 +87,26 @@ impl Node {
         Metrics {
             unanswered: loads.into_iter().filter(|it| it.1 > 0).collect(),
             shared: self.endpoint.heap().usage().held as u64,
+            channels: self.fullest_channels(),
             ..metrics
         }
+    }
+
+    fn fullest_channels(&self) -> Vec<(usize, usize, Option<usize>)> {
+        let describe = |object: Object| match object {
+            Object::Channel(it) => {
+                Some(lock(&it.state).channel.fullness()).map(|it| (it.0, it.1, None))
+            }
+            Object::Topic(it) => {
+                Some(lock(&it.state).fullness()).map(|it| (it.0, it.1, Some(it.2)))
+            }
+            Object::Reference(_) => None,
+        };
+        let queues = lock(&self.objects).queues();
+        let mut channels: Vec<_> = queues.into_iter().filter_map(describe).collect();
+        channels.sort_by_key(|it| std::cmp::Reverse(it.0));
+        channels.truncate(MAX_CHANNELS);
+        channels
     }
 
     /// It goes into the ring at once, where it outlasts a crash.

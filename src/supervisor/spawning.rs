@@ -71,6 +71,11 @@ impl Supervisor {
         )
     }
 
+    /// Those that every worker runs first.
+    pub fn init_jobs(&self) -> &[EncodedJob] {
+        &self.plan.init_jobs
+    }
+
     /// The jobs, and the resident bytes, after which a worker is recycled.
     pub fn recycling_limits(&self) -> (Option<u64>, Option<u64>) {
         (self.plan.settings.recycle_after, self.plan.settings.recycle_above)

@@ -7,7 +7,7 @@ use std::marker::PhantomData;
 use ringleader_shm::frame::Payload;
 use ringleader_shm::sys::{Generation, exit_forked_child};
 
-use super::{Job, Task};
+use super::{Job, StreamingJob, Task};
 use crate::base::{Error, Result};
 use crate::codec::parameters::{Parameter, Travels};
 use crate::codec::{self, Attachments, lookup};
@@ -19,6 +19,19 @@ pub fn job<'a, T: Travels<W>, W: 'static>(
     arguments: impl Fn(&mut Payload) -> Result<Attachments> + Send + 'a,
 ) -> Job<'a, T> {
     Job::new(task, codec::decode_owned::<T, W>, arguments)
+}
+
+/// The same for a task that returns an iterator.
+pub fn streaming_job<'a, T: Travels<W>, W: 'static>(
+    task: &'static Task,
+    arguments: impl Fn(&mut Payload) -> Result<Attachments> + Send + 'a,
+) -> StreamingJob<'a, T> {
+    StreamingJob(job::<T, W>(task, arguments))
+}
+
+/// What such a task does if it is called as others are.
+pub fn refuse_call(_: &mut Payload, _: &mut Payload) -> Result<()> {
+    Err(Error::invalid("a task that returns an iterator runs only as the source of a graph"))
 }
 
 /// Decodes the arguments and gives them to `call`.

@@ -6,14 +6,17 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use ringleader_shm::frame::Payload;
 
+use super::results::{ItemSink, Results};
 use crate::base::linked::Linked;
 use crate::base::{Result, hash};
 
 /// Decodes a job's arguments, runs the function and encodes its result into an empty payload.
 pub type Run = fn(&mut Payload, &mut Payload) -> Result<()>;
 
-/// Like [`Run`], with a payload for each element of a result that is an `Option` or a `Vec`.
-pub type Scatter = fn(&mut Payload, &mut Vec<Payload>) -> Result<()>;
+/// Like [`Run`], for a stage.
+pub type Staged = fn(&mut Payload, &mut Results) -> Result<()>;
+/// Like [`Run`], for a task that returns an iterator.
+pub type Stream = fn(&mut Payload, &mut dyn ItemSink) -> Result<()>;
 /// Makes an argument that is a `Vec` or a pair out of a payload for each element.
 pub type Gather = fn(Vec<Payload>) -> Result<Payload>;
 
@@ -25,9 +28,13 @@ pub struct Task {
     /// The types that travel, as spelled but without their module paths.
     signature: &'static str,
     pub(crate) run: Run,
-    pub(crate) scatter: Option<Scatter>,
+    pub(crate) staged: Option<Staged>,
+    pub(crate) stream: Option<Stream>,
     pub(crate) gather: Option<Gather>,
     pub(crate) takes_state: bool,
+    pub(crate) changes_state: bool,
+    /// It makes state that checkpoints save.
+    pub(crate) is_checkpointed: bool,
     /// Zero until the registry is built.
     id: AtomicU64,
 }
@@ -50,21 +57,34 @@ impl Task {
             place,
             signature,
             run,
-            scatter: None,
+            staged: None,
+            stream: None,
             gather: None,
             takes_state: false,
+            changes_state: false,
+            is_checkpointed: false,
             id: AtomicU64::new(0),
         }
     }
 
-    /// Adds what it needs to be a stage that filters, fans out or joins.
-    pub const fn staged(self, scatter: Scatter, gather: Option<Gather>) -> Self {
-        Self { scatter: Some(scatter), gather, ..self }
+    /// Adds what it needs to be a stage.
+    pub const fn staged(self, staged: Staged, gather: Option<Gather>) -> Self {
+        Self { staged: Some(staged), gather, ..self }
     }
 
-    /// Notes that it has a `#[state]` parameter.
-    pub const fn stateful(self) -> Self {
-        Self { takes_state: true, ..self }
+    /// Adds what it needs to be a source.
+    pub const fn streaming(self, stream: Stream) -> Self {
+        Self { stream: Some(stream), ..self }
+    }
+
+    /// Notes that it has a `#[state]` parameter, and whether that is `&mut`.
+    pub const fn stateful(self, changes_state: bool) -> Self {
+        Self { takes_state: true, changes_state, ..self }
+    }
+
+    /// Notes that it has the option `checkpoint`.
+    pub const fn checkpointed(self) -> Self {
+        Self { is_checkpointed: true, ..self }
     }
 
     pub(crate) fn name(&self) -> &'static str {

@@ -3,6 +3,7 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod checkpoints;
 mod common;
 
 mod archives;
@@ -18,6 +19,7 @@ mod events;
 mod exiting;
 mod forks;
 mod gauges;
+mod graphs;
 mod handles;
 mod inheritance;
 mod launching;
@@ -29,6 +31,7 @@ mod output;
 mod peers;
 mod pipelines;
 mod pools;
+mod random_graphs;
 mod recycled_stages;
 mod references;
 mod slow_peers;
@@ -36,6 +39,7 @@ mod state;
 mod stopping;
 mod surroundings;
 mod thread_limits;
+mod topics;
 mod values;
 mod waiting_tasks;
 mod watching;

@@ -8,7 +8,7 @@ use ringleader::{Bridge, BufferMut, Cluster, Host, Key, Worker};
 
 use crate::helper::{self, Helper};
 use crate::measure::{self, Sample};
-use crate::ours;
+use crate::{graphs, ours};
 
 const BUFFER: usize = 64 << 20;
 
@@ -26,11 +26,7 @@ pub fn serve(key: &str, traffic: &str) {
     bridge.serve()
 }
 
-fn with_workers(
-    count: usize,
-    traffic: Traffic,
-    sample: impl FnOnce(&[Worker]) -> Sample,
-) -> Sample {
+fn with_cluster(count: usize, traffic: Traffic, sample: impl FnOnce(&Cluster) -> Sample) -> Sample {
     let (key, file) =
         (Key::generate().unwrap(), format!("ringleader-peers-{}", std::process::id()));
     let file = std::env::temp_dir().join(file);
@@ -39,8 +35,23 @@ fn with_workers(
     std::fs::remove_file(file).unwrap();
     let host = Host::bridge(bridge.address(), &key).workers(count);
     let host = if traffic == Traffic::Plain { host.plain() } else { host };
-    let cluster = Cluster::builder().connect(host).start().unwrap();
-    sample(&cluster.workers())
+    sample(&Cluster::builder().workers(0).connect(host).start().unwrap())
+}
+
+fn with_workers(
+    count: usize,
+    traffic: Traffic,
+    sample: impl FnOnce(&[Worker]) -> Sample,
+) -> Sample {
+    with_cluster(count, traffic, |cluster| sample(&cluster.workers()))
+}
+
+/// A stage on the other host, and then one on this.
+pub fn stage() -> Sample {
+    with_cluster(0, Traffic::Encrypted, |cluster| {
+        let stages = cluster.pipeline().then(graphs::incrementing());
+        graphs::rate_of(&stages.then(graphs::incrementing().on(["local"])).start().unwrap())
+    })
 }
 
 pub fn call() -> Sample {

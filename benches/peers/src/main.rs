@@ -7,6 +7,7 @@
 mod bare;
 mod bridged;
 mod chart;
+mod graphs;
 mod growth;
 mod helper;
 mod iceoryx;

@@ -8,7 +8,7 @@ use crate::rpc::Load;
 use crate::scripted::{JULIA, PYTHON};
 use crate::table::Figure::{self, Cpu, P50, P99, Rate};
 use crate::table::Row;
-use crate::{growth, iceoryx, ipc, ours, rpc, streams};
+use crate::{graphs, growth, iceoryx, ipc, ours, rpc, streams};
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
@@ -175,6 +175,31 @@ pub fn all() -> Vec<Row> {
         Row::new("pipeline of 3 stages, 1 MiB in flight", streams::pipeline)
             .against("bare chain: spin, then yield", || chain(Wait::SpinThenYield), &[(P50, 1.5)])
             .against("bare chain: plain futex", || chain(Wait::Futex), &[(P50, 1.5)]),
+        Row::new("small items through 3 stages", || graphs::three_stages(false)).against(
+            "3 threads and crossbeam",
+            graphs::three_threads,
+            &[(Rate, 0.3)],
+        ),
+        Row::new("the same with a checkpointed stage", || graphs::three_stages(true)).against(
+            "3 threads and crossbeam",
+            graphs::three_threads,
+            &[(Rate, 0.2)],
+        ),
+        Row::new("market example", graphs::market).against(
+            "its twin on threads",
+            graphs::market_on_threads,
+            &[(P50, 1.0), (P99, 1.25)],
+        ),
+        Row::new("topic, there and back", graphs::topic_round_trip).against(
+            "iceoryx2 publish-subscribe",
+            iceoryx::add_through_topics,
+            &[(P50, 2.0 / 3.0)],
+        ),
+        Row::new("topic of 1 MiB items, 4 subscribers", || graphs::large_items(4)).against(
+            "1 subscriber",
+            || graphs::large_items(1),
+            &[(Rate, 0.5)],
+        ),
         Row::new("call through two bridges", bridged::call)
             .against(
                 "bare relays: spin, then yield",
@@ -187,6 +212,11 @@ pub fn all() -> Vec<Row> {
             "tarpc on TCP",
             || rpc::add_over_tcp(Load::Tasks(256)),
             &[(Rate, 4.0)],
+        ),
+        Row::new("small items through a stage on another host", bridged::stage).against(
+            "256 calls in flight there",
+            || bridged::pipelined(256),
+            &[(Rate, 0.5)],
         ),
         bridged_buffers("plain", Traffic::Plain, 0.7),
         bridged_buffers("encrypted", Traffic::Encrypted, 0.4),

@@ -31,7 +31,7 @@ fn seal(mut input: Input<'_>) -> Vec<u8> {
     let (time, body) = (input.word(), input.0);
     let words = [body.len() as u64, time].map(u64::to_le_bytes).concat();
     let hash = hash::extend(hash::of(&words), body).to_le_bytes();
-    [&b"ringldr1"[..], &words, &hash, body].concat()
+    [&b"ringldr2"[..], &words, &hash, body].concat()
 }
 
 /// A cluster with a worker and a pipeline.

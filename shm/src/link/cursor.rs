@@ -62,6 +62,11 @@ impl Cursor {
         self.advance_to(self.word().load(Relaxed))
     }
 
+    /// What [`Self::newly_taken`] would say, without counting as a look.
+    pub fn unseen(&self) -> usize {
+        (self.word().load(Relaxed) as u32).wrapping_sub(self.seen) as usize
+    }
+
     /// Like [`Self::newly_taken`]. If none has, the receiver will send a notice with the next.
     pub fn newly_taken_or_ask_for_notice(&mut self) -> usize {
         let ask = |word: u64| (word as u32 == self.seen).then_some(word | WANTS_NOTICE);

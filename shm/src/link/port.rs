@@ -204,6 +204,15 @@ impl Port {
     /// Publishes the record of a job. Look for revocations after this, and before the job starts.
     #[inline]
     pub fn record_start(&self, slot: usize, job: RunningJob) {
+        self.set_record(slot, job);
+        // SeqCst: [revoke]
+        fence(SeqCst);
+    }
+
+    /// Only writes the record, or with a call of zero removes it. That is enough for work that is
+    /// never revoked and gets no kill order.
+    #[inline]
+    pub fn set_record(&self, slot: usize, job: RunningJob) {
         let (at, [call, started]) = (RECORDS + 2 * slot, job.to_words());
         if slot > 0 && self.status[REACH].load(Relaxed) < slot as u64 {
             self.status[REACH].fetch_max(slot as u64, Relaxed);
@@ -212,8 +221,6 @@ impl Port {
         self.status[at + 1].store(started, Release);
         // Release: [record]
         self.status[at].store(call, Release);
-        // SeqCst: [revoke]
-        fence(SeqCst);
     }
 
     /// [Pauses](RunningJob::is_paused) the job. It fails as [`Self::record_end`] does.

@@ -1,6 +1,7 @@
 //! Linux system calls behind safe types.
 
 mod build_id;
+mod closures;
 mod cpu;
 mod epoll;
 mod flag;
@@ -20,6 +21,7 @@ mod spawn;
 mod thread;
 
 pub use build_id::gnu_build_id;
+pub use closures::{ClosureList, list_at_load};
 pub use cpu::{allowed_cpus, load_average, pin_main_thread_alike, pin_thread};
 pub(crate) use cpu::{current_cpu, leave_cpu};
 pub use epoll::{Epoll, EventFlags};

@@ -7,7 +7,7 @@ use ringleader_shm::frame::Payload;
 use crate::base::{Error, ErrorKind, Result};
 use crate::codec::Attachments;
 
-/// Why an item did not go into a channel or a pipeline, and the item.
+/// Why an item did not go into a channel, a topic or a pipeline, and the item.
 ///
 /// Its kind is `Closed`, `Full`, `TimedOut`, `WorkerDied` for a dead owner, or that of a failure to
 /// encode. `?` turns it into an [`Error`].

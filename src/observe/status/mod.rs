@@ -23,5 +23,6 @@ pub(crate) use publisher::Publisher;
 pub(crate) use sampler::Sampler;
 
 pub use crate::base::figures::{
-    ClusterStatus, PipelineStatus, StageStatus, WorkerState, WorkerStatus,
+    ChannelStatus, ClusterStatus, EdgeEnd, EdgeStatus, PipelineStatus, RecentFigures, StageStatus,
+    WorkerState, WorkerStatus,
 };

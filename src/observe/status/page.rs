@@ -11,7 +11,7 @@ use ringleader_shm::sys::{Page, monotonic_nanos};
 use crate::base::figures::ClusterStatus;
 use crate::base::{Result, hash, log};
 
-const MARK: [u8; 8] = *b"ringldr1";
+const MARK: [u8; 8] = *b"ringldr2";
 const HEAD: usize = 32;
 /// Writing takes microseconds, so only a leader that is stopped halfway uses these up.
 const READS: u32 = 100;

@@ -8,7 +8,7 @@ use ringleader_shm::frame::Payload;
 use ringleader_shm::lock;
 
 use crate::base::WorkerId;
-use crate::base::figures::{ClusterStatus, WorkerState, WorkerStatus};
+use crate::base::figures::{ChannelStatus, ClusterStatus, WorkerState, WorkerStatus};
 use crate::base::latency::Latency;
 use crate::codec;
 use crate::executor::metrics::Metrics;
@@ -81,20 +81,41 @@ impl Sampler {
         {
             *unanswered.entry(id).or_default() += count;
         }
+        let pipelines =
+            self.pipelines.statuses(|id, depth| *unanswered.entry(id.get()).or_default() += depth);
         let describe = |row: WorkerRow| match records.get(&row.status.id) {
             Some(record) => record.describe(unanswered[&row.status.id.get()], row),
             None => row.status,
         };
         let workers = rows.into_iter().map(describe).collect();
-        drop(records);
-        let (name, pid, uptime) = (self.name.clone(), std::process::id(), self.began.elapsed());
+
+        // What was sent to its channels on credit is still in its rings.
+        node.connections().iter().for_each(|it| node.drive_if_ready(it));
+        let (own, pid) = (Record { request: None, metrics: node.metrics() }, std::process::id());
+        let status = WorkerStatus::new(node.id, Some(pid), "local", WorkerState::Idle, 0);
+        let unanswered =
+            unanswered.get(&node.id.get()).copied().unwrap_or(0) + node.own_connection().load();
+        let leader =
+            own.describe(unanswered, WorkerRow { status, connection: None, is_stage: false });
+        let channels =
+            [(&node.id, &own)].into_iter().chain(records.iter()).flat_map(|(&owner, record)| {
+                let describe = move |&(len, capacity, subscribers)| ChannelStatus {
+                    owner,
+                    len,
+                    capacity,
+                    subscribers,
+                };
+                record.metrics.channels.iter().map(describe)
+            });
         ClusterStatus {
-            name,
+            name: self.name.clone(),
             pid,
-            uptime,
+            uptime: self.began.elapsed(),
             age: Duration::ZERO,
             workers,
-            pipelines: self.pipelines.statuses(),
+            pipelines,
+            leader: Some(leader),
+            channels: channels.collect(),
         }
     }
 }
@@ -136,8 +157,8 @@ impl Record {
             WorkerState::Idle if running.is_some() => WorkerState::Running,
             state => state,
         };
-        // A stage's assignment is a call that stays open, and its items are none.
-        let queued = unanswered.saturating_sub(if is_stage { 1 } else { running_jobs });
+        // A stage's assignment is a call that stays open.
+        let queued = unanswered.saturating_sub(usize::from(is_stage) + running_jobs);
         let latency = Latency { p50, p90, p99, max };
         WorkerStatus {
             state,

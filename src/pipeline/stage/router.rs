@@ -1,106 +1,159 @@
-//! Chooses the worker of the next stage that an envelope goes to.
+//! The sending end of lanes. It chooses one on each edge for an envelope, and knows which have room.
 
-use std::sync::Arc;
+use smallvec::SmallVec;
 
-use rkyv::{Archive, Deserialize, Serialize};
+use super::assignment::{Branch, Choice, Mode, Outgoing, OutgoingLane};
+use super::envelope::Envelope;
+use super::frames::{EnvelopeId, is_after};
+use super::position::Position;
+use crate::base::{Error, Result, hash};
+use crate::task::keys::{self, KeyFunction};
 
-use super::{Envelope, Position};
-use crate::base::{WorkerId, hash};
-use crate::connection::{Connection, Connections};
-use crate::protocol::WorkerSlot;
-use crate::protocol::membership::SlotState;
-use crate::runtime::Node;
+/// How far a worker may fall behind in reading of the items that went to other workers.
+const MOST_ELSEWHERE: u32 = 1 << 14;
 
-/// The way into one stage, or into the two branches of a fork.
-#[derive(Clone, Archive, Serialize, Deserialize)]
-pub(crate) struct Route {
-    /// For each branch, its slots and how many envelopes one sender may have at each.
-    pub branches: Vec<(Vec<u64>, usize)>,
-    /// It joins, so all parts of one thing must meet at one slot.
-    pub keeps_siblings_together: bool,
+pub(crate) struct Lane {
+    pub plan: OutgoingLane,
+    /// Its receiver is alive.
+    pub is_open: bool,
+    /// The epoch that its receiver has been told of.
+    epoch: u32,
 }
 
-struct Lane {
-    slot: WorkerSlot,
-    holder: Option<Arc<Connection>>,
-    in_flight: usize,
+impl Lane {
+    #[inline]
+    fn in_flight(&self) -> u32 {
+        self.plan.sent.wrapping_sub(self.plan.credited)
+    }
 }
+
+struct Edge {
+    plan: Branch,
+    first_lane: usize,
+    /// Among its own lanes, the one that was chosen last.
+    latest: usize,
+}
+
+/// A lane that gets an envelope.
+#[derive(Clone, Copy)]
+pub(crate) struct Target {
+    pub lane: usize,
+    /// What its receiver will know the envelope by.
+    pub id: EnvelopeId,
+    /// It is only told that the item has gone [elsewhere](Envelope::elsewhere).
+    pub is_bypassed: bool,
+    /// The hash of the item's key, if the receiver routes by it.
+    pub key: Option<u64>,
+}
+
+pub(crate) type Targets = SmallVec<[Target; 4]>;
 
 pub(crate) struct Router {
-    route: Route,
-    lanes: Vec<Vec<Lane>>,
-    peers: Connections,
-    turn: usize,
+    edges: Vec<Edge>,
+    pub lanes: Vec<Lane>,
+    /// See [`Outgoing::numbering`].
+    pub numbering: Option<(u16, u64)>,
+    pub epoch: u32,
 }
 
 impl Router {
-    pub fn new(route: Route) -> Self {
-        let lane =
-            |&slot: &u64| Lane { slot: WorkerSlot(WorkerId(slot)), holder: None, in_flight: 0 };
-        let lanes =
-            route.branches.iter().map(|(slots, _)| slots.iter().map(lane).collect()).collect();
-        Self { route, lanes, peers: Connections::default(), turn: 0 }
+    pub fn new(Outgoing { branches, lanes, numbering, epoch }: Outgoing) -> Self {
+        let edges = branches.into_iter().scan(0, |next, plan| {
+            Some(Edge { plan, first_lane: std::mem::replace(next, *next + plan.lanes), latest: 0 })
+        });
+        let lanes = lanes.into_iter().map(|plan| Lane { plan, is_open: true, epoch: 0 }).collect();
+        Self { edges: edges.collect(), lanes, numbering, epoch }
     }
 
-    /// Whether credits matter even while there is room.
-    pub fn has_choice(&self) -> bool {
-        self.lanes.iter().any(|lanes| lanes.len() > 1)
+    /// Those whose results [`Self::route`] needs, in its order.
+    pub fn key_functions(&self) -> Result<Vec<KeyFunction>> {
+        self.edges.iter().filter_map(|edge| edge.plan.key).map(keys::find).collect()
     }
 
-    /// Those whose credits it waits for.
-    pub fn peers(&self) -> &Connections {
-        &self.peers
+    /// `credits` counts from the lane's beginning, so an old frame does no harm.
+    #[inline]
+    pub fn credit(&mut self, lane: usize, credits: u32) {
+        if let Some(Lane { plan, .. }) = self.lanes.get_mut(lane)
+            && is_after(credits, plan.credited)
+            && !is_after(credits, plan.sent)
+        {
+            plan.credited = credits;
+        }
     }
 
-    /// Learns who holds the slots now and `is_ready`. A replacement starts with no envelopes.
-    pub fn refresh(&mut self, node: &Node, is_ready: impl Fn(WorkerId) -> bool) {
-        for lane in self.lanes.iter_mut().flatten() {
-            let holder = match node.members(|it| it.state_of(lane.slot)) {
-                Some(SlotState::Filled(id)) if is_ready(id) => Some(id),
-                _ => None,
-            };
-            if holder != lane.holder.as_ref().map(|peer| peer.id) {
-                (lane.holder, lane.in_flight) = (holder.and_then(|id| node.member(id)), 0);
+    /// Whether another envelope may go. Where its lane depends on the envelope, it goes even if that
+    /// lane is full, and the next one waits.
+    #[inline(always)]
+    pub fn has_room(&self) -> bool {
+        self.edges.iter().all(|edge| match &self.lanes[edge.first_lane..][..edge.plan.lanes] {
+            [only] => only.in_flight() < only.plan.limit,
+            lanes if edge.plan.choice == Choice::LeastBusy => {
+                lanes.iter().any(|lane| lane.is_open && lane.in_flight() < lane.plan.limit)
+            }
+            lanes => {
+                let is_near = |lane: &Lane| lane.in_flight() <= lane.plan.limit + MOST_ELSEWHERE;
+                lanes[edge.latest].in_flight() <= lanes[edge.latest].plan.limit
+                    && (!edge.plan.tells_others || lanes.iter().all(is_near))
+            }
+        })
+    }
+
+    /// Numbers an envelope, and gives it a place in one lane of each edge. `next_key` gives the hashes
+    /// of a value's keys.
+    #[inline(always)]
+    pub fn route(
+        &mut self,
+        envelope: &mut Envelope,
+        mut next_key: impl FnMut() -> Option<u64>,
+        targets: &mut Targets,
+    ) {
+        if let Some((sequence, next)) = &mut self.numbering {
+            (envelope.sequence, envelope.position) = (*sequence, Position::of(*next));
+            *next += 1;
+        }
+        if self.edges.len() > 1 && envelope.payload.is_exclusive() {
+            envelope
+                .set_error(&Error::invalid("a `BufferMut` cannot go to both branches: freeze it"));
+        }
+        targets.clear();
+        for edge in &mut self.edges {
+            let key = edge.plan.key.map(|_| next_key().unwrap_or(envelope.position.item));
+            let lanes = &mut self.lanes[edge.first_lane..][..edge.plan.lanes];
+            if lanes.len() > 1 {
+                edge.latest = edge.choose(lanes, &envelope.position, key);
+            }
+            let told =
+                if edge.plan.tells_others { 0..lanes.len() } else { edge.latest..edge.latest + 1 };
+            for at in told {
+                let (Lane { plan, epoch, .. }, is_bypassed) = (&mut lanes[at], at != edge.latest);
+                let id = EnvelopeId { lane: plan.receiver.lane, number: plan.sent };
+                plan.sent = plan.sent.wrapping_add(1);
+                if *epoch != self.epoch && !is_bypassed {
+                    *epoch = self.epoch;
+                    envelope.notes.get_or_insert_default().epoch = self.epoch;
+                }
+                let key = key.filter(|_| edge.plan.choice != Choice::ByKey);
+                targets.push(Target { lane: edge.first_lane + at, id, is_bypassed, key });
             }
         }
-        self.peers = self.lanes.iter().flatten().filter_map(|lane| lane.holder.clone()).collect();
-    }
-
-    pub fn credit(&mut self, from: WorkerId, count: u64) {
-        let is_it = |lane: &&mut Lane| lane.holder.as_ref().is_some_and(|peer| peer.id == from);
-        if let Some(lane) = self.lanes.iter_mut().flatten().find(is_it) {
-            lane.in_flight = lane.in_flight.saturating_sub(count as usize);
-        }
-    }
-
-    /// Gives an envelope its target, and returns it. `None` if no fit worker is alive, or has room for
-    /// an envelope that wants a credit.
-    pub fn address(&mut self, envelope: &mut Envelope) -> Option<Arc<Connection>> {
-        let branch = envelope
-            .position
-            .parts
-            .last()
-            .filter(|_| self.lanes.len() > 1)
-            .map_or(0, |it| it.index as usize);
-        let (lanes, credit) = (self.lanes.get_mut(branch)?, self.route.branches[branch].1);
-        let (first, choices) = match self.route.keeps_siblings_together {
-            true => (meeting_point(&envelope.position), 1),
-            false => (self.turn, lanes.len()),
-        };
-        let is_fit = |lane: &Lane| {
-            lane.holder.as_ref().is_some_and(|peer| peer.is_alive())
-                && (lane.in_flight < credit || !envelope.wants_credit)
-        };
-        let places = (0..choices).map(|step| first.wrapping_add(step) % lanes.len());
-        let at = places.filter(|&at| is_fit(&lanes[at])).min_by_key(|&at| lanes[at].in_flight)?;
-        self.turn = at + 1;
-        lanes[at].in_flight += usize::from(envelope.wants_credit);
-        lanes[at].holder.clone().inspect(|peer| envelope.target = peer.id)
     }
 }
 
-fn meeting_point(position: &Position) -> usize {
-    let outer = position.parts.split_last().map_or(&[][..], |it| it.1);
-    outer.iter().fold(position.item, |sum, part| hash::extend(sum, &part.index.to_le_bytes()))
-        as usize
+impl Edge {
+    #[inline(never)]
+    fn choose(&self, lanes: &[Lane], position: &Position, key: Option<u64>) -> usize {
+        match self.plan.choice {
+            Choice::ByKey => (key.unwrap_or(0) % lanes.len() as u64) as usize,
+            Choice::ToJoin(mode) => (meeting_point(mode, position) % lanes.len() as u64) as usize,
+            Choice::LeastBusy => {
+                let in_turn = (1..=lanes.len()).map(|step| (self.latest + step) % lanes.len());
+                in_turn.min_by_key(|&at| (!lanes[at].is_open, lanes[at].in_flight())).unwrap_or(0)
+            }
+        }
+    }
+}
+
+fn meeting_point(mode: Mode, position: &Position) -> u64 {
+    let whole = mode.input_of(position);
+    whole.parts.iter().fold(whole.item, |sum, part| hash::extend(sum, &part.index.to_le_bytes()))
 }

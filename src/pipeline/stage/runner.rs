@@ -1,392 +1,543 @@
-//! What the worker of a stage does: one long job that takes envelopes in and sends envelopes on.
+//! The loop of a stage's worker: it takes envelopes in, calls the task, and sends the results on.
 
-use std::collections::{BTreeMap, VecDeque};
-use std::sync::Arc;
+use std::collections::VecDeque;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use ringleader_shm::doorbell::Urgency;
-use ringleader_shm::frame::{Header, Payload};
-use rkyv::{Archive, Deserialize, Serialize};
+use ringleader_shm::frame::{Frame, Payload};
 
-use super::{Content, Envelope, Few, Position, Reorder, Route, Router, Shape};
-use crate::base::{Error, Result, WorkerId};
-use crate::client::Context;
-use crate::connection::{Connection, Connections};
-use crate::executor::{self, Retirement, find_task};
+use super::assignment::{Assignment, Mode};
+use super::calling::{Record, copy_exclusive_buffers};
+use super::envelope::{Content, Envelope};
+use super::forwarder::Forwarder;
+use super::frames::{Activity, EnvelopeId, NOT_RESTORED, Sample, command, mark, stage_header};
+use super::intake::Intake;
+use super::neighbours::Side;
+use super::position::Part;
+use super::sampling::Sampler;
+use crate::base::{Error, ErrorKind, Result};
+use crate::executor::{Retirement, catch, find_task};
 use crate::protocol::call::Stop;
-use crate::protocol::inbox::{Inbox, Received};
-use crate::protocol::membership::SlotState;
-use crate::protocol::message::Message;
-use crate::protocol::{ObjectId, WorkerSlot, failure, flag, opcode};
-use crate::runtime::{InboxWait, Node};
-use crate::task::Task;
-use crate::task::current::CurrentJob;
+use crate::protocol::{failure, kind};
+use crate::runtime::Node;
+use crate::task::results::Results;
+use crate::task::{Task, state};
 
-/// How a stage's task is called.
-#[derive(Clone, Copy, PartialEq, Eq, Archive, Serialize, Deserialize)]
-pub(crate) enum Mode {
-    Map,
-    Filter,
-    FanOut,
-    /// One of the two stages of a fork.
-    Branch,
-    JoinParts,
-    JoinBranches,
+/// A checkpoint is taken early when the items since the last one hold this much.
+const REPLAY_BYTES: usize = 64 << 20;
+/// A worker that has had so many items in a row expects more, and sleeps until several have come.
+const STREAK: u32 = 64;
+/// How long a worker leaves its rings unread while a batch is far from full.
+const BATCH_NAP: Duration = Duration::from_millis(1);
+
+/// What has come of one call of the task, until all of it is sent.
+struct Pending {
+    /// How many of the intake's envelopes it was made of.
+    members: usize,
+    error: Option<Error>,
+    /// The next envelope's place among those that are made of them. Their count is zero if they had
+    /// no value.
+    part: Part,
+    marks: u8,
+    sample: Option<(Sample, Instant)>,
 }
 
-impl Mode {
-    pub fn joins(self) -> bool {
-        matches!(self, Self::JoinParts | Self::JoinBranches)
+/// The items since the latest checkpoint.
+struct Replayable {
+    checkpoint_every: u64,
+    items: u64,
+    bytes: usize,
+}
+
+impl Replayable {
+    #[inline]
+    fn is_full(&self) -> bool {
+        self.items >= self.checkpoint_every || self.bytes >= REPLAY_BYTES
     }
-
-    /// The position of what the task is called on, for an envelope at `position`.
-    pub fn input_of(self, position: &Position) -> Position {
-        if self.joins() { position.parent() } else { position.clone() }
-    }
-
-    /// The position by which a stage that works in order sorts what it has got at `position`.
-    pub fn turn_of(self, position: &Position) -> Position {
-        if self.joins() || self == Self::Branch { position.parent() } else { position.clone() }
-    }
 }
 
-#[derive(Archive, Serialize, Deserialize)]
-pub(crate) struct Assignment {
-    pub pipeline: u64,
-    pub task: u64,
-    pub mode: Mode,
-    pub shape: Shape,
-    pub timeout: Option<Duration>,
-    pub recycle_after: Option<u64>,
-    pub recycle_above: Option<u64>,
-    /// Where it begins, if it must work in order.
-    pub first: Option<Position>,
-    pub upstream: Vec<u64>,
-    /// How many credits go in one message.
-    pub credit_batch: u64,
-    /// `None` for the last stage.
-    pub route: Option<Route>,
-}
-
-#[crate::task(name = "ringleader::run_stage")]
-pub(crate) fn run_stage(assignment: Assignment, context: &Context) -> Result<()> {
-    let node = context.node()?;
-    let job = node.current_job().ok_or_else(|| Error::invalid("it is not a job of a pipeline"))?;
-    // It never ends by itself, so every job may run while it waits.
-    let job = CurrentJob { floor: 0, admits_all: true, ..job };
-    let _current = job.enter();
-    ringleader_shm::wait::allow_moves_in_chain();
-    let mut runner = Runner {
-        node,
-        leader: node.find_member(WorkerId::LEADER)?,
-        job,
-        slot: usize::from(job.slot) + node.config.threads,
-        task: find_task(assignment.task)?,
-        retirement: Retirement::new(assignment.recycle_after, assignment.recycle_above)?,
-        inbox: node.open_inbox(ObjectId(assignment.pipeline))?,
-        changes_seen: u64::MAX,
-        messages: Vec::new(),
-        upstream: Connections::default(),
-        senders: BTreeMap::new(),
-        halves: BTreeMap::new(),
-        order: Reorder::new(assignment.first.clone()),
-        ready: VecDeque::new(),
-        router: assignment.route.clone().map(Router::new),
-        sent: 0,
-        must_retire: false,
-        is_finished: false,
-        assignment,
-    };
-    runner.run()
-}
-
-/// The envelopes that one call of the task is made on.
-type Unit = Few<Envelope>;
-
-#[derive(Default)]
-struct Account {
-    /// The highest number that has come from this sender.
-    latest: u64,
-    /// Those that it is owed.
-    credits: u64,
-}
-
-struct Runner<'a> {
-    node: &'a Arc<Node>,
-    leader: Arc<Connection>,
-    job: CurrentJob,
-    /// That of its items' records.
-    slot: usize,
+pub(super) struct Runner<'a> {
+    node: &'a Node,
     task: &'static Task,
-    assignment: Assignment,
+    mode: Mode,
+    /// Its task takes a `Vec` or a pair that is made of several envelopes.
+    gathers: bool,
+    timeout: Option<Duration>,
+    intake: Intake,
+    forwarder: Forwarder<'a>,
+    item_record: Record<'a>,
+    job_record: Record<'a>,
+    sampler: Sampler,
     retirement: Retirement,
-    inbox: Arc<Inbox>,
-    changes_seen: u64,
-    messages: Vec<Received>,
-    upstream: Connections,
-    senders: BTreeMap<WorkerId, Account>,
-    /// The parts that wait for their siblings, by their parent.
-    halves: BTreeMap<Position, Unit>,
-    order: Reorder<Unit>,
-    ready: VecDeque<Unit>,
-    router: Option<Router>,
-    sent: u64,
+    replayable: Option<Replayable>,
+    frames: Vec<Frame>,
+    /// The leader's frames that must wait until no task is running.
+    commands: VecDeque<Frame>,
+    /// The items of a replay that are waiting for the rest of their batch.
+    replayed: Vec<Payload>,
+    replay_steps: u32,
+    pending: Option<Pending>,
+    /// The envelopes that have come since it last waited for one.
+    streak: u32,
+    has_begun: bool,
+    is_closing: bool,
+    is_congested: bool,
     must_retire: bool,
-    is_finished: bool,
+    is_dismissed: bool,
 }
 
-impl Runner<'_> {
-    fn run(&mut self) -> Result<()> {
-        loop {
-            self.read_messages()?;
-            match self.ready.pop_front() {
-                _ if self.must_retire => return self.retire(),
-                _ if self.is_finished => return Ok(()),
-                Some(unit) => {
-                    let has_called = self.work_on(unit)?;
-                    self.must_retire |=
-                        has_called && self.retirement.is_due_after_job(self.node.endpoint.heap());
+/// Calls a stage's task on the payloads of some envelopes.
+#[inline(always)]
+fn call<'a>(
+    (task, gathers, is_replayable): (&Task, bool, bool),
+    mut payloads: impl Iterator<Item = &'a mut Payload>,
+    results: &mut Results,
+) -> Result<()> {
+    let unfit = || Error::invalid("its types do not fit this kind of stage");
+    let mut gathered;
+    let arguments = match gathers {
+        false => payloads.next().ok_or_else(unfit)?,
+        true => {
+            gathered = task.gather.ok_or_else(unfit)?(payloads.map(std::mem::take).collect())?;
+            &mut gathered
+        }
+    };
+    if is_replayable {
+        copy_exclusive_buffers(arguments)?;
+    }
+    let outcome = task.staged.ok_or_else(unfit)?(arguments, results);
+    arguments.clear();
+    outcome
+}
+
+impl<'a> Runner<'a> {
+    /// It uses two slots of the status block.
+    pub fn new(node: &'a Node, assignment: Assignment, [items, jobs]: [usize; 2]) -> Result<Self> {
+        let task = find_task(assignment.task)?;
+        let mut forwarder = Forwarder::new(node, task, &assignment)?;
+        let Assignment { incoming, timeout, checkpoint_every, .. } = assignment;
+        forwarder.results.splits = matches!(incoming.mode, Mode::Filter | Mode::FanOut);
+        node.local.state_epoch.store(forwarder.router.epoch, Relaxed);
+        // The first checkpoint comes before any item, because init jobs may not give the same again.
+        let replayable =
+            checkpoint_every.map(|it| Replayable { checkpoint_every: it, items: it, bytes: 0 });
+        Ok(Self {
+            node,
+            task,
+            mode: incoming.mode,
+            gathers: incoming.mode.joins() || incoming.batching.is_some(),
+            timeout,
+            intake: Intake::new(incoming),
+            item_record: Record::new(node, &forwarder.neighbours.leader, items),
+            job_record: Record::new(node, &forwarder.neighbours.leader, jobs),
+            forwarder,
+            sampler: Sampler::new(),
+            retirement: Retirement::new(assignment.recycle_after, assignment.recycle_above)?,
+            replayable,
+            frames: Vec::new(),
+            commands: VecDeque::new(),
+            replayed: Vec::new(),
+            replay_steps: 0,
+            pending: None,
+            streak: 0,
+            has_begun: false,
+            is_closing: false,
+            is_congested: false,
+            must_retire: false,
+            is_dismissed: false,
+        })
+    }
+
+    pub fn run(&mut self) -> Result<()> {
+        while !self.is_dismissed {
+            if self.forwarder.neighbours.is_outdated() {
+                self.forwarder.refresh()?.into_iter().for_each(|lane| self.intake.report(lane));
+            }
+            self.send_credits();
+            if let Some(command) = self.commands.pop_front() {
+                self.obey(command)?;
+            } else if !self.has_begun {
+                self.wait(Side::Nobody)?;
+            } else if self.pending.is_some() {
+                self.send_pending()?;
+            } else if self
+                .replayable
+                .as_ref()
+                .is_some_and(|it| it.is_full() || self.must_retire && it.items > 0)
+            {
+                self.take_checkpoint()?;
+            } else if self.must_retire {
+                return self.retire();
+            } else {
+                let is_closing = self.is_closing;
+                match self.intake.next_unit(|deadline| is_closing || deadline <= Instant::now()) {
+                    None => self.wait(Side::Senders)?,
+                    // Its results are committed all at once, so it cannot stop between them.
+                    Some(_) if self.replayable.is_some() && !self.forwarder.router.has_room() => {
+                        self.wait(Side::Receivers)?;
+                    }
+                    Some(members) => self.work_on(members)?,
                 }
-                None => self.wait(self.upstream.clone())?,
+            }
+        }
+        // One that was due to be recycled stays for its references, though its graph is over.
+        if self.must_retire { self.retire() } else { Ok(()) }
+    }
+
+    /// Handles the frames that have come from one side. Returns how many there were.
+    fn read(&mut self, side: Side) -> Result<usize> {
+        self.forwarder.neighbours.take_frames(side, &mut self.frames);
+        let (count, heap) = (self.frames.len(), self.node.endpoint.heap());
+        for Frame { header, payload } in &mut self.frames {
+            match (header.kind, header.flags) {
+                // The leader sends it again to a worker that has descriptors to spare.
+                (kind::ENVELOPE, _) if self.retirement.is_due_before_job(heap, payload) => {
+                    self.must_retire = true;
+                }
+                (kind::ENVELOPE, _) => {
+                    let envelope = Envelope::read(header, payload);
+                    self.intake
+                        .receive(envelope.map_err(|it| it.during("cannot receive an item"))?);
+                    self.streak = self.streak.saturating_add(1);
+                }
+                (_, command::CREDIT) => {
+                    self.forwarder.router.credit(header.task as usize, header.call as u32);
+                }
+                (_, command::CLOSE) => self.is_closing = true,
+                (_, command::DISMISS) => self.is_dismissed = true,
+                _ => self
+                    .commands
+                    .push_back(Frame { header: *header, payload: std::mem::take(payload) }),
+            }
+        }
+        self.frames.clear();
+        if self.intake.is_congested(self.is_congested) != self.is_congested {
+            self.is_congested = !self.is_congested;
+            let is_congested = self.is_congested.into();
+            self.forwarder.tell(stage_header(
+                command::CONGESTED,
+                mark::ATTENTION,
+                is_congested,
+                0,
+            ))?;
+        }
+        Ok(count)
+    }
+
+    #[inline(never)]
+    fn wait(&mut self, side: Side) -> Result<()> {
+        if self.read(side)? > 0 {
+            return Ok(());
+        }
+        self.intake.report_balanced();
+        self.send_credits();
+        self.sampler.time_next();
+        // The leader learns from the journal that a stage has finished.
+        if self.is_closing && self.intake.ready.is_empty() {
+            self.forwarder.announce()?;
+        }
+        let Side::Senders = side else { return self.forwarder.wait(side, 0, None) };
+        let (streak, deadline) = (std::mem::take(&mut self.streak), self.intake.batch_deadline());
+        if streak > 0 && self.intake.batch_room() > (4 * streak).max(STREAK) as usize {
+            let nap = deadline.into_iter().chain([Instant::now() + BATCH_NAP]).min();
+            return self.forwarder.wait(Side::Nobody, 0, nap);
+        }
+        self.forwarder.wait(side, if streak >= STREAK { streak.min(1024) / 2 } else { 0 }, deadline)
+    }
+
+    #[inline(always)]
+    fn send_credits(&mut self) {
+        while let Some((at, lane, credits)) = self.intake.next_report() {
+            let Some(sender) = &self.forwarder.neighbours.senders.holders[at] else { continue };
+            let (marks, urgency) = if lane.is_attended {
+                (mark::ATTENTION, Urgency::Urgent)
+            } else {
+                (0, Urgency::Prompt)
+            };
+            let header =
+                stage_header(command::CREDIT, marks, credits.into(), lane.sender.lane.into());
+            // A sender that cannot be linked to is about to be replaced, and its successor is told.
+            let _ = self.node.send_stream(sender, &header, &Payload::default(), urgency);
+        }
+    }
+
+    /// Calls the task on the first `members` envelopes of the intake, unless they have no value.
+    #[inline(always)]
+    fn work_on(&mut self, members: usize) -> Result<()> {
+        let first = &self.intake.ready[0];
+        let part = Part { index: 0, count: 1 };
+        let mut pending = Pending { members, error: None, part, marks: 0, sample: None };
+        let is_plain = !self.gathers && first.content == Content::Value && first.notes.is_none();
+        if is_plain || self.prepare(&mut pending)? {
+            self.call_task(&mut pending);
+        }
+        self.pending = Some(pending);
+        self.send_pending()
+    }
+
+    /// Deals with all that is unusual about the envelopes. Returns whether the task is to be called.
+    #[inline(never)]
+    fn prepare(&mut self, pending: &mut Pending) -> Result<bool> {
+        let members = || self.intake.ready.iter().take(pending.members);
+        let epoch =
+            members().map(|it| it.notes().epoch).fold(self.forwarder.router.epoch, u32::max);
+        self.forwarder.router.epoch = epoch;
+        self.node.local.state_epoch.store(epoch, Relaxed);
+
+        // The record names only the first.
+        let others: Vec<EnvelopeId> = members().skip(1).map(|it| it.id).collect();
+        for run in others.chunk_by(|a, b| a.lane == b.lane && a.number.wrapping_add(1) == b.number)
+        {
+            self.forwarder.write_taken((run[0], run.len() as u64), 0, None)?;
+        }
+        if let Some(failed) = members().find(|it| it.content == Content::Error) {
+            pending.error = Some(failed.error());
+            pending.part = failed.notes().unsent.unwrap_or(pending.part);
+            return Ok(false);
+        }
+        let has_value = match self.mode {
+            Mode::JoinParts => {
+                members().all(|it| it.position.parts.last().is_some_and(|it| it.count > 0))
+            }
+            Mode::JoinBranches => members().all(|it| it.content == Content::Value),
+            _ => members().any(|it| it.content == Content::Value),
+        };
+        pending.part.count = has_value.into();
+        Ok(has_value)
+    }
+
+    #[inline(always)]
+    fn call_task(&mut self, pending: &mut Pending) {
+        let (ready, results) = (&mut self.intake.ready, &mut self.forwarder.results);
+        if let Some(replayable) = &mut self.replayable {
+            replayable.items += pending.members as u64;
+            for member in ready.iter().take(pending.members) {
+                replayable.bytes += member.weight();
+                pending.marks |=
+                    if member.payload.check().is_err() { mark::UNREPEATABLE } else { 0 };
+            }
+        }
+        let began = self.sampler.begin();
+        self.item_record.start(
+            Activity::Item(ready[0].id),
+            self.timeout.is_some(),
+            began.is_some(),
+        );
+        let values =
+            ready.iter_mut().take(pending.members).filter(|it| it.content == Content::Value);
+        let how = (self.task, self.gathers, self.replayable.is_some());
+        let mut outcome = self.item_record.run(
+            self.task,
+            #[inline(always)]
+            || call(how, values.map(|it| &mut it.payload), results),
+        );
+        self.item_record.pause();
+        pending.sample = began.map(|began| self.sampler.end(began));
+        if let Some(timeout) = self.timeout.filter(|_| self.item_record.is_out_of_time()) {
+            (outcome, pending.marks) = (Err(Stop::Timeout(timeout).error()), mark::UNREPEATABLE);
+        }
+        pending.marks |= mark::CALLED;
+        match outcome {
+            Ok(()) => pending.part.count = results.values.len().max(1) as u64,
+            Err(error) => self.on_failure(error, pending),
+        }
+    }
+
+    #[cold]
+    fn on_failure(&mut self, error: Error, pending: &mut Pending) {
+        self.forwarder.results.clear();
+        // Memory may be short at one time and not at another.
+        if error.kind() == ErrorKind::OutOfMemory {
+            pending.marks |= mark::UNREPEATABLE;
+        }
+        pending.marks |= mark::FAILED;
+        pending.error = Some(self.forwarder.blame(error));
+    }
+
+    /// Sends envelopes while there is room.
+    #[inline(always)]
+    fn send_pending(&mut self) -> Result<()> {
+        let Some(pending) = &mut self.pending else { return Ok(()) };
+        let (input, forwarder) = (&self.intake.ready[0], &mut self.forwarder);
+        let keeps_positions = forwarder.router.numbering.is_none();
+        let has_output = !forwarder.results.values.is_empty()
+            || !forwarder.router.lanes.is_empty()
+                && (pending.error.is_some()
+                    || keeps_positions && input.content != Content::Elsewhere);
+        if !has_output {
+            let own_error = pending.error.as_ref().filter(|_| pending.marks & mark::FAILED != 0);
+            let marks = pending.marks | mark::COMMIT | mark::LAST;
+            forwarder.write_taken((input.id, 1), marks, own_error)?;
+            return self.finish_pending();
+        }
+        loop {
+            if self.replayable.is_none() && !forwarder.router.has_room() {
+                return self.wait(Side::Receivers);
+            }
+            let mut envelope = Envelope { sequence: input.sequence, ..Envelope::default() };
+            if let Some(value) = forwarder.results.values.pop_front() {
+                (envelope.content, envelope.payload) = (Content::Value, value);
+            } else if let Some(error) = pending.error.take() {
+                envelope.set_error(&error);
+            }
+            if keeps_positions {
+                envelope.position = self.mode.input_of(&input.position);
+                envelope.position.parts.extend((self.mode == Mode::FanOut).then_some(pending.part));
+            }
+            pending.part.index += 1;
+            let is_last = pending.part.index >= pending.part.count;
+            let marks = match is_last {
+                true => pending.marks | mark::COMMIT | mark::LAST,
+                false if self.replayable.is_none() => mark::COMMIT,
+                false => 0,
+            };
+            forwarder.forward(input.id, &mut envelope, marks)?;
+            if is_last {
+                return self.finish_pending();
             }
         }
     }
 
-    fn wait(&self, peers: Connections) -> Result<()> {
-        self.node.wait_for(InboxWait::new(self.node, &self.inbox, peers, self.changes_seen))
+    #[inline(always)]
+    fn finish_pending(&mut self) -> Result<()> {
+        let Some(Pending { members, marks, sample, .. }) = self.pending.take() else {
+            return Ok(());
+        };
+        self.item_record.end();
+        self.intake.finish(members);
+        if marks & mark::CALLED == 0 {
+            if self.forwarder.announcement.is_none() {
+                self.forwarder.note_entries(Instant::now());
+            }
+            return Ok(());
+        }
+        self.must_retire |= self.retirement.is_due_after_job(self.node.endpoint.heap());
+        if let Some(replayable) =
+            self.replayable.as_mut().filter(|_| marks & mark::UNREPEATABLE != 0)
+        {
+            replayable.bytes = REPLAY_BYTES;
+        }
+        sample.map_or(Ok(()), |(sample, now)| self.look_around(sample, now))
+    }
+
+    /// What is done after each slow call, and now and then among quick ones.
+    #[inline(never)]
+    fn look_around(&mut self, sample: Sample, now: Instant) -> Result<()> {
+        let marks = self.forwarder.note_entries(now);
+        self.forwarder.tell(sample.to_header(marks))?;
+        self.intake.report_balanced();
+        self.read(Side::Receivers).map(drop)
+    }
+
+    #[cold]
+    fn take_checkpoint(&mut self) -> Result<()> {
+        let cannot = |error: Error| self.forwarder.blame(error.during("cannot save its state"));
+        let values = catch(state::save).map_err(cannot)?;
+        for (at, (key, value)) in values.iter().enumerate() {
+            let marks = if at + 1 == values.len() { mark::LAST } else { 0 };
+            // The leader then lets go of a large one's predecessor, and of the items since.
+            let is_large = self
+                .replayable
+                .as_ref()
+                .is_some_and(|it| it.bytes + value.shared_len() > REPLAY_BYTES / 8);
+            let marks = marks | if is_large { mark::ATTENTION } else { 0 };
+            let header = stage_header(command::CHECKPOINT, marks, 0, *key);
+            self.forwarder.write(&header, value, Urgency::Silent).map_err(cannot)?;
+        }
+        self.replayable.iter_mut().for_each(|it| (it.items, it.bytes) = (0, 0));
+        Ok(())
     }
 
     /// Leaves the stage between two items. The leader has a copy of every envelope that waits here or
-    /// is still to come, and sends those to other workers, as it does after a death.
+    /// is still to come, and sends those to the replacement, as it does after a death.
     fn retire(&self) -> Result<()> {
-        self.inbox.close();
-        let last_word = self.message(opcode::FINISH, 0);
-        self.node.tell(&self.leader, last_word, &mut Payload::default(), Urgency::Urgent)?;
+        self.forwarder.tell(stage_header(command::RETIRED, mark::ATTENTION, 0, 0))?;
         self.node.announce_retirement();
         Ok(())
     }
 
-    fn message(&self, opcode: u16, number: u64) -> Message {
-        Message { object: ObjectId(self.assignment.pipeline), opcode, number }
+    #[cold]
+    fn obey(&mut self, Frame { header, payload }: Frame) -> Result<()> {
+        match header.flags {
+            command::APPLY => self.apply(Frame { header, payload }),
+            command::BEGIN => {
+                self.has_begun = true;
+                self.node.local.state_epoch.store(self.forwarder.router.epoch, Relaxed);
+                self.forwarder.tell(stage_header(command::BEGUN, mark::ATTENTION, 0, 0))
+            }
+            command::REPLAY if header.depth & mark::LAST == 0 => {
+                self.replayed.extend((header.depth & mark::CALLED != 0).then_some(payload));
+                Ok(())
+            }
+            _ => self.replay(Frame { header, payload }),
+        }
     }
 
-    fn read_messages(&mut self) -> Result<()> {
-        if std::mem::replace(&mut self.changes_seen, self.node.membership_version())
-            != self.changes_seen
-        {
-            self.find_neighbours()?;
+    /// Runs a job between two items, and sends the leader its result.
+    fn apply(&mut self, Frame { header, mut payload }: Frame) -> Result<()> {
+        let (mut reply, mut marks) = (Payload::default(), mark::ATTENTION);
+        if let Some(replayable) = &mut self.replayable {
+            replayable.items += 1;
         }
-        let mut messages = std::mem::take(&mut self.messages);
-        self.inbox.take(&mut messages, |_| true);
-        for Received { from, message, payload } in messages.drain(..) {
-            match message.opcode {
-                opcode::ENVELOPE
-                    if self.retirement.is_due_before_job(self.node.endpoint.heap(), &payload) =>
-                {
-                    self.must_retire = true;
-                }
-                opcode::ENVELOPE => self.admit(
-                    Envelope::read(payload).map_err(|it| it.during("cannot receive an item"))?,
-                ),
-                opcode::CREDIT => {
-                    self.router.iter_mut().for_each(|router| router.credit(from, message.number))
-                }
-                _ => self.is_finished = true,
-            }
+        self.job_record.start(
+            Activity::Job(header.call as u32),
+            header.depth & mark::TIMED != 0,
+            true,
+        );
+        let outcome = find_task(header.task)
+            .and_then(|task| self.job_record.run(task, || (task.run)(&mut payload, &mut reply)));
+        self.job_record.pause();
+        if self.job_record.is_out_of_time() {
+            marks |= mark::FAILED | mark::UNREPEATABLE;
+            self.replayable.iter_mut().for_each(|it| it.bytes = REPLAY_BYTES);
         }
-        self.messages = messages;
+        let send = |marks, payload: &Payload| {
+            let applied = stage_header(command::APPLIED, marks, header.call, 0);
+            self.forwarder.write(&applied, payload, Urgency::Urgent)
+        };
+        if let Err(error) = outcome.and_then(|()| send(marks, &reply)) {
+            send(marks | mark::FAILED, &failure::encode(&error))
+                .or_else(|_| send(marks | mark::FAILED, &failure::encode_short(&error)))?;
+        }
+        self.job_record.end();
         Ok(())
     }
 
-    fn find_neighbours(&mut self) -> Result<()> {
-        let holder =
-            |&slot: &u64| match self.node.members(|it| it.state_of(WorkerSlot(WorkerId(slot)))) {
-                Some(SlotState::Filled(id)) => self.node.member(id),
-                _ => self.node.member(WorkerId(slot)).filter(|peer| peer.id == WorkerId::LEADER),
-            };
-        let mut upstream: Vec<_> = self.assignment.upstream.iter().filter_map(holder).collect();
-        // A neighbour that had a link to this worker when this worker made its own uses that one.
-        let is_upstream =
-            |peer: &&Arc<Connection>| self.assignment.upstream.contains(&peer.info.slot.0.get());
-        upstream.extend(self.node.connections().iter().filter(is_upstream).cloned());
-        upstream.sort_by_key(Arc::as_ptr);
-        upstream.dedup_by(|a, b| Arc::ptr_eq(a, b));
-        self.upstream = upstream.into();
-        let Some(router) = &mut self.router else { return Ok(()) };
-        router.refresh(self.node, |_| true);
-        // The leader must read the records of envelopes that went to a worker already dead.
-        self.leader.lock().notify();
-        // Nobody else would send the envelopes of a link again whose ends are both alive.
-        router
-            .peers()
-            .iter()
-            .find_map(|peer| peer.lock().end().filter(|why| !why.ended_worker()))
-            .map_or(Ok(()), Err)
-    }
-
-    fn admit(&mut self, envelope: Envelope) {
-        let latest = &mut self.senders.entry(envelope.sender).or_default().latest;
-        if envelope.number <= *latest {
-            return;
+    /// Takes one step toward the state that the worker before this one had.
+    fn replay(&mut self, Frame { header, mut payload }: Frame) -> Result<()> {
+        self.replay_steps = self.replay_steps.wrapping_add(1);
+        match header.flags {
+            command::REPLAY => self.item_record.start(
+                Activity::Replay(self.replay_steps),
+                self.timeout.is_some(),
+                true,
+            ),
+            _ => self.item_record.start(Activity::Restore, false, true),
         }
-        *latest = envelope.number;
-        let (turn, siblings) =
-            (self.assignment.mode.turn_of(&envelope.position), envelope.position.siblings());
-        let mut unit = Unit::from([envelope]);
-        if self.assignment.mode.joins() {
-            // An envelope that is held back must not keep out the one that it waits for.
-            self.send_credits(&mut unit);
-            let parts = self.halves.entry(turn.clone()).or_default();
-            parts.append(&mut unit);
-            if (parts.len() as u64) < siblings {
-                return;
+        let outcome = match header.flags {
+            command::RESTORE => catch(|| state::restore(header.task, &mut payload)),
+            command::REAPPLY => find_task(header.task).and_then(|task| {
+                self.item_record.run(task, || (task.run)(&mut payload, &mut Payload::default()))
+            }),
+            _ => {
+                self.node.local.state_epoch.store(header.call as u32, Relaxed);
+                let splits = self.forwarder.results.splits;
+                let mut results = Results { splits, discards: true, ..Results::default() };
+                let mut members = std::mem::take(&mut self.replayed);
+                members.extend((header.depth & mark::CALLED != 0).then_some(payload));
+                let how = (self.task, self.gathers, true);
+                self.item_record.run(self.task, || call(how, members.iter_mut(), &mut results))
             }
-            unit = self.halves.remove(&turn).unwrap_or_default();
-            unit.sort_by(|a, b| a.position.cmp(&b.position));
-        }
-        if !self.order.is_due(&turn) {
-            self.send_credits(&mut unit);
-        }
-        self.order.push(turn, unit, |unit| self.ready.push_back(unit));
-    }
-
-    fn send_credits(&mut self, unit: &mut Unit) {
-        for envelope in unit.iter_mut().filter(|envelope| envelope.wants_credit) {
-            envelope.wants_credit = false;
-            let owed = &mut self.senders.entry(envelope.sender).or_default().credits;
-            *owed += 1;
-            if *owed < self.assignment.credit_batch {
-                continue;
-            }
-            let count = std::mem::take(owed);
-            let credit = self.message(opcode::CREDIT, count);
-            let mut links = self.upstream.iter().filter(|peer| peer.id == envelope.sender);
-            // Of two links, the sender watches only one.
-            let (sender, urgency) = match (links.next(), links.next()) {
-                (Some(only), None) => (Some(only.clone()), Urgency::Prompt),
-                _ => (self.node.member(envelope.sender), Urgency::Urgent),
-            };
-            sender.map(|sender| self.node.tell(&sender, credit, &mut Payload::default(), urgency));
-        }
-    }
-
-    /// Returns whether the task was called.
-    fn work_on(&mut self, mut unit: Unit) -> Result<bool> {
-        let flags = if self.assignment.timeout.is_some() { flag::TIMED } else { 0 };
-        let header = Header { flags, call: unit[0].record_id().0, ..Header::default() };
-        let input = self.assignment.mode.input_of(&unit[0].position);
-        self.leader.record_start(self.slot, &header);
-        let (results, time) = self.results_of(&mut unit, &header);
-        self.leader.record_pause(self.slot);
-        let mut envelopes = self.assignment.shape.envelopes(input, results);
-        envelopes.last_mut().into_iter().for_each(|last| last.is_last = true);
-        let forwarded = {
-            // Jobs that run while it waits for room must leave the item's record alone.
-            let slot = self.slot as u16;
-            let _current = CurrentJob { slot, first_slot: slot, ..self.job }.enter();
-            envelopes.into_iter().try_for_each(|envelope| self.forward(envelope, time))
         };
-        self.leader.record_end(self.slot);
-        self.send_credits(&mut unit);
-        forwarded.map(|()| time > 0)
-    }
-
-    /// Also returns the nanoseconds that the task took, or zero if it was not called.
-    fn results_of(&self, unit: &mut Unit, header: &Header) -> (Option<Result<Few<Payload>>>, u64) {
-        if let Some(failed) = unit.iter_mut().find(|envelope| envelope.content == Content::Error) {
-            return (Some(Err(failure::decode(&mut failed.payload))), 0);
-        }
-        let is_absent = |envelope: &Envelope| match self.assignment.mode {
-            Mode::JoinParts => envelope.position.parts.last().is_some_and(|part| part.count == 0),
-            _ => envelope.content == Content::Nothing,
-        };
-        if unit.iter().any(is_absent) {
-            return (None, 0);
-        }
-        let began = Instant::now();
-        let mut results = executor::catch(|| {
-            let _measured = self.node.measure(self.slot, self.task, unit[0].sender, header.call);
-            let _current = self.node.job_in(self.slot, self.task, header).enter();
-            self.call(unit)
-        });
-        if let Some(timeout) = self
-            .assignment
-            .timeout
-            .filter(|_| self.node.local.cancel_flags.is_set(self.slot, header.call))
-        {
-            results = Err(Stop::Timeout(timeout).error());
-        }
-        let results =
-            results.map_err(|error| error.in_task(self.task.name()).on_worker(self.node.id));
-        (Some(results), began.elapsed().as_nanos().max(1) as u64)
-    }
-
-    fn call(&self, unit: &mut Unit) -> Result<Few<Payload>> {
-        let unfit = || Error::invalid("its types do not fit this kind of stage");
-        let mut arguments = if self.assignment.mode.joins() {
-            let values = unit.iter_mut().filter(|envelope| envelope.content == Content::Value);
-            self.task.gather.ok_or_else(unfit)?(
-                values.map(|it| std::mem::take(&mut it.payload)).collect(),
-            )?
-        } else {
-            std::mem::take(&mut unit[0].payload)
-        };
-        if matches!(self.assignment.mode, Mode::Filter | Mode::FanOut) {
-            let mut parts = Vec::new();
-            return self.task.scatter.ok_or_else(unfit)?(&mut arguments, &mut parts)
-                .map(|()| parts.into());
-        }
-        let mut result = Payload::default();
-        (self.task.run)(&mut arguments, &mut result).map(|()| [result].into())
-    }
-
-    fn forward(&mut self, mut envelope: Envelope, time: u64) -> Result<()> {
-        self.sent += 1;
-        (envelope.sender, envelope.number, envelope.wants_credit) = (self.node.id, self.sent, true);
-        let next = self.wait_for_room(&mut envelope)?;
-        if self.is_finished {
-            return Ok(());
-        }
-        let urgency = if next.is_some() { Urgency::Silent } else { Urgency::Prompt };
-        let record = self.message(opcode::JOURNAL, time);
-        envelope.send((self.node, &self.leader), record, urgency, |it| self.cannot_send(it))?;
-        let Some(next) = next else {
-            self.node.wait_until_sent(&self.leader, None);
-            return Ok(());
-        };
-        // The next stage may change the item's buffers, and its record must not overtake this one.
-        self.node.wait_until_delivered(&self.leader, None);
-        envelope.send(
-            (self.node, &next),
-            self.message(opcode::ENVELOPE, 0),
-            Urgency::Prompt,
-            |it| self.cannot_send(it),
-        )
-    }
-
-    fn cannot_send(&self, error: Error) -> Error {
-        error.during("cannot send its result").in_task(self.task.name()).on_worker(self.node.id)
-    }
-
-    /// Returns the worker that the envelope is for; none in the last stage, or once it is all over.
-    fn wait_for_room(&mut self, envelope: &mut Envelope) -> Result<Option<Arc<Connection>>> {
-        loop {
-            if self.router.as_ref().is_some_and(Router::has_choice) {
-                self.router
-                    .iter()
-                    .flat_map(|it| it.peers().iter())
-                    .for_each(|peer| self.node.drive_if_ready(peer));
-                self.read_messages()?;
-            }
-            let Some(router) = self.router.as_mut().filter(|_| !self.is_finished) else {
-                return Ok(None);
-            };
-            if let Some(next) = router.address(envelope) {
-                return Ok(Some(next));
-            }
-            let peers = router.peers().clone();
-            self.wait(peers)?;
-            self.read_messages()?;
+        self.item_record.pause();
+        let timeout = self.timeout.filter(|_| self.item_record.is_out_of_time());
+        self.item_record.end();
+        // What failed the first time may fail again.
+        let failure = outcome.err().filter(|_| header.depth & mark::FAILED == 0);
+        match timeout.map(|it| Stop::Timeout(it).error()).or(failure) {
+            Some(error) => Err(self.forwarder.blame(error.during(NOT_RESTORED))),
+            None => Ok(()),
         }
     }
 }

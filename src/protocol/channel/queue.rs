@@ -89,6 +89,12 @@ impl<C: Client> Channel<C> {
         self.items.is_empty()
     }
 
+    /// How many items have come and have not been taken, and how many it can hold.
+    pub fn fullness(&self) -> (usize, usize) {
+        let taken = self.prefetch.as_ref().map_or(0, |it| it.cursor.unseen().min(it.copied));
+        (self.items.len() - taken, self.capacity)
+    }
+
     /// The next item for a receiver in the owner, if nobody waits before it. If the second value is
     /// true, the owner must read its rings and then [settle](Self::settle).
     #[inline(always)]

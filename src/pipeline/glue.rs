@@ -5,21 +5,20 @@
 
 use std::marker::PhantomData;
 
-use ringleader_shm::frame::Payload;
-
-use super::{Encode, Stage};
+use super::settings::{Encode, Stage};
 use crate::base::{Error, Result};
 use crate::codec;
 use crate::codec::parameters::Travels;
 use crate::task::Task;
 use crate::task::registry::Gather;
+use crate::task::results::{ItemSink, Results};
 
 /// A stage whose result is read with the rkyv wrapper `W`.
 pub fn stage<I, O: Travels<W>, W: 'static>(task: &'static Task, encode: Encode<I>) -> Stage<I, O> {
     Stage::new(task, encode, codec::decode_owned::<O, W>)
 }
 
-type Split<T> = fn(T, &mut Vec<Payload>) -> Result<()>;
+type Split<T> = fn(T, &mut Results) -> Result<()>;
 
 /// Finds by its type whether a value has parts: the inherent constants hide those of [`NoParts`].
 pub struct Parts<T>(PhantomData<T>);
@@ -27,23 +26,20 @@ pub struct Parts<T>(PhantomData<T>);
 /// The answers of [`Parts`] for every other type.
 pub trait NoParts<T> {
     /// Found only if there is no inherent one.
-    const SCATTER: Option<Split<T>> = None;
+    const SPLIT: Option<Split<T>> = None;
     /// Found only if there is no inherent one.
     const GATHER: Option<Gather> = None;
 }
 
 impl<T> NoParts<T> for Parts<T> {}
 
-fn split<T: Travels>(values: impl IntoIterator<Item = T>, parts: &mut Vec<Payload>) -> Result<()> {
-    let mut values = values.into_iter();
-    values
-        .try_for_each(|value| codec::to_payload(value).map(|part| parts.push(part)))
-        .map_err(|error| error.during("cannot encode its result"))
+fn split<T: Travels>(values: impl IntoIterator<Item = T>, results: &mut Results) -> Result<()> {
+    values.into_iter().try_for_each(|value| results.push::<T, rkyv::with::Identity>(value))
 }
 
 impl<T: Travels> Parts<Option<T>> {
     /// Found first.
-    pub const SCATTER: Option<Split<Option<T>>> = Some(split);
+    pub const SPLIT: Option<Split<Option<T>>> = Some(split);
 }
 
 impl<T: Travels> Parts<Vec<T>>
@@ -51,7 +47,7 @@ where
     Vec<T>: Travels,
 {
     /// Found first.
-    pub const SCATTER: Option<Split<Vec<T>>> = Some(split);
+    pub const SPLIT: Option<Split<Vec<T>>> = Some(split);
     /// Found first.
     pub const GATHER: Option<Gather> = Some(|mut parts| {
         codec::to_payload(parts.iter_mut().map(codec::decode_owned).collect::<Result<Vec<T>>>()?)
@@ -69,12 +65,31 @@ where
     });
 }
 
-/// Calls a task and splits its result.
-#[inline]
-pub fn scatter<T>(
+/// Calls the task of a stage.
+#[inline(always)]
+pub fn run_item<T: Travels<W>, W: 'static>(
     split: Option<Split<T>>,
     call: impl FnOnce() -> Result<T>,
-    parts: &mut Vec<Payload>,
+    results: &mut Results,
 ) -> Result<()> {
-    split.ok_or_else(|| Error::invalid("its result has no parts"))?(call()?, parts)
+    let value = call()?;
+    match results.splits {
+        false => results.push::<T, W>(value),
+        true => split.ok_or_else(|| Error::invalid("its result has no parts"))?(value, results),
+    }
+}
+
+/// Sends what the iterator of a source yields. `split` parts an item's value from its error.
+#[inline]
+pub fn run_source<S: Iterator, T: Travels<W>, W: 'static>(
+    items: S,
+    split: impl Fn(S::Item) -> Result<T>,
+    sink: &mut dyn ItemSink,
+) {
+    for item in items.skip(sink.skipped()) {
+        let outcome = split(item).and_then(|value| sink.results().push::<T, W>(value));
+        if !sink.send(outcome) {
+            break;
+        }
+    }
 }

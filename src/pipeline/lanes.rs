@@ -1,0 +1,119 @@
+//! The leader's copy of every envelope that a worker has not finished.
+
+use std::collections::VecDeque;
+
+use super::stage::envelope::{Content, Envelope};
+use super::stage::frames::is_after;
+use crate::base::WorkerId;
+
+#[derive(Default)]
+pub(super) struct Lane {
+    /// From the first that is not finished. Those behind it that are have no contents.
+    envelopes: VecDeque<Envelope>,
+    /// The number of that one.
+    pub first: u32,
+    /// The number of the next.
+    pub sent: u32,
+    pub finished: u32,
+    /// The most credit that its receiver is known to have given.
+    pub credited: u32,
+    /// The worker that receives it now has been sent all before this number.
+    delivered: u32,
+    /// That worker.
+    pub holder: Option<WorkerId>,
+    /// The worker that its sender sends it to without the leader's help.
+    pub direct_to: Option<WorkerId>,
+    /// It is among those that the leader has something to send for.
+    pub is_listed: bool,
+}
+
+impl Lane {
+    /// Adds the next envelope. Returns whether the leader must send it.
+    #[inline(always)]
+    pub fn push(&mut self, envelope: Envelope) -> bool {
+        let is_sent = self.direct_to == self.holder && self.delivered == self.sent;
+        self.envelopes.push_back(envelope);
+        self.sent = self.sent.wrapping_add(1);
+        if is_sent && self.holder.is_some() {
+            self.delivered = self.sent;
+        }
+        self.delivered != self.sent
+    }
+
+    #[inline(always)]
+    pub fn unfinished(&mut self, number: u32) -> Option<&mut Envelope> {
+        let at = number.wrapping_sub(self.first) as usize;
+        self.envelopes.get_mut(at).filter(|it| it.content != Content::Finished)
+    }
+
+    pub fn all_unfinished(&mut self) -> impl Iterator<Item = &mut Envelope> {
+        self.envelopes.iter_mut().filter(|it| it.content != Content::Finished)
+    }
+
+    /// Those that its receiver may have got.
+    pub fn all_delivered(&mut self) -> impl Iterator<Item = &mut Envelope> {
+        let delivered = self.delivered;
+        self.all_unfinished().filter(move |it| is_after(delivered, it.id.number))
+    }
+
+    /// Lets go of an [unfinished](Self::unfinished) envelope.
+    #[inline(always)]
+    pub fn finish(&mut self, number: u32) {
+        self.finished = self.finished.wrapping_add(1);
+        if number != self.first {
+            let at = number.wrapping_sub(self.first) as usize;
+            let id = self.envelopes[at].id;
+            self.envelopes[at] = Envelope { id, content: Content::Finished, ..Envelope::default() };
+            return;
+        }
+        loop {
+            self.envelopes.pop_front();
+            self.first = self.first.wrapping_add(1);
+            if self.envelopes.front().is_none_or(|it| it.content != Content::Finished) {
+                return;
+            }
+        }
+    }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.sent.wrapping_sub(self.finished) as usize
+    }
+
+    /// How many items wait or run at its receiver.
+    pub fn depth(&self) -> usize {
+        self.envelopes
+            .iter()
+            .filter(|it| matches!(it.content, Content::Value | Content::Error))
+            .count()
+    }
+
+    /// The credit that a new sender begins with.
+    pub fn credit(&self) -> u32 {
+        if is_after(self.finished, self.credited) { self.finished } else { self.credited }
+    }
+
+    /// Its receiver may lack the envelopes from `number` on.
+    pub fn resend_from(&mut self, number: u32) {
+        if is_after(self.delivered, number) {
+            self.delivered = number;
+        }
+    }
+
+    /// The next envelope that the leader must send, and whether it is the last.
+    #[inline(always)]
+    pub fn next_undelivered(&mut self) -> Option<(&mut Envelope, bool)> {
+        if is_after(self.first, self.delivered) {
+            self.delivered = self.first;
+        }
+        let envelope = self.envelopes.get_mut(self.delivered.wrapping_sub(self.first) as usize)?;
+        self.delivered = self.delivered.wrapping_add(1);
+        Some((envelope, self.delivered == self.sent))
+    }
+
+    /// Lets go of all, and returns them.
+    pub fn clear(&mut self) -> VecDeque<Envelope> {
+        (self.first, self.finished) = (self.sent, self.sent);
+        std::mem::take(&mut self.envelopes)
+    }
+}

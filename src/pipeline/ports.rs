@@ -1,0 +1,215 @@
+//! The vertices that live in the leader: inputs, outputs, and the queues of edges that drop.
+
+use std::collections::VecDeque;
+
+use ringleader_shm::frame::Payload;
+use smallvec::SmallVec;
+
+use super::stage::assignment::{Incoming, Outgoing};
+use super::stage::envelope::{Content, Envelope};
+use super::stage::intake::Intake;
+use super::stage::router::Router;
+use super::window::{Stamp, Window};
+use crate::base::{Error, Result};
+use crate::protocol::failure;
+
+/// The hashes of an item's keys, for the edges that route by one.
+pub(super) type Keys = SmallVec<[u64; 2]>;
+
+/// An item that has yet to go into the lanes.
+pub(super) struct Waiting {
+    pub envelope: Envelope,
+    pub keys: Keys,
+    pub stamp: Stamp,
+}
+
+/// A result that the user has yet to receive.
+pub(super) struct Arrival {
+    pub payload: Payload,
+    pub item: u64,
+    pub epoch: u32,
+    is_error: bool,
+    /// The lane that gets a credit when it is received.
+    lane: Option<u16>,
+    /// How many items then leave a pipeline's window.
+    ended_items: u32,
+}
+
+impl Arrival {
+    pub fn of_error(item: u64, epoch: u32, error: &Error) -> Self {
+        Self {
+            payload: failure::encode_short(error),
+            item,
+            epoch,
+            is_error: true,
+            lane: None,
+            ended_items: 0,
+        }
+    }
+
+    #[inline]
+    pub fn value(&mut self) -> Result<&mut Payload> {
+        if self.is_error { Err(failure::decode(&mut self.payload)) } else { Ok(&mut self.payload) }
+    }
+}
+
+pub(super) struct Port {
+    pub intake: Intake,
+    pub router: Router,
+    pub waiting: VecDeque<Waiting>,
+    arrivals: VecDeque<Arrival>,
+    /// How many items or results wait, if the oldest are dropped.
+    keep: Option<usize>,
+    pub dropped: u64,
+    /// The items that have been sent to an input, or have come to an output.
+    pub count: u64,
+    /// An input takes no more.
+    pub is_closed: bool,
+    /// An output holds nobody back.
+    is_unbounded: bool,
+    /// Nobody can receive from an output.
+    is_abandoned: bool,
+    /// It holds back too many envelopes for an earlier one.
+    pub is_congested: bool,
+    /// It is among those that have something to do.
+    pub is_listed: bool,
+}
+
+impl Port {
+    pub fn new(incoming: Incoming, outgoing: Outgoing, keep: Option<usize>) -> Self {
+        Self {
+            intake: Intake::new(incoming),
+            router: Router::new(outgoing),
+            waiting: VecDeque::new(),
+            arrivals: VecDeque::new(),
+            keep,
+            dropped: 0,
+            count: 0,
+            is_closed: false,
+            is_unbounded: keep.is_some(),
+            is_abandoned: false,
+            is_congested: false,
+            is_listed: false,
+        }
+    }
+
+    pub fn depth(&self) -> usize {
+        self.waiting.len() + self.arrivals.len()
+    }
+
+    /// Drops the oldest of the items that wait, if they are too many.
+    #[inline]
+    pub fn trim(&mut self) {
+        while self.keep.is_some_and(|keep| self.waiting.len() > keep) {
+            self.waiting.pop_front();
+            self.dropped += 1;
+        }
+    }
+
+    /// For a queue: has the envelopes that have come wait for their next lanes.
+    pub fn queue_envelopes(&mut self) {
+        while let Some(mut envelope) = self.intake.ready.pop_front() {
+            let notes = envelope.notes();
+            self.router.epoch = self.router.epoch.max(notes.epoch);
+            envelope.notes = None;
+            if matches!(envelope.content, Content::Value | Content::Error) {
+                self.waiting.push_back(Waiting {
+                    envelope,
+                    keys: [notes.key][..].into(),
+                    stamp: None,
+                });
+            }
+        }
+    }
+
+    /// For an output: has them wait for the user.
+    #[inline]
+    pub fn collect_results(&mut self, mut window: Option<&mut Window>) {
+        while let Some(envelope) = self.intake.ready.pop_front() {
+            self.collect(envelope, window.as_deref_mut());
+        }
+    }
+
+    #[inline(always)]
+    fn collect(&mut self, mut envelope: Envelope, mut window: Option<&mut Window>) {
+        let is_result = matches!(envelope.content, Content::Value | Content::Error);
+        let ends_item = window.as_mut().is_some_and(|it| it.arrive(&mut envelope.position));
+        self.router.epoch = self.router.epoch.max(envelope.notes().epoch);
+        self.count += u64::from(is_result);
+        let is_kept = is_result && !self.is_abandoned;
+        let mut lane = Some(envelope.id.lane).filter(|_| !envelope.is_credited);
+        if let Some(lane) = lane.take_if(|_| !is_kept || self.is_unbounded) {
+            self.intake.credit(lane.into());
+        }
+        if is_kept {
+            self.arrivals.push_back(Arrival {
+                payload: envelope.payload,
+                item: envelope.position.item,
+                epoch: self.router.epoch,
+                is_error: envelope.content == Content::Error,
+                lane,
+                ended_items: 0,
+            });
+        }
+        match (self.arrivals.back_mut(), window) {
+            (Some(latest), _) => latest.ended_items += u32::from(ends_item),
+            (None, Some(window)) => window.in_flight -= usize::from(ends_item),
+            (None, None) => {}
+        }
+        if self.keep.is_some_and(|keep| self.arrivals.len() > keep) {
+            self.arrivals.pop_front();
+            self.dropped += 1;
+        }
+    }
+
+    #[inline(always)]
+    pub fn pop(&mut self, window: Option<&mut Window>) -> Option<Arrival> {
+        let arrival = self.arrivals.pop_front()?;
+        arrival.lane.inspect(|&lane| self.intake.credit(lane.into()));
+        window.into_iter().for_each(|it| it.in_flight -= arrival.ended_items as usize);
+        Some(arrival)
+    }
+
+    /// From now on an output takes all that comes. If it is `abandoned`, it keeps none of that.
+    pub fn lift_bound(&mut self, is_abandoned: bool) {
+        let lanes = self.arrivals.iter_mut().filter_map(|it| it.lane.take());
+        lanes.for_each(|lane| self.intake.credit(lane.into()));
+        self.is_unbounded = true;
+        self.is_abandoned |= is_abandoned;
+        if is_abandoned {
+            self.arrivals = VecDeque::new();
+        }
+    }
+
+    /// Ends an output with `error`. In a pipeline, each open item gets the results that it has, and
+    /// for those that it lacks the error that `own_error` knows, or else this one.
+    pub fn abort(
+        &mut self,
+        error: &Error,
+        window: Option<&mut Window>,
+        own_error: impl Fn(u64) -> Option<Error>,
+    ) {
+        let mut held = self.intake.take_held();
+        let Some(window) = window else {
+            held.into_iter().for_each(|envelope| self.collect(envelope, None));
+            return self.add_error(0, error);
+        };
+        while let Some(item) = window.first_open() {
+            while let Some(envelope) = held
+                .front()
+                .is_some_and(|it| it.position.item <= item)
+                .then(|| held.pop_front())
+                .flatten()
+            {
+                self.collect(envelope, Some(window));
+            }
+            if window.close(item).is_some() {
+                self.add_error(item, own_error(item).as_ref().unwrap_or(error));
+            }
+        }
+    }
+
+    fn add_error(&mut self, item: u64, error: &Error) {
+        self.arrivals.push_back(Arrival::of_error(item, self.router.epoch, error));
+    }
+}

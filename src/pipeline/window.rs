@@ -1,0 +1,88 @@
+//! The items that are in a pipeline, from their sending until their last result is received.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::Instant;
+
+use super::stage::position::Position;
+use crate::base::latency::Timings;
+
+/// With more items than this in flight, only one in so many is timed.
+const STRIDE: u64 = 32;
+
+/// When an item was sent, if it is timed, and how many items it stands for.
+pub(super) type Stamp = Option<(Instant, u8)>;
+
+pub(super) struct Window {
+    /// The most items in flight.
+    pub limit: usize,
+    /// The items that are open, or whose results have not all been taken.
+    pub in_flight: usize,
+    /// From the first item whose results have not all come. `None` for those whose have.
+    open: VecDeque<Option<Stamp>>,
+    first: u64,
+    /// How many parts of something have come, while some are missing.
+    parts_in: BTreeMap<Position, u64>,
+    pub finished: u64,
+    pub timings: Timings,
+}
+
+impl Window {
+    pub fn new(limit: usize) -> Self {
+        let (open, parts_in, timings) = Default::default();
+        Self { limit, in_flight: 0, open, first: 0, parts_in, finished: 0, timings }
+    }
+
+    #[inline]
+    pub fn has_room(&self) -> bool {
+        self.in_flight < self.limit
+    }
+
+    #[inline]
+    pub fn expects_more(&self) -> bool {
+        !self.open.is_empty()
+    }
+
+    /// For an item that is sent now, as the `nth`.
+    #[inline]
+    pub fn stamp(&self, nth: u64) -> Stamp {
+        let weight = if self.in_flight < STRIDE as usize { 1 } else { STRIDE };
+        nth.is_multiple_of(weight).then(|| (Instant::now(), weight as u8))
+    }
+
+    /// Adds the next item.
+    #[inline]
+    pub fn open(&mut self, stamp: Stamp) {
+        self.open.push_back(Some(stamp));
+        self.in_flight += 1;
+    }
+
+    /// Notes that the envelope of a position has come out. Returns whether it is its item's last.
+    #[inline]
+    pub fn arrive(&mut self, position: &mut Position) -> bool {
+        while let Some(part) = position.parts.pop() {
+            let count = self.parts_in.remove(position).unwrap_or(0) + 1;
+            if count < part.count {
+                self.parts_in.insert(position.clone(), count);
+                return false;
+            }
+        }
+        let Some(stamp) = self.close(position.item) else { return false };
+        stamp.inspect(|(sent, weight)| self.timings.record_many(sent.elapsed(), (*weight).into()));
+        self.finished += 1;
+        true
+    }
+
+    #[inline]
+    pub fn close(&mut self, item: u64) -> Option<Stamp> {
+        let stamp = self.open.get_mut(item.wrapping_sub(self.first) as usize)?.take();
+        while let Some(None) = self.open.front() {
+            self.open.pop_front();
+            self.first += 1;
+        }
+        stamp
+    }
+
+    pub fn first_open(&self) -> Option<u64> {
+        self.expects_more().then_some(self.first)
+    }
+}
