@@ -59,6 +59,6 @@ pub use {
     error::{Error, Result, explain},
     optional_box::OptionalBox,
     parker::Parker,
-    sync::{Atomics, lock},
+    sync::{Atomics, lock, prefetch_all},
     watchers::Watchers,
 };

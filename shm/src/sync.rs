@@ -76,10 +76,22 @@ impl<A: Word> Deref for Atomics<A> {
 #[cfg(not(loom))]
 pub(crate) use crate::sys::futex;
 
+/// Asks for the first two cache lines of `value` early, in order to write to them.
+#[inline(always)]
+pub fn prefetch_all<T>(value: &T) {
+    let address = std::ptr::from_ref(value).cast::<u8>();
+    prefetch_at(address, true);
+    prefetch_at(address.wrapping_add(size_of::<T>().clamp(1, 128) - 1), true);
+}
+
 /// Asks for the cache line of `word` early, in a state that allows writing if `for_writing`.
 #[inline(always)]
 pub fn prefetch(word: &AtomicU64, for_writing: bool) {
-    let address = std::ptr::from_ref(word);
+    prefetch_at(std::ptr::from_ref(word).cast(), for_writing);
+}
+
+#[inline(always)]
+fn prefetch_at(address: *const u8, for_writing: bool) {
     // SAFETY: a prefetch is only a hint; it neither faults nor changes memory.
     unsafe {
         #[cfg(target_arch = "x86_64")]

@@ -220,7 +220,7 @@ pub struct StageStatus {
     pub finished: u64,
     /// Those a second, over the same time as [`PipelineStatus::rate`].
     pub rate: f64,
-    /// How long its task takes for an item. Of calls that take under 2 µs, one in 32 is timed.
+    /// How long its task takes for an item. Of calls that take under 2 µs, one in 64 is timed.
     pub latency: Latency,
     /// Its [name](crate::Stage::name).
     #[cfg_attr(feature = "status", serde(default))]

@@ -11,6 +11,7 @@ mod id;
 pub(crate) mod latency;
 pub(crate) mod linked;
 pub(crate) mod log;
+pub(crate) mod slot_queue;
 pub(crate) mod topology;
 pub(crate) mod waiters;
 

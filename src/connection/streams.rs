@@ -38,7 +38,8 @@ impl Locked<'_> {
             return payload.clear();
         }
         let mut marks = header.depth;
-        stream.frames.push(Frame { header: *header, payload: std::mem::take(payload) });
+        stream.frames.push(Frame { header: *header, payload: Payload::default() });
+        stream.frames.last_mut().into_iter().for_each(|it| it.payload.take_from(payload));
         while let Some(link) = link.as_mut().filter(|link| link.is_ready(Lane::Control)) {
             link.read_ahead(Lane::Control);
             // Filled where it stands: moving a frame that has just been written stalls the CPU.

@@ -42,6 +42,8 @@ pub(super) struct Coordinator {
     pub streak: usize,
     /// The instances that may have been left asleep until more envelopes come.
     batching: Vec<usize>,
+    /// Entries have been read since the latest look was scheduled, so more may follow unannounced.
+    pub has_recent_news: bool,
     /// Some worker may be sending to one that is dead, and waking nobody.
     pub has_stale_lanes: bool,
     /// When the sources that have been told to stop are killed.
@@ -71,6 +73,7 @@ impl Coordinator {
             frames: instances.iter().map(|_| Vec::new()).collect(),
             watched: vec![Connections::default(); instances.len()],
             streak: 0,
+            has_recent_news: false,
             has_stale_lanes: false,
             stop_deadline: None,
             next_job: 0,
@@ -97,6 +100,7 @@ impl Coordinator {
                 has_news |= is_dead || !self.frames[instance].is_empty();
             }
         }
+        self.has_recent_news |= has_news;
         let mut has_left = false;
         for instance in 0..if has_news { self.frames.len() } else { 0 } {
             has_left |= !self.frames[instance].is_empty() && self.handle_frames(instance)?;
@@ -112,7 +116,19 @@ impl Coordinator {
         let (mut frames, now) = (std::mem::take(&mut self.frames[instance]), Instant::now());
         self.workers.assigned[instance].iter_mut().for_each(|it| it.heard = now);
         self.streak += frames.len();
-        for Frame { header, payload } in &mut frames {
+        let mut rest = &mut frames[..];
+        while let [first, ..] = rest {
+            let plain = if first.header.kind == kind::JOURNAL {
+                self.journal.enter_plain(instance, rest)
+            } else {
+                0
+            };
+            let Some((Frame { header, payload }, later)) =
+                std::mem::take(&mut rest)[plain..].split_first_mut()
+            else {
+                break;
+            };
+            rest = later;
             match header.kind {
                 kind::JOURNAL => self.journal.enter(instance, header, payload)?,
                 _ => self.handle_command(instance, header, payload, now)?,
@@ -282,8 +298,28 @@ impl Coordinator {
         }
     }
 
-    /// Does all that the journal asks for. With `may_batch`, more items are likely to follow.
+    /// Sends an item straight to an input's only worker, if that has room and all items before it.
     #[inline(always)]
+    pub fn send_plainly(&mut self, input: usize, item: &mut Payload) -> bool {
+        let Some((lane, instance, id)) = self.journal.launch_plainly(input, item) else {
+            return false;
+        };
+        let (Some(receiver), Some((envelope, _))) =
+            (&mut self.workers.assigned[instance], lane.next_undelivered())
+        else {
+            return true;
+        };
+        let frame = (kind::ENVELOPE, 0, id.to_word());
+        // A body in private memory can always be sent.
+        let _ = envelope.send((&self.node, &receiver.peer), frame, Urgency::Batchable);
+        if !std::mem::replace(&mut receiver.is_batching, true) {
+            self.batching.push(instance);
+        }
+        true
+    }
+
+    /// Does all that the journal asks for. With `may_batch`, more items are likely to follow.
+    #[inline(never)]
     pub fn flush(&mut self, may_batch: bool) -> Result<()> {
         self.journal.run_ports();
         if std::mem::take(&mut self.journal.is_congestion_changed) {
@@ -317,12 +353,15 @@ impl Coordinator {
                 true if may_batch => Urgency::Batchable,
                 true => Urgency::Prompt,
             };
-            envelope.send(
-                Header { kind: kind::ENVELOPE, task: envelope.id.to_word(), ..Header::default() },
-                #[inline(always)]
-                |header, payload| self.node.send_stream(&receiver.peer, header, payload, urgency),
-                |error| error.during("cannot send the item").on_worker(receiver.peer.id),
-            )?;
+            let (to, frame) =
+                ((&*self.node, &receiver.peer), (kind::ENVELOPE, 0, envelope.id.to_word()));
+            if let Err(error) = envelope.send(to, frame, urgency) {
+                envelope.send_error(
+                    &error.during("cannot send the item").on_worker(to.1.id),
+                    to,
+                    frame,
+                )?;
+            }
         }
         Ok(())
     }

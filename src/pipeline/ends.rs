@@ -122,7 +122,7 @@ impl<T> Input<T> {
         let kept = write_item(item, &mut payload, self.encode)?;
         bound
             .engine
-            .accept(bound.instance, &mut payload, keys)
+            .accept(bound.instance, &mut payload, &keys)
             .map_err(|error| SendError::new(error, kept))
     }
 }
@@ -162,18 +162,21 @@ impl<T> Output<T> {
             Err(error) => return self.refuse(error).map(|it| (0, it)),
         };
         // To give a cancelled job errors for ever would keep it from ending.
-        let arrival = engine.wait_for(|| engine.result(*instance, false)).ok()??;
-        Some((arrival.item, self.open(arrival)))
+        let mut arrival = Arrival::default();
+        let has_come = engine.wait_for(|| engine.result(*instance, false, &mut arrival)).ok()?;
+        has_come.then(|| (arrival.item, self.open(&mut arrival)))
     }
 
     /// Like [`recv`](Self::recv), but gives `Ok(None)` after `timeout`, and `Closed` at the end.
     /// A zero timeout only looks.
     pub fn recv_timeout(&self, timeout: Duration) -> Result<Option<T>> {
         let Bound { engine, instance, .. } = self.binding.get()?;
-        let found = engine
-            .repeat(Instant::now().checked_add(timeout), || engine.result(*instance, false))?;
-        let ended = || Error::new(ErrorKind::Closed, "the pipeline has ended");
-        found.map(|arrival| self.open(arrival.ok_or_else(ended)?)).transpose()
+        let (deadline, mut arrival) = (Instant::now().checked_add(timeout), Arrival::default());
+        match engine.repeat(deadline, || engine.result(*instance, false, &mut arrival))? {
+            Some(true) => self.open(&mut arrival).map(Some),
+            Some(false) => Err(Error::new(ErrorKind::Closed, "the pipeline has ended")),
+            None => Ok(None),
+        }
     }
 
     /// [`recv`](Self::recv) for async code. Dropping the future loses no result.
@@ -182,7 +185,9 @@ impl<T> Output<T> {
             Ok(bound) => bound,
             Err(error) => return self.refuse(error),
         };
-        engine.wait_async(|| engine.result(*instance, false)).await.map(|it| self.open(it))
+        let mut arrival = Arrival::default();
+        let has_come = engine.wait_async(|| engine.result(*instance, false, &mut arrival)).await;
+        has_come.then(|| self.open(&mut arrival))
     }
 
     /// The results, until no more will come.
@@ -207,7 +212,7 @@ impl<T> Output<T> {
     }
 
     #[inline(always)]
-    pub(super) fn open(&self, mut arrival: Arrival) -> Result<T> {
+    pub(super) fn open(&self, arrival: &mut Arrival) -> Result<T> {
         if arrival.epoch > self.epoch.load(Relaxed) {
             self.epoch.fetch_max(arrival.epoch, Relaxed);
         }

@@ -12,8 +12,9 @@ use ringleader_shm::lock;
 use super::closing::Phase;
 use super::coordinator::Coordinator;
 use super::layout::{Kind, Layout};
-use super::ports::{Arrival, Keys};
+use super::ports::Arrival;
 use super::stage::assignment::Mode;
+use super::stage::frames::ANNOUNCE_EVERY;
 use super::status;
 use crate::base::figures::PipelineStatus;
 use crate::base::waiters::Place;
@@ -28,8 +29,6 @@ use crate::task::keys::KeyFunction;
 /// How often an accepted item that has not entered its first stage is tried, in case no thread is
 /// waiting on the graph.
 const LAUNCH_CHECK: Duration = Duration::from_millis(4);
-/// How often the journal is read while a worker may not know that its receiver has been replaced.
-const STALE_CHECK: Duration = Duration::from_millis(50);
 /// A thread that has read so many frames since its last wait sleeps until several more have come.
 const STREAK: usize = 128;
 
@@ -53,6 +52,7 @@ struct State {
     /// Nothing that has a time limit has begun since there was last none to watch.
     are_times_checked: bool,
     launch_check: Option<Timer>,
+    next_look: Option<Timer>,
     /// Its place among those who wait for the membership to change.
     place: Place,
 }
@@ -79,6 +79,7 @@ impl Engine {
                 time_check: None,
                 are_times_checked: false,
                 launch_check: None,
+                next_look: None,
                 place: Place::default(),
             };
             Self {
@@ -169,7 +170,7 @@ impl Engine {
     }
 
     /// Follows every change of a graph that has not ended.
-    #[inline(always)]
+    #[inline(never)]
     fn conclude(&self, state: &mut State, has_changed: Result<bool>) {
         let has_changed = match has_changed {
             Ok(has_changed) if !state.coordinator.is_closing => has_changed,
@@ -203,7 +204,7 @@ impl Engine {
             }
         }
         self.node().stop_awaiting_membership(&mut state.place);
-        (state.time_check, state.launch_check) = (None, None);
+        (state.time_check, state.launch_check, state.next_look) = (None, None, None);
         coordinator.times.ended = Some(Instant::now());
         coordinator.answer();
         coordinator.journal.recoveries.fill_with(Default::default);
@@ -222,14 +223,16 @@ impl Engine {
             // Each new item may need a check, unless there is none for any.
             state.are_times_checked = time.is_none() && !coordinator.journal.layout.has_timeouts;
         }
-        if state.launch_check.is_none() {
-            let pause = match coordinator.journal.is_held_up() {
-                true => LAUNCH_CHECK,
-                false if coordinator.has_stale_lanes => STALE_CHECK,
-                false => return,
-            };
+        if state.launch_check.is_none() && coordinator.journal.is_held_up() {
             state.launch_check =
-                Some(self.settle_at(Instant::now() + pause, |it| it.launch_check = None));
+                Some(self.settle_at(Instant::now() + LAUNCH_CHECK, |it| it.launch_check = None));
+        }
+        // A worker that does not know yet that its receiver is replaced wakes nobody either.
+        if state.next_look.is_none()
+            && (std::mem::take(&mut coordinator.has_recent_news) || coordinator.has_stale_lanes)
+        {
+            state.next_look =
+                Some(self.settle_at(Instant::now() + ANNOUNCE_EVERY, |it| it.next_look = None));
         }
     }
 
@@ -289,11 +292,17 @@ impl Engine {
 
     /// Takes an item, whether or not there is room. Returns whether there is room for another.
     #[inline]
-    pub fn accept(&self, input: usize, item: &mut Payload, keys: Keys) -> Result<bool> {
+    pub fn accept(&self, input: usize, item: &mut Payload, keys: &[u64]) -> Result<bool> {
         let state = &mut *lock(&self.state);
         Self::refusal(state, input)?;
         let coordinator = &mut state.coordinator;
         coordinator.times.began.get_or_insert_with(Instant::now);
+        // Otherwise a timeout may need a timer.
+        if (state.are_times_checked || state.time_check.is_some())
+            && coordinator.send_plainly(input, item)
+        {
+            return Ok(coordinator.journal.has_room(input));
+        }
         coordinator.journal.accept(input, item, keys);
         // It may go straight to an output. Whoever waits there must also watch for room from now on.
         let has_changed = !coordinator.journal.active_ports.is_empty();
@@ -307,26 +316,28 @@ impl Engine {
         Ok(state.failure.is_none() && state.coordinator.journal.has_room(input))
     }
 
-    /// The next result of an output, or `None` at its end. With `wants_room`, a wait also ends when a
-    /// pipeline has room.
+    /// Moves the next result of an output to `into`. False at its end. With `wants_room`, a wait also
+    /// ends when a pipeline has room.
     #[inline]
-    pub fn result(&self, output: usize, wants_room: bool) -> Attempt<Option<Arrival>> {
+    pub fn result(&self, output: usize, wants_room: bool, into: &mut Arrival) -> Attempt<bool> {
         if let Err(error) = self.node().check_process() {
-            let is_first = !self.has_refused_fork.swap(true, Relaxed);
-            return Ok(is_first.then(|| Arrival::of_error(0, 0, &error)));
+            *into = Arrival::of_error(0, 0, &error);
+            return Ok(!self.has_refused_fork.swap(true, Relaxed));
         }
         let state = &mut *lock(&self.state);
         let mut has_settled = false;
         loop {
             let coordinator = &mut state.coordinator;
-            if let Some(result) = coordinator.journal.pop(output) {
-                if coordinator.times.ended.is_none() {
-                    let flushed = coordinator.flush(true).map(|()| true);
+            if coordinator.journal.pop(output, into) {
+                if coordinator.journal.has_work() && coordinator.times.ended.is_none() {
+                    let flushed = coordinator.flush(true).map(|()| false);
                     self.conclude(state, flushed);
                 }
-                return Ok(Some(result));
+                self.signal.notify();
+                into.leaves_room = wants_room && state.coordinator.journal.has_room(0);
+                return Ok(true);
             } else if coordinator.has_ended(output) {
-                return Ok(None);
+                return Ok(false);
             }
             let watches_input = coordinator.journal.window.is_some()
                 && (wants_room || coordinator.journal.is_held_up());
@@ -501,7 +512,7 @@ impl Engine {
     pub fn repeat<T>(
         &self,
         deadline: Option<Instant>,
-        attempt: impl Fn() -> Attempt<T>,
+        mut attempt: impl FnMut() -> Attempt<T>,
     ) -> Result<Option<T>> {
         loop {
             match attempt() {
@@ -516,11 +527,11 @@ impl Engine {
 
     /// The same with no deadline. It fails if the job that waits is cancelled.
     #[inline(always)]
-    pub fn wait_for<T>(&self, attempt: impl Fn() -> Attempt<T>) -> Result<T> {
+    pub fn wait_for<T>(&self, attempt: impl FnMut() -> Attempt<T>) -> Result<T> {
         self.repeat(None, attempt).map(|it| it.expect("only a deadline ends a wait unmet"))
     }
 
-    pub async fn wait_async<T>(&self, attempt: impl Fn() -> Attempt<T>) -> T {
+    pub async fn wait_async<T>(&self, mut attempt: impl FnMut() -> Attempt<T>) -> T {
         loop {
             let news = match attempt() {
                 Ok(answer) => return answer,

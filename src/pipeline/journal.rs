@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use ringleader_shm::frame::{Header, Payload};
+use ringleader_shm::frame::{Frame, Header, Payload};
 
 use super::figures::Figures;
 use super::lanes::Lane;
@@ -19,7 +19,7 @@ use super::window::Window;
 use crate::base::{Error, Result};
 use crate::protocol::call::Stop;
 use crate::protocol::completions::Outcome;
-use crate::protocol::failure;
+use crate::protocol::{failure, kind};
 
 pub(super) struct Journal {
     pub layout: Layout,
@@ -137,26 +137,105 @@ impl Journal {
         lanes.get(usize::from(number)).copied().ok_or_else(malformed)
     }
 
+    /// Enters the run of entries at the start of `frames` that each make one plain value of the oldest
+    /// envelope in one lane, for one other lane. Returns how many those are.
+    #[inline(never)]
+    pub fn enter_plain(&mut self, instance: usize, frames: &mut [Frame]) -> usize {
+        const MARKS: u8 = mark::COMMIT | mark::LAST | mark::CALLED;
+        let (layout, recovery) = (&self.layout, &mut self.recoveries[instance]);
+        let (place, lanes) =
+            (&layout.instances[instance], frames.first().map_or(0, |it| it.header.task >> 32));
+        let ends = (
+            place.incoming.get(usize::from(lanes as u16)),
+            place.outgoing.get((lanes >> 16) as usize),
+        );
+        let ((Some(&from), Some(&to)), Some(stage)) = (ends, layout.stage_of(instance)) else {
+            return 0;
+        };
+        let Ok([incoming, outgoing]) = self.lanes.get_disjoint_mut([from, to]) else { return 0 };
+        let (plan, is_open) = (
+            &layout.lanes[to],
+            !(recovery.open.taken.is_empty() && recovery.open.uncommitted.is_empty()),
+        );
+        if layout.lanes[from].incoming.is_sorted
+            || is_open
+            || recovery.open.latest_part.is_some()
+            || !recovery.interrupted.is_empty()
+        {
+            return 0;
+        }
+        let (mut port, mut count, mut must_deliver) =
+            (self.ports[plan.receiver].as_mut(), 0, false);
+        for Frame { header, payload } in frames {
+            let is_plain = header.kind == kind::JOURNAL
+                && header.depth & !mark::ATTENTION == MARKS
+                && header.task == lanes << 32 | u64::from(incoming.first);
+            let Some(input) =
+                incoming.unfinished(incoming.first).filter(|it| is_plain && it.is_plain())
+            else {
+                break;
+            };
+            if stage.checkpoint_every.is_some() {
+                let payload = std::mem::take(&mut input.payload);
+                recovery.steps.push(Step::Item {
+                    payload,
+                    epoch: recovery.epoch,
+                    marks: mark::LAST | mark::CALLED,
+                });
+            }
+            incoming.finish(incoming.first);
+            let fill = |envelope: &mut Envelope| envelope.read(header, payload);
+            // Only tags can be unreadable.
+            if let Some(port) = &mut port {
+                let _ = port
+                    .intake
+                    .receive(EnvelopeId { lane: plan.at_receiver, number: outgoing.sent }, fill);
+                outgoing.sent = outgoing.sent.wrapping_add(1);
+            } else {
+                must_deliver = outgoing.push(plan.at_receiver, fill).unwrap_or(true);
+            }
+            (recovery.next_item, count) = (header.call.wrapping_add(1), count + 1);
+        }
+        self.figures[place.vertex].finished += count as u64;
+        if port.is_some() && count > 0 {
+            self.unfinished -= count;
+            self.activate(plan.receiver);
+        } else if must_deliver {
+            self.list_for_delivery(to);
+        }
+        count
+    }
+
     /// Enters a worker's journal entry. Those that it was made of must have been entered.
-    #[inline(always)]
+    #[inline(never)]
     pub fn enter(&mut self, instance: usize, header: &Header, payload: &mut Payload) -> Result<()> {
         let (lane, input) = ((header.task >> 48) as u16, EnvelopeId::from_word(header.task));
         let (marks, recovery) = (header.depth, &mut self.recoveries[instance]);
         if lane != NO_LANE {
             let lane = Self::lane_of(&self.layout.instances[instance].outgoing, lane)?;
-            let envelope = Envelope::read(header, payload);
-            let envelope = envelope.map_err(|it| it.during("cannot keep track of an item"))?;
+            let mut read = |envelope: &mut Envelope| {
+                envelope
+                    .read(header, payload)
+                    .map_err(|it| it.during("cannot keep track of an item"))
+            };
             if marks & mark::COMMIT == 0 {
-                recovery.open.uncommitted.push((lane, envelope));
-                return Ok(());
+                let mut envelope = Envelope::default();
+                return read(&mut envelope)
+                    .map(|()| recovery.open.uncommitted.push((lane, envelope)));
             }
-            recovery.next_item = envelope.position.item.wrapping_add(1);
-            recovery.open.latest_part = envelope.position.parts.last().map(|&part| (input, part));
+            recovery.next_item = header.call.wrapping_add(1);
             if !recovery.open.uncommitted.is_empty() {
-                let earlier = std::mem::take(&mut recovery.open.uncommitted);
-                earlier.into_iter().for_each(|(lane, envelope)| self.push(lane, envelope));
+                self.commit(instance)?;
             }
-            self.push(lane, envelope);
+            let mut part = None;
+            self.push(
+                lane,
+                #[inline(always)]
+                |envelope| read(envelope).map(|()| part = envelope.position.parts.last().copied()),
+            )?;
+            if marks & mark::LAST == 0 {
+                self.recoveries[instance].open.latest_part = part.map(|part| (input, part));
+            }
         } else if marks & mark::COMMIT == 0 {
             recovery.open.taken.push((input, header.call));
         } else if marks & mark::FAILED != 0 {
@@ -165,20 +244,38 @@ impl Journal {
         if marks & mark::LAST == 0 { Ok(()) } else { self.finish_call(instance, input, marks) }
     }
 
-    /// Adds an envelope to a lane.
+    #[inline(never)]
+    fn commit(&mut self, instance: usize) -> Result<()> {
+        let mut earlier = std::mem::take(&mut self.recoveries[instance].open.uncommitted);
+        for (lane, envelope) in earlier.drain(..) {
+            self.push(lane, |blank| {
+                *blank = envelope;
+                Ok(())
+            })?;
+        }
+        self.recoveries[instance].open.uncommitted = earlier;
+        Ok(())
+    }
+
+    /// Adds an envelope to a lane. `fill` writes it into a blank one.
     #[inline(always)]
-    pub fn push(&mut self, at: usize, mut envelope: Envelope) {
+    pub fn push(
+        &mut self,
+        at: usize,
+        fill: impl FnOnce(&mut Envelope) -> Result<()>,
+    ) -> Result<()> {
         let (plan, lane) = (&self.layout.lanes[at], &mut self.lanes[at]);
-        envelope.id = EnvelopeId { lane: plan.at_receiver, number: lane.sent };
         if let Some(port) = &mut self.ports[plan.receiver] {
+            port.intake.receive(EnvelopeId { lane: plan.at_receiver, number: lane.sent }, fill)?;
             lane.sent = lane.sent.wrapping_add(1);
-            port.intake.receive(envelope);
-            return self.activate(plan.receiver);
+            self.activate(plan.receiver);
+            return Ok(());
         }
         self.unfinished += 1;
-        if lane.push(envelope) {
+        if lane.push(plan.at_receiver, fill)? {
             self.list_for_delivery(at);
         }
+        Ok(())
     }
 
     #[inline(always)]

@@ -1,15 +1,14 @@
 //! The leader's copy of every envelope that a worker has not finished.
 
-use std::collections::VecDeque;
-
 use super::stage::envelope::{Content, Envelope};
-use super::stage::frames::is_after;
-use crate::base::WorkerId;
+use super::stage::frames::{EnvelopeId, is_after};
+use crate::base::slot_queue::SlotQueue;
+use crate::base::{Result, WorkerId};
 
 #[derive(Default)]
 pub(super) struct Lane {
     /// From the first that is not finished. Those behind it that are have no contents.
-    envelopes: VecDeque<Envelope>,
+    envelopes: SlotQueue<Envelope>,
     /// The number of that one.
     pub first: u32,
     /// The number of the next.
@@ -28,16 +27,23 @@ pub(super) struct Lane {
 }
 
 impl Lane {
-    /// Adds the next envelope. Returns whether the leader must send it.
+    /// Adds the next envelope, which `fill` writes into a blank one. Returns whether the leader must
+    /// send it.
     #[inline(always)]
-    pub fn push(&mut self, envelope: Envelope) -> bool {
+    pub fn push(
+        &mut self,
+        lane: u16,
+        fill: impl FnOnce(&mut Envelope) -> Result<()>,
+    ) -> Result<bool> {
         let is_sent = self.direct_to == self.holder && self.delivered == self.sent;
-        self.envelopes.push_back(envelope);
+        let envelope = self.envelopes.push();
+        fill(envelope)?;
+        envelope.id = EnvelopeId { lane, number: self.sent };
         self.sent = self.sent.wrapping_add(1);
         if is_sent && self.holder.is_some() {
             self.delivered = self.sent;
         }
-        self.delivered != self.sent
+        Ok(self.delivered != self.sent)
     }
 
     #[inline(always)]
@@ -67,9 +73,9 @@ impl Lane {
             return;
         }
         loop {
-            self.envelopes.pop_front();
+            self.envelopes.drop_first();
             self.first = self.first.wrapping_add(1);
-            if self.envelopes.front().is_none_or(|it| it.content != Content::Finished) {
+            if self.envelopes.get(0).is_none_or(|it| it.content != Content::Finished) {
                 return;
             }
         }
@@ -112,8 +118,9 @@ impl Lane {
     }
 
     /// Lets go of all, and returns them.
-    pub fn clear(&mut self) -> VecDeque<Envelope> {
+    pub fn clear(&mut self) -> impl Iterator<Item = Envelope> + use<> {
         (self.first, self.finished) = (self.sent, self.sent);
-        std::mem::take(&mut self.envelopes)
+        let mut envelopes = std::mem::take(&mut self.envelopes);
+        std::iter::from_fn(move || envelopes.take_first())
     }
 }

@@ -3,10 +3,13 @@
 use ringleader_shm::frame::Payload;
 
 use super::journal::Journal;
+use super::lanes::Lane;
 use super::layout::Kind;
-use super::ports::{Arrival, Keys, Waiting};
+use super::ports::{Arrival, Waiting};
 use super::stage::envelope::{Content, Envelope};
-use super::window::Window;
+use super::stage::frames::EnvelopeId;
+use super::stage::router::Target;
+use super::window::{Stamp, Window};
 
 impl Journal {
     /// Whether an input can take an item without making it wait. A pipeline's also takes one that must
@@ -33,55 +36,104 @@ impl Journal {
         self.unfinished > 0 && self.inputs.iter().any(is_waiting)
     }
 
-    /// Takes an item into an input, whether or not there is room.
+    /// Like [`Self::accept`] for a small item, if it can go into an input's only lane at once. Returns
+    /// that lane, the instance that it leads to, and the envelope's id.
     #[inline(always)]
-    pub fn accept(&mut self, input: usize, payload: &mut Payload, keys: Keys) {
+    pub fn launch_plainly(
+        &mut self,
+        input: usize,
+        item: &mut Payload,
+    ) -> Option<(&mut Lane, usize, EnvelopeId)> {
+        let (port, place) = (self.ports[input].as_mut()?, &self.layout.instances[input]);
+        let &[at] = &place.outgoing[..] else { return None };
+        let (lane, plan) = (&mut self.lanes[at], &self.layout.lanes[at]);
+        let has_room =
+            port.router.plain_room() > 0 && self.window.as_ref().is_none_or(Window::has_room);
+        let is_next = port.waiting.is_empty() && !lane.is_listed && lane.holder.is_some();
+        if !(has_room && is_next && item.is_plain()) || self.paused[place.vertex] {
+            return None;
+        }
+        if let Some(window) = &mut self.window {
+            window.open(window.stamp(port.count));
+        }
+        let (place, id) = port.router.route_plainly((0, 0));
+        (port.count, self.unfinished) = (port.count + 1, self.unfinished + 1);
+        let filled = lane.push(plan.at_receiver, |envelope| {
+            envelope.payload.take_from(item);
+            ((envelope.sequence, envelope.position.item), envelope.content) =
+                (place, Content::Value);
+            Ok(())
+        });
+        filled.ok().map(|_| (lane, plan.receiver, id))
+    }
+
+    /// Whether the latest change has left anything to do.
+    #[inline(always)]
+    pub fn has_work(&self) -> bool {
+        !(self.active_ports.is_empty() && self.to_credit.is_empty())
+    }
+
+    /// Takes an item into an input, whether or not there is room.
+    #[inline(never)]
+    pub fn accept(&mut self, input: usize, payload: &mut Payload, keys: &[u64]) {
         let count = self.port(input).count;
-        let stamp = self.window.as_ref().and_then(|it| it.stamp(count));
-        let payload = std::mem::take(payload);
-        let envelope = Envelope { payload, content: Content::Value, ..Envelope::default() };
-        let item = Waiting { envelope, keys, stamp };
+        let stamp = self.window.as_ref().map(|it| it.stamp(count)).unwrap_or_default();
         self.port(input).count += 1;
         if self.port(input).waiting.is_empty() && self.may_launch(input) {
-            return self.launch(input, item);
+            return self.launch(input, (payload, Content::Value), keys, stamp);
         }
+        let item = Waiting {
+            payload: std::mem::take(payload),
+            content: Content::Value,
+            keys: keys.into(),
+            stamp,
+        };
         self.port(input).waiting.push_back(item);
         self.activate(input);
     }
 
     #[inline(always)]
-    fn launch(&mut self, instance: usize, Waiting { mut envelope, keys, stamp }: Waiting) {
+    fn launch(
+        &mut self,
+        instance: usize,
+        (payload, content): (&mut Payload, Content),
+        keys: &[u64],
+        stamp: Stamp,
+    ) {
         if let (0, Some(window)) = (instance, &mut self.window) {
             window.open(stamp);
         }
-        let (mut keys, Some(port)) = (keys.iter().copied(), &mut self.ports[instance]) else {
-            return;
-        };
+        let (mut envelope, mut keys) = (Envelope::new(payload, content), keys.iter().copied());
+        let Some(port) = &mut self.ports[instance] else { return };
         port.router.route(&mut envelope, || keys.next(), &mut self.targets);
         for nth in 0..self.targets.len() {
-            let target = self.targets[nth];
-            let mut copy = match target.is_bypassed {
-                true => envelope.elsewhere(),
-                false if nth + 1 < self.targets.len() => envelope.share(),
-                false => std::mem::take(&mut envelope),
-            };
-            if let Some(key) = target.key {
-                copy.notes.get_or_insert_default().key = key;
-            }
-            self.push(self.layout.instances[instance].outgoing[target.lane], copy);
+            let Target { lane, is_bypassed, key, .. } = self.targets[nth];
+            let is_last = nth + 1 == self.targets.len();
+            // What is sent from here is in order, so no worker is told of another's items.
+            debug_assert!(!is_bypassed);
+            let _filled = self.push(
+                self.layout.instances[instance].outgoing[lane],
+                #[inline(always)]
+                |blank| {
+                    blank.copy(&mut envelope, is_last);
+                    key.inspect(|&key| blank.notes.get_or_insert_default().key = key);
+                    Ok(())
+                },
+            );
         }
     }
 
-    /// The next result of an output.
+    /// Moves the next result of an output to `into`, if there is one.
     #[inline(always)]
-    pub fn pop(&mut self, output: usize) -> Option<Arrival> {
-        let port = self.ports[output].as_mut()?;
-        let arrival = port.pop(self.window.as_mut())?;
+    pub fn pop(&mut self, output: usize, into: &mut Arrival) -> bool {
+        if !self.ports[output].as_mut().is_some_and(|it| it.pop(self.window.as_mut(), into)) {
+            return false;
+        }
         self.report_credits(output);
         if self.window.is_some() && !self.port(0).waiting.is_empty() {
             self.activate(0);
         }
-        Some(arrival)
+        true
     }
 
     #[inline(always)]
@@ -112,8 +164,8 @@ impl Journal {
         }
         self.report_credits(instance);
         while !self.port(instance).waiting.is_empty() && self.may_launch(instance) {
-            let Some(item) = self.port(instance).waiting.pop_front() else { break };
-            self.launch(instance, item);
+            let Some(mut item) = self.port(instance).waiting.pop_front() else { break };
+            self.launch(instance, (&mut item.payload, item.content), &item.keys, item.stamp);
         }
         self.port(instance).trim();
         // An item that was filtered out has made room.

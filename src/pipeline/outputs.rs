@@ -3,6 +3,7 @@
 use std::fmt;
 
 use super::handle::Pipeline;
+use super::ports::Arrival;
 use crate::base::{ErrorKind, Result};
 
 /// The results of [`Pipeline::map`].
@@ -13,6 +14,8 @@ pub struct Outputs<'a, S: Iterator, O> {
     items: Option<S>,
     /// The job that was iterating over it has been cancelled.
     is_cancelled: bool,
+    /// The latest result has left room for an item.
+    has_room: bool,
 }
 
 impl<I, O> Pipeline<I, O> {
@@ -20,7 +23,12 @@ impl<I, O> Pipeline<I, O> {
     /// An item that cannot be sent is an error among them. For a source that may block while
     /// results are ready, send from another thread instead.
     pub fn map<S: IntoIterator<Item = I>>(&self, items: S) -> Outputs<'_, S::IntoIter, O> {
-        Outputs { pipeline: self, items: Some(items.into_iter()), is_cancelled: false }
+        Outputs {
+            pipeline: self,
+            items: Some(items.into_iter()),
+            is_cancelled: false,
+            has_room: false,
+        }
     }
 }
 
@@ -44,14 +52,22 @@ impl<S: Iterator, O> Iterator for Outputs<'_, S, O> {
 
     fn next(&mut self) -> Option<Result<O>> {
         let (pipeline, engine) = (self.pipeline, &self.pipeline.graph.engine);
-        let output = pipeline.output.instance();
+        let (output, mut arrival) = (pipeline.output.instance(), Arrival::default());
         while !self.is_cancelled {
-            let room = self.items.as_ref().and_then(|_| engine.known_room());
+            let has_room = std::mem::take(&mut self.has_room);
+            let room = self
+                .items
+                .as_ref()
+                .and_then(|_| if has_room { Some(Ok(())) } else { engine.known_room() });
             // Results come first for a live source, which always has room, and for a refusal.
             let is_plain = matches!(room, Some(Ok(()))) && !pipeline.is_live;
-            let found = (!is_plain).then(|| engine.result(output, self.items.is_some()));
+            let found =
+                (!is_plain).then(|| engine.result(output, self.items.is_some(), &mut arrival));
             match (found, room) {
-                (Some(Ok(Some(arrival))), _) => return Some(pipeline.output.open(arrival)),
+                (Some(Ok(true)), _) => {
+                    self.has_room = arrival.leaves_room;
+                    return Some(pipeline.output.open(&mut arrival));
+                }
                 (Some(Err(news)), None | Some(Err(_))) => {
                     // Reading the journal may have made room.
                     if self.items.is_none() || !matches!(engine.known_room(), Some(Ok(()))) {

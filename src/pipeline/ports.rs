@@ -6,10 +6,11 @@ use ringleader_shm::frame::Payload;
 use smallvec::SmallVec;
 
 use super::stage::assignment::{Incoming, Outgoing};
-use super::stage::envelope::{Content, Envelope};
+use super::stage::envelope::{Content, Envelope, Notes};
 use super::stage::intake::Intake;
 use super::stage::router::Router;
 use super::window::{Stamp, Window};
+use crate::base::slot_queue::{Reusable, SlotQueue};
 use crate::base::{Error, Result};
 use crate::protocol::failure;
 
@@ -18,16 +19,20 @@ pub(super) type Keys = SmallVec<[u64; 2]>;
 
 /// An item that has yet to go into the lanes.
 pub(super) struct Waiting {
-    pub envelope: Envelope,
+    pub payload: Payload,
+    pub content: Content,
     pub keys: Keys,
     pub stamp: Stamp,
 }
 
 /// A result that the user has yet to receive.
+#[derive(Default)]
 pub(super) struct Arrival {
     pub payload: Payload,
     pub item: u64,
     pub epoch: u32,
+    /// The pipeline that it was taken from had room for an item then.
+    pub leaves_room: bool,
     is_error: bool,
     /// The lane that gets a credit when it is received.
     lane: Option<u16>,
@@ -42,8 +47,7 @@ impl Arrival {
             item,
             epoch,
             is_error: true,
-            lane: None,
-            ended_items: 0,
+            ..Self::default()
         }
     }
 
@@ -53,11 +57,19 @@ impl Arrival {
     }
 }
 
+impl Reusable for Arrival {
+    /// The rest is set whenever one is added.
+    #[inline(always)]
+    fn clear(&mut self) {
+        self.payload.clear();
+    }
+}
+
 pub(super) struct Port {
     pub intake: Intake,
     pub router: Router,
     pub waiting: VecDeque<Waiting>,
-    arrivals: VecDeque<Arrival>,
+    arrivals: SlotQueue<Arrival>,
     /// How many items or results wait, if the oldest are dropped.
     keep: Option<usize>,
     pub dropped: u64,
@@ -81,7 +93,7 @@ impl Port {
             intake: Intake::new(incoming),
             router: Router::new(outgoing),
             waiting: VecDeque::new(),
-            arrivals: VecDeque::new(),
+            arrivals: SlotQueue::default(),
             keep,
             dropped: 0,
             count: 0,
@@ -108,15 +120,16 @@ impl Port {
 
     /// For a queue: has the envelopes that have come wait for their next lanes.
     pub fn queue_envelopes(&mut self) {
-        while let Some(mut envelope) = self.intake.ready.pop_front() {
-            let notes = envelope.notes();
-            self.router.epoch = self.router.epoch.max(notes.epoch);
-            envelope.notes = None;
-            if matches!(envelope.content, Content::Value | Content::Error) {
+        while let Some(envelope) = self.intake.ready.take_first() {
+            let (Notes { epoch, key, .. }, Envelope { payload, content, .. }) =
+                (envelope.notes(), envelope);
+            self.router.epoch = self.router.epoch.max(epoch);
+            if matches!(content, Content::Value | Content::Error) {
                 self.waiting.push_back(Waiting {
-                    envelope,
-                    keys: [notes.key][..].into(),
-                    stamp: None,
+                    payload,
+                    content,
+                    keys: [key][..].into(),
+                    stamp: Stamp::default(),
                 });
             }
         }
@@ -125,49 +138,49 @@ impl Port {
     /// For an output: has them wait for the user.
     #[inline]
     pub fn collect_results(&mut self, mut window: Option<&mut Window>) {
-        while let Some(envelope) = self.intake.ready.pop_front() {
-            self.collect(envelope, window.as_deref_mut());
+        while !self.intake.ready.is_empty() {
+            self.collect_first(window.as_deref_mut());
         }
     }
 
     #[inline(always)]
-    fn collect(&mut self, mut envelope: Envelope, mut window: Option<&mut Window>) {
+    fn collect_first(&mut self, mut window: Option<&mut Window>) {
+        let envelope = &mut self.intake.ready[0];
         let is_result = matches!(envelope.content, Content::Value | Content::Error);
         let ends_item = window.as_mut().is_some_and(|it| it.arrive(&mut envelope.position));
         self.router.epoch = self.router.epoch.max(envelope.notes().epoch);
         self.count += u64::from(is_result);
-        let is_kept = is_result && !self.is_abandoned;
-        let mut lane = Some(envelope.id.lane).filter(|_| !envelope.is_credited);
-        if let Some(lane) = lane.take_if(|_| !is_kept || self.is_unbounded) {
-            self.intake.credit(lane.into());
+        if is_result && !self.is_abandoned {
+            let arrival = self.arrivals.push();
+            arrival.payload.take_from(&mut envelope.payload);
+            (arrival.item, arrival.epoch, arrival.ended_items) =
+                (envelope.position.item, self.router.epoch, 0);
+            arrival.is_error = envelope.content == Content::Error;
+            let is_owed = !self.is_unbounded && !std::mem::replace(&mut envelope.is_credited, true);
+            arrival.lane = is_owed.then_some(envelope.id.lane);
         }
-        if is_kept {
-            self.arrivals.push_back(Arrival {
-                payload: envelope.payload,
-                item: envelope.position.item,
-                epoch: self.router.epoch,
-                is_error: envelope.content == Content::Error,
-                lane,
-                ended_items: 0,
-            });
-        }
-        match (self.arrivals.back_mut(), window) {
+        self.intake.finish(1);
+        match (self.arrivals.get_mut(self.arrivals.len().wrapping_sub(1)), window) {
             (Some(latest), _) => latest.ended_items += u32::from(ends_item),
             (None, Some(window)) => window.in_flight -= usize::from(ends_item),
             (None, None) => {}
         }
         if self.keep.is_some_and(|keep| self.arrivals.len() > keep) {
-            self.arrivals.pop_front();
+            self.arrivals.drop_first();
             self.dropped += 1;
         }
     }
 
+    /// Moves the next result to `into`, if there is one.
     #[inline(always)]
-    pub fn pop(&mut self, window: Option<&mut Window>) -> Option<Arrival> {
-        let arrival = self.arrivals.pop_front()?;
-        arrival.lane.inspect(|&lane| self.intake.credit(lane.into()));
-        window.into_iter().for_each(|it| it.in_flight -= arrival.ended_items as usize);
-        Some(arrival)
+    pub fn pop(&mut self, window: Option<&mut Window>, into: &mut Arrival) -> bool {
+        let Some(first) = self.arrivals.get_mut(0) else { return false };
+        into.payload.take_from(&mut first.payload);
+        (into.item, into.epoch, into.is_error) = (first.item, first.epoch, first.is_error);
+        first.lane.inspect(|&lane| self.intake.credit(lane.into()));
+        window.into_iter().for_each(|it| it.in_flight -= first.ended_items as usize);
+        self.arrivals.drop_first();
+        true
     }
 
     /// From now on an output takes all that comes. If it is `abandoned`, it keeps none of that.
@@ -177,7 +190,7 @@ impl Port {
         self.is_unbounded = true;
         self.is_abandoned |= is_abandoned;
         if is_abandoned {
-            self.arrivals = VecDeque::new();
+            self.arrivals = SlotQueue::default();
         }
     }
 
@@ -191,7 +204,8 @@ impl Port {
     ) {
         let mut held = self.intake.take_held();
         let Some(window) = window else {
-            held.into_iter().for_each(|envelope| self.collect(envelope, None));
+            held.into_iter().for_each(|envelope| *self.intake.ready.push() = envelope);
+            self.collect_results(None);
             return self.add_error(0, error);
         };
         while let Some(item) = window.first_open() {
@@ -201,7 +215,8 @@ impl Port {
                 .then(|| held.pop_front())
                 .flatten()
             {
-                self.collect(envelope, Some(window));
+                *self.intake.ready.push() = envelope;
+                self.collect_first(Some(window));
             }
             if window.close(item).is_some() {
                 self.add_error(item, own_error(item).as_ref().unwrap_or(error));
@@ -210,6 +225,6 @@ impl Port {
     }
 
     fn add_error(&mut self, item: u64, error: &Error) {
-        self.arrivals.push_back(Arrival::of_error(item, self.router.epoch, error));
+        *self.arrivals.push() = Arrival::of_error(item, self.router.epoch, error);
     }
 }

@@ -1,7 +1,9 @@
 //! The items that are in a pipeline, from their sending until their last result is received.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::time::Instant;
+use std::time::Duration;
+
+use ringleader_shm::sys::monotonic_nanos;
 
 use super::stage::position::Position;
 use crate::base::latency::Timings;
@@ -9,8 +11,13 @@ use crate::base::latency::Timings;
 /// With more items than this in flight, only one in so many is timed.
 const STRIDE: u64 = 32;
 
-/// When an item was sent, if it is timed, and how many items it stands for.
-pub(super) type Stamp = Option<(Instant, u8)>;
+/// When an item was sent.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Stamp {
+    nanos: u64,
+    /// How many items it stands for, or zero if it is not timed.
+    weight: u64,
+}
 
 pub(super) struct Window {
     /// The most items in flight.
@@ -46,7 +53,8 @@ impl Window {
     #[inline]
     pub fn stamp(&self, nth: u64) -> Stamp {
         let weight = if self.in_flight < STRIDE as usize { 1 } else { STRIDE };
-        nth.is_multiple_of(weight).then(|| (Instant::now(), weight as u8))
+        let is_timed = weight == 1 || nth.is_multiple_of(STRIDE);
+        if is_timed { Stamp { nanos: monotonic_nanos(), weight } } else { Stamp::default() }
     }
 
     /// Adds the next item.
@@ -57,7 +65,7 @@ impl Window {
     }
 
     /// Notes that the envelope of a position has come out. Returns whether it is its item's last.
-    #[inline]
+    #[inline(always)]
     pub fn arrive(&mut self, position: &mut Position) -> bool {
         while let Some(part) = position.parts.pop() {
             let count = self.parts_in.remove(position).unwrap_or(0) + 1;
@@ -67,13 +75,22 @@ impl Window {
             }
         }
         let Some(stamp) = self.close(position.item) else { return false };
-        stamp.inspect(|(sent, weight)| self.timings.record_many(sent.elapsed(), (*weight).into()));
+        if stamp.weight > 0 {
+            self.timings.record_many(
+                Duration::from_nanos(monotonic_nanos().saturating_sub(stamp.nanos)),
+                stamp.weight,
+            );
+        }
         self.finished += 1;
         true
     }
 
     #[inline]
     pub fn close(&mut self, item: u64) -> Option<Stamp> {
+        if item == self.first && self.open.get(1).is_some_and(Option::is_some) {
+            self.first += 1;
+            return self.open.pop_front()?;
+        }
         let stamp = self.open.get_mut(item.wrapping_sub(self.first) as usize)?.take();
         while let Some(None) = self.open.front() {
             self.open.pop_front();

@@ -80,7 +80,7 @@ impl Call {
             (route.flags, route.depth, route.stalls);
         if route.pool.is_some() {
             self.route.pool.clone_from(&route.pool);
-            self.job.payload = std::mem::take(&mut job.payload);
+            self.job.payload.take_from(&mut job.payload);
         } else if route.flags & flag::KEPT != 0 {
             self.job.payload = only_last_attachment(&mut job.payload);
         }
@@ -117,8 +117,7 @@ impl Call {
     pub fn succeed(&mut self, worker: WorkerId, value: &mut Payload, events: &mut Vec<CallEvent>) {
         events.extend(self.job.options.rare.take().map(CallEvent::Dispose));
         if let Some((completions, token)) = &self.target {
-            let value = Completion::Value { token: *token, worker, value: std::mem::take(value) };
-            events.extend(completions.push(value).map(CallEvent::Wake));
+            events.extend(completions.push_value(*token, worker, value).map(CallEvent::Wake));
         }
     }
 

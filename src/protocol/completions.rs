@@ -86,7 +86,7 @@ struct State {
 
 impl Completions {
     /// The caller must wake what it returns, once it holds no lock.
-    #[inline]
+    #[inline(always)]
     fn change(&self, change: impl FnOnce(&mut State)) -> Option<Waker> {
         let mut state = lock(&self.state);
         change(&mut state);
@@ -94,19 +94,31 @@ impl Completions {
         state.waker.take()
     }
 
-    #[inline]
     #[must_use]
     pub fn push(&self, completion: Completion) -> Option<Waker> {
-        self.change(|state| {
-            if let Completion::Value { value, .. } = &completion
-                && !value.is_plain()
-            {
-                self.new_bytes.store(self.new_bytes().saturating_add(value.shared_len()), Relaxed);
-            }
-            if !self.is_abandoned() {
-                state.ready.push(completion);
-            }
-        })
+        self.change(|state| state.ready.extend((!self.is_abandoned()).then_some(completion)))
+    }
+
+    /// Like [`Self::push`]. It empties `value`, which it moves only once.
+    #[inline(always)]
+    #[must_use]
+    pub fn push_value(&self, token: usize, worker: WorkerId, value: &mut Payload) -> Option<Waker> {
+        self.change(
+            #[inline(always)]
+            |state| {
+                if !value.is_plain() {
+                    self.new_bytes
+                        .store(self.new_bytes().saturating_add(value.shared_len()), Relaxed);
+                }
+                if self.is_abandoned() {
+                    return value.clear();
+                }
+                state.ready.push(Completion::Value { token, worker, value: Payload::default() });
+                if let Some(Completion::Value { value: place, .. }) = state.ready.last_mut() {
+                    place.take_from(value);
+                }
+            },
+        )
     }
 
     #[inline]

@@ -10,10 +10,9 @@ use ringleader_shm::OptionalBox;
 use ringleader_shm::frame::Payload;
 
 use super::node::{Node, Peer};
-use super::submitting::Sent;
 use super::wait::Condition;
 use crate::base::{Result, WorkerId};
-use crate::connection::{Connection, Connections, Refusal};
+use crate::connection::{Connection, Connections, Locked, Refusal};
 use crate::protocol::Selection;
 use crate::protocol::admission::Awaited;
 use crate::protocol::call::{Call, Route, Stop};
@@ -182,20 +181,14 @@ impl CallHandle {
         job: &mut EncodedJob,
         route: &Route,
     ) -> Result<Self, Refusal> {
-        Ok(Self::open(home, to, home.node.send_job(to, job, route)?, job, route))
-    }
-
-    #[inline(always)]
-    fn open(
-        home: &Arc<Peer>,
-        to: &Arc<Connection>,
-        sent: Sent<'_>,
-        job: &mut EncodedJob,
-        route: &Route,
-    ) -> Self {
+        home.node.check_job(to, job, route)?;
+        let mut locked = to.lock();
+        let id = Node::send_job(&mut locked, job, route)?;
         let (completions, twin) = new_completions();
-        let id = home.node.open_call(sent, job, route, Some((twin, 0)));
-        Self::new(home, Some((to, id)), completions, route)
+        let traced = home.node.open_call(&mut locked, id, (job, route), Some((twin, 0)));
+        drop(locked);
+        home.node.record_call(traced);
+        Ok(Self::new(home, Some((to, id)), completions, route))
     }
 
     /// For a pool's job that no worker can be sent now.
@@ -213,25 +206,28 @@ impl CallHandle {
         (job, route): (&mut EncodedJob, &Route),
         value: &mut Payload,
     ) -> Result<Ended, Refusal> {
-        let mut sent = home.node.send_job(to, job, route)?;
-        if job.options.rare.is_none() && sent.locked.watch_for_value(sent.id, value) {
-            drop(sent);
+        home.node.check_job(to, job, route)?;
+        let mut locked = to.lock();
+        let id = Node::send_job(&mut locked, job, route)?;
+        if job.options.rare.is_none() && locked.watch_for_value(id, value) {
             return Ok(Ok(to.id));
         }
-        Ok(Self::open_and_wait(home, to, sent, (job, route), value))
+        Ok(Self::open_and_wait(home, (to, locked, id), (job, route), value))
     }
 
     #[inline(never)]
     fn open_and_wait(
         home: &Arc<Peer>,
-        to: &Arc<Connection>,
-        sent: Sent<'_>,
+        (to, mut locked, id): (&Arc<Connection>, Locked<'_>, CallId),
         (job, route): (&mut EncodedJob, &Route),
         value: &mut Payload,
     ) -> Ended {
-        let mut handle = Self::open(home, to, sent, job, route);
+        let (completions, twin) = new_completions();
+        let traced = home.node.open_call(&mut locked, id, (job, route), Some((twin, 0)));
+        drop(locked);
+        home.node.record_call(traced);
         job.payload.clear();
-        handle.wait_to_end(value)
+        Self::new(home, Some((to, id)), completions, route).wait_to_end(value)
     }
 
     #[inline(always)]

@@ -47,7 +47,6 @@ impl Node {
             first_slot: slot as u16,
             flags: header.flags,
             floor: header.depth.saturating_add(1),
-            admits_all: false,
         }
     }
 

@@ -128,7 +128,10 @@ impl Node {
             _ if first.call.is_cancelled() => Err(Refusal::Failed(Stop::Cancel.error())),
             Err(error) => Err(Refusal::Failed(error)),
             Ok(()) => match choose() {
-                Some(at) => self.send_job(&members.workers[at], job, route),
+                Some(at) => self.check_job(&members.workers[at], job, route).and_then(|()| {
+                    let mut locked = members.workers[at].lock();
+                    Self::send_job(&mut locked, job, route).map(|id| (locked, id))
+                }),
                 None => return false,
             },
         };
@@ -140,17 +143,20 @@ impl Node {
         let Some(mut call) = queue.pop(id) else { return false };
         match sent {
             Err(error) => call.fail(error, &mut queue.events),
-            Ok(sent) => {
-                let (connection, mut is_abandoned) = (sent.locked.connection, false);
+            Ok((mut locked, id)) => {
+                let mut is_abandoned = false;
                 if let Some((completions, _)) = &call.target {
-                    let waker = completions.set_location(Location::Sent(connection.id, sent.id));
+                    let waker = completions.set_location(Location::Sent(locked.connection.id, id));
                     queue.events.extend(waker.map(CallEvent::Wake));
                     is_abandoned = completions.is_abandoned();
                 }
-                let id = self.open_call(sent, &mut call.job, &call.route, call.target);
+                let traced =
+                    self.open_call(&mut locked, id, (&mut call.job, &call.route), call.target);
                 if is_abandoned {
-                    connection.lock().leave_unattended(id);
+                    locked.leave_unattended(id);
                 }
+                drop(locked);
+                self.record_call(traced);
             }
         }
         true

@@ -19,28 +19,31 @@ use crate::task::EncodedJob;
 pub(super) const FAST_TICK: Duration = Duration::from_millis(2);
 pub(super) const SLOW_TICK: Duration = LONG_STALL;
 
-/// A job that is in the ring. Its connection stays locked, so that no reply is read before the call
-/// is [opened](Node::open_call).
-pub(crate) struct Sent<'a> {
-    pub locked: Locked<'a>,
-    pub id: CallId,
-}
-
 impl Node {
+    /// Comes before the lock is taken for [`Self::send_job`].
     #[inline(always)]
-    pub fn send_job<'a>(
+    pub fn check_job(
         &self,
-        to: &'a Arc<Connection>,
+        to: &Arc<Connection>,
         job: &EncodedJob,
         route: &Route,
-    ) -> Result<Sent<'a>, Refusal> {
-        let describe = |refusal| describe(refusal, to, job);
+    ) -> Result<(), Refusal> {
         if job.options.rare.is_some() || route.depth > 0 || to.port().is_none() {
-            self.prepare_job(to, job, route).map_err(|error| describe(Refusal::Failed(error)))?;
+            self.prepare_job(to, job, route)
+                .map_err(|it| describe(Refusal::Failed(it), to, job))?;
         }
-        let mut locked = to.lock();
-        let id = locked.send_job(job, route).map_err(describe)?;
-        Ok(Sent { locked, id })
+        Ok(())
+    }
+
+    /// Puts a job in the ring. The connection must stay locked until the call is
+    /// [opened](Self::open_call), so that no reply is read before that.
+    #[inline(always)]
+    pub fn send_job(
+        to: &mut Locked<'_>,
+        job: &EncodedJob,
+        route: &Route,
+    ) -> Result<CallId, Refusal> {
+        to.send_job(job, route).map_err(|refusal| describe(refusal, to.connection, job))
     }
 
     #[inline(never)]
@@ -69,33 +72,48 @@ impl Node {
         target: Option<(&Arc<Completions>, usize)>,
     ) -> Result<CallId, Refusal> {
         let target = target.map(|(completions, token)| (completions.clone(), token));
-        let sent = self.send_job(to, job, route)?;
-        Ok(self.open_call(sent, job, route, target))
+        self.check_job(to, job, route)?;
+        let mut locked = to.lock();
+        let id = Self::send_job(&mut locked, job, route)?;
+        let traced = self.open_call(&mut locked, id, (job, route), target);
+        drop(locked);
+        self.record_call(traced);
+        Ok(id)
     }
 
-    /// Moves out of `job` what the call must keep.
+    /// Moves out of `job` what the call must keep. Its result is for [`Self::record_call`].
     #[inline(always)]
     pub(super) fn open_call(
         &self,
-        Sent { mut locked, id }: Sent<'_>,
-        job: &mut EncodedJob,
-        route: &Route,
+        to: &mut Locked<'_>,
+        id: CallId,
+        (job, route): (&mut EncodedJob, &Route),
         target: Option<Target>,
-    ) -> CallId {
-        let (worker, is_movable) = (locked.connection.id, route.flags & flag::MOVABLE != 0);
+    ) -> Option<Box<TraceEvent>> {
         let origin = job.options.rare.as_ref().and_then(|it| it.origin.as_ref());
-        let origin = origin.map(|origin| (origin.time, origin.thread));
-        locked.open_call(id, (job, route), target);
-        let pace = if locked.calls.len() > self.config.threads { Pace::Fast } else { Pace::Slow };
-        drop(locked);
-        if is_movable && self.scheduler.pace.load(Relaxed) < pace as u8 {
+        let traced = origin.filter(|_| self.has_timeline.load(Relaxed)).map(|origin| {
+            let (time, thread, other) = (origin.time, origin.thread, to.connection.id);
+            Box::new(TraceEvent {
+                step: Step::Called,
+                time,
+                thread,
+                other,
+                call: id.0,
+                task: job.task.id(),
+            })
+        });
+        to.open_call(id, (job, route), target);
+        let pace = if to.calls.len() > self.config.threads { Pace::Fast } else { Pace::Slow };
+        if route.flags & flag::MOVABLE != 0 && self.scheduler.pace.load(Relaxed) < pace as u8 {
             self.quicken_ticks(pace);
         }
-        if let Some((time, thread)) = origin {
-            let (step, task) = (Step::Called, job.task.id());
-            self.record(TraceEvent { step, time, thread, other: worker, call: id.0, task });
-        }
-        id
+        traced
+    }
+
+    /// No connection's lock may be held.
+    #[inline(always)]
+    pub(super) fn record_call(&self, traced: Option<Box<TraceEvent>>) {
+        traced.into_iter().for_each(|event| self.record(*event));
     }
 
     #[cold]

@@ -147,7 +147,7 @@ impl<'a, T> TaskWait<'a, T> {
         let admission = Admission {
             own_id: node.id,
             floor: job.floor,
-            admits_all: job.admits_all,
+            admits_all: job.flags & CurrentJob::ADMITS_ALL != 0,
             awaited,
             callees: <_>::default(),
             cycles: Vec::new(),

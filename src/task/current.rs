@@ -22,12 +22,10 @@ pub(crate) struct CurrentJob {
     /// The slot of its lowest ancestor on this thread with none but ancestors between them, or else
     /// its own. It is cancelled with any of those.
     pub first_slot: u16,
-    /// Those of its frame.
+    /// Those of its frame, and [`Self::ADMITS_ALL`].
     pub flags: u16,
     /// The depth of the calls that it makes, and the least of those that may start above it.
     pub floor: u8,
-    /// Any job that is deep enough may start above it, also where no deadlock is in sight.
-    pub admits_all: bool,
 }
 
 thread_local! {
@@ -36,6 +34,10 @@ thread_local! {
 }
 
 impl CurrentJob {
+    /// Any job that is deep enough may start above it, also where no deadlock is in sight. As a `bool`
+    /// this would hold the tag of an `Option`, whose copies would then stall the CPU.
+    pub const ADMITS_ALL: u16 = 1 << 15;
+
     #[inline]
     pub fn get() -> Option<Self> {
         JOB.get()
@@ -61,9 +63,9 @@ impl CurrentJob {
         Restore(JOB.replace(Some(self)))
     }
 
-    /// Sets [`Self::admits_all`] for the rest of this thread's job.
+    /// Sets [`Self::ADMITS_ALL`] for the rest of this thread's job.
     pub fn admit_all_from_now() {
-        JOB.set(JOB.get().map(|job| Self { admits_all: true, ..job }));
+        JOB.set(JOB.get().map(|job| Self { flags: job.flags | Self::ADMITS_ALL, ..job }));
     }
 }
 

@@ -6,6 +6,7 @@ use ringleader_shm::frame::Payload;
 
 use super::keys::KeyFunction;
 use crate::base::Result;
+use crate::base::slot_queue::SlotQueue;
 use crate::codec;
 use crate::codec::parameters::Travels;
 
@@ -18,7 +19,7 @@ pub struct Results {
     pub(crate) discards: bool,
     /// Those of the next stages. Keys are taken here, while a result still has its type.
     pub(crate) key_functions: Vec<KeyFunction>,
-    pub(crate) values: VecDeque<Payload>,
+    pub(crate) values: SlotQueue<Payload>,
     /// For each value, one from each function.
     pub(crate) keys: VecDeque<u64>,
 }
@@ -31,9 +32,7 @@ impl Results {
             return Ok(());
         }
         self.key_functions.iter().for_each(|key| self.keys.push_back(key(&value)));
-        let at = self.values.len();
-        self.values.push_back(Payload::default());
-        codec::encode_owned::<T, W>(value, &mut self.values[at])
+        codec::encode_owned::<T, W>(value, self.values.push())
             .map_err(|error| error.during("cannot encode its result"))
     }
 

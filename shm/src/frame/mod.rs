@@ -251,6 +251,23 @@ impl Payload {
         }
     }
 
+    /// Takes the contents of `other`, which is left empty. It copies word by word, because wider loads of
+    /// what has just been written stall the CPU.
+    #[inline(always)]
+    pub fn take_from(&mut self, other: &mut Self) {
+        let words = bytemuck::cast_mut::<_, [u64; SHORT_LIMIT / 8]>(&mut self.short);
+        for (word, source) in
+            words.iter_mut().zip(bytemuck::cast_ref::<_, [u64; SHORT_LIMIT / 8]>(&other.short))
+        {
+            // SAFETY: it is a reference. Only as a volatile read does it stay apart from its neighbours.
+            *word = unsafe { std::ptr::read_volatile(source) };
+        }
+        self.len = std::mem::take(&mut other.len);
+        if other.extra.is_some() || self.extra.is_some() {
+            self.extra = std::mem::take(&mut other.extra);
+        }
+    }
+
     /// A second payload with the same contents, less the attachments of which there can be only one.
     pub fn share(&self) -> Self {
         let copy = |extra: &Extra| {

@@ -211,7 +211,7 @@ impl Port {
 
     /// Only writes the record, or with a call of zero removes it. That is enough for work that is
     /// never revoked and gets no kill order.
-    #[inline]
+    #[inline(always)]
     pub fn set_record(&self, slot: usize, job: RunningJob) {
         let (at, [call, started]) = (RECORDS + 2 * slot, job.to_words());
         if slot > 0 && self.status[REACH].load(Relaxed) < slot as u64 {

@@ -1,11 +1,18 @@
 //! An item on its way through a graph.
 
+use std::borrow::BorrowMut;
+use std::sync::Arc;
+
+use ringleader_shm::doorbell::Urgency;
 use ringleader_shm::frame::{Attachment, Header, Payload};
 
 use super::frames::{EnvelopeId, mark};
 use super::position::{Part, Position};
+use crate::base::slot_queue::Reusable;
 use crate::base::{Error, Result};
+use crate::connection::Connection;
 use crate::protocol::failure;
+use crate::runtime::Node;
 
 /// The most sequences of positions that one worker tells apart.
 pub(crate) const MAX_SEQUENCES: usize = 1 << 13;
@@ -34,9 +41,12 @@ pub(crate) struct Notes {
     pub unsent: Option<Part>,
 }
 
+/// Envelopes are filled where they stand, and one that is only sent borrows its payload: moving what has
+/// just been written stalls the CPU.
 #[derive(Default)]
-pub(crate) struct Envelope {
-    pub payload: Payload,
+#[repr(align(64))]
+pub(crate) struct Envelope<P = Payload> {
+    pub payload: P,
     pub position: Position,
     /// As its receiver knows it.
     pub id: EnvelopeId,
@@ -49,24 +59,30 @@ pub(crate) struct Envelope {
 }
 
 impl Envelope {
-    /// Takes the contents out of a frame.
+    /// Fills a blank one with the contents of a frame, but for its id.
     #[inline(always)]
-    pub fn read(header: &Header, payload: &mut Payload) -> Result<Self> {
+    pub fn read(&mut self, header: &Header, payload: &mut Payload) -> Result<()> {
         use Content::{Elsewhere, Finished, Nothing, Value};
         const CONTENTS: [Content; 5] = [Nothing, Value, Content::Error, Elsewhere, Finished];
-        let mut envelope = Self {
-            payload: std::mem::take(payload),
-            position: Position::of(header.call),
-            id: EnvelopeId::from_word(header.task),
-            sequence: header.flags >> 3,
-            content: CONTENTS.get(usize::from(header.flags & 7)).copied().unwrap_or_default(),
-            is_credited: false,
-            notes: None,
-        };
-        if header.depth & mark::TAGGED != 0 {
-            envelope.read_tags()?;
+        self.payload.take_from(payload);
+        (self.position.item, self.sequence) = (header.call, header.flags >> 3);
+        self.content = CONTENTS.get(usize::from(header.flags & 7)).copied().unwrap_or_default();
+        if header.depth & mark::TAGGED != 0 { self.read_tags() } else { Ok(()) }
+    }
+
+    /// Fills a blank one with the contents of another. With `is_last` it takes the payload, and
+    /// otherwise shares it.
+    #[inline(always)]
+    pub fn copy(&mut self, other: &mut Envelope<&mut Payload>, is_last: bool) {
+        match is_last {
+            true => self.payload.take_from(other.payload),
+            false => self.payload = other.payload.share(),
         }
-        Ok(envelope)
+        self.position.set(&other.position);
+        (self.sequence, self.content) = (other.sequence, other.content);
+        if other.notes.is_some() {
+            self.notes = other.notes.clone();
+        }
     }
 
     #[inline(never)]
@@ -86,70 +102,10 @@ impl Envelope {
         Ok(())
     }
 
-    /// Gives `send` its frame, whose header has the `kind`, the marks and the `task` of `header`. If
-    /// that fails it becomes an error, which `explain` makes of the cause, and is sent as that.
-    ///
-    /// Its own copy of an exclusive attachment must stay unused.
+    /// Whether it is a value with nothing to say but its number.
     #[inline(always)]
-    pub fn send<R>(
-        &mut self,
-        header: Header,
-        send: impl Fn(&Header, &Payload) -> Result<R>,
-        explain: impl FnOnce(Error) -> Error,
-    ) -> Result<R> {
-        self.send_as_is(header, &send).or_else(|cause| {
-            (self.content, self.payload) = (Content::Error, failure::encode_short(&explain(cause)));
-            self.send_as_is(header, &send)
-        })
-    }
-
-    #[inline(always)]
-    pub fn send_as_is<R>(
-        &mut self,
-        mut header: Header,
-        send: impl Fn(&Header, &Payload) -> Result<R>,
-    ) -> Result<R> {
-        (header.call, header.flags) =
-            (self.position.item, self.sequence << 3 | self.content as u16);
-        if self.position.parts.is_empty() && self.notes.is_none() {
-            return send(&header, &self.payload);
-        }
-        header.depth |= mark::TAGGED;
-        let tags = self.push_tags();
-        let sent = send(&header, &self.payload);
-        (0..tags).for_each(|_| drop(self.payload.pop()));
-        sent
-    }
-
-    #[inline(never)]
-    fn push_tags(&mut self) -> usize {
-        let (parts, Notes { epoch, key, unsent }) = (&self.position.parts, self.notes());
-        let counts = (parts.len() as u64) << 32 | u64::from(epoch);
-        let last = [counts, key, unsent.map_or(0, |part| part.index << 32 | part.count)];
-        let tags = parts.iter().rev().map(|part| [part.index, part.count, 0]).chain([last]);
-        tags.for_each(|tag| self.payload.push(Attachment::Tag(tag)));
-        parts.len() + 1
-    }
-
-    #[inline]
-    pub fn notes(&self) -> Notes {
-        self.notes.as_deref().copied().unwrap_or_default()
-    }
-
-    /// One that tells another worker of a stage not to wait for this position.
-    pub fn elsewhere(&self) -> Self {
-        let (position, sequence) = (self.position.clone(), self.sequence);
-        Self { position, sequence, content: Content::Elsewhere, ..Self::default() }
-    }
-
-    /// A copy, less any `BufferMut`.
-    pub fn share(&self) -> Self {
-        let (payload, position) = (self.payload.share(), self.position.clone());
-        Self { payload, position, notes: self.notes.clone(), ..*self }
-    }
-
-    pub fn set_error(&mut self, error: &Error) {
-        (self.content, self.payload) = (Content::Error, failure::encode(error));
+    pub fn is_plain(&self) -> bool {
+        self.content == Content::Value && self.notes.is_none() && self.position.parts.is_empty()
     }
 
     /// The error that it holds.
@@ -162,5 +118,95 @@ impl Envelope {
     pub fn weight(&self) -> usize {
         let private = if self.payload.block().is_none() { self.payload.body().len() } else { 0 };
         size_of::<Self>() + private + self.payload.shared_len()
+    }
+}
+
+impl<P: BorrowMut<Payload>> Envelope<P> {
+    #[inline(always)]
+    pub fn new(payload: P, content: Content) -> Self {
+        let (position, id) = Default::default();
+        Self { payload, position, id, sequence: 0, content, is_credited: false, notes: None }
+    }
+
+    /// Sends it in a frame of this kind, marks and `task`. Returns whether that waits for room in the
+    /// ring. Its own copy of an exclusive attachment must stay unused.
+    #[inline(always)]
+    pub fn send(
+        &mut self,
+        (node, to): (&Node, &Arc<Connection>),
+        (kind, marks, task): (u8, u8, u64),
+        urgency: Urgency,
+    ) -> Result<bool> {
+        let (call, flags) = (self.position.item, self.sequence << 3 | self.content as u16);
+        if self.position.parts.is_empty() && self.notes.is_none() {
+            let header = Header { kind, flags, depth: marks, call, task };
+            return node.send_stream(to, &header, self.payload.borrow(), urgency);
+        }
+        self.send_with_tags(
+            (node, to),
+            &Header { kind, flags, depth: marks | mark::TAGGED, call, task },
+            urgency,
+        )
+    }
+
+    #[inline(never)]
+    fn send_with_tags(
+        &mut self,
+        (node, to): (&Node, &Arc<Connection>),
+        header: &Header,
+        urgency: Urgency,
+    ) -> Result<bool> {
+        let tags = self.push_tags();
+        let sent = node.send_stream(to, header, self.payload.borrow(), urgency);
+        (0..tags).for_each(|_| drop(self.payload.borrow_mut().pop()));
+        sent
+    }
+
+    /// For one that could not be sent: makes it an error that needs no room in the heap, and sends that.
+    #[cold]
+    pub fn send_error(
+        &mut self,
+        error: &Error,
+        to: (&Node, &Arc<Connection>),
+        frame: (u8, u8, u64),
+    ) -> Result<bool> {
+        (self.content, *self.payload.borrow_mut()) = (Content::Error, failure::encode_short(error));
+        self.send(to, frame, Urgency::Urgent)
+    }
+
+    fn push_tags(&mut self) -> usize {
+        let (parts, Notes { epoch, key, unsent }) = (&self.position.parts, self.notes());
+        let counts = (parts.len() as u64) << 32 | u64::from(epoch);
+        let last = [counts, key, unsent.map_or(0, |part| part.index << 32 | part.count)];
+        let tags = parts.iter().rev().map(|part| [part.index, part.count, 0]).chain([last]);
+        tags.for_each(|tag| self.payload.borrow_mut().push(Attachment::Tag(tag)));
+        parts.len() + 1
+    }
+
+    #[inline]
+    pub fn notes(&self) -> Notes {
+        self.notes.as_deref().copied().unwrap_or_default()
+    }
+
+    /// One that tells another worker of a stage not to wait for this position.
+    pub fn elsewhere(&self) -> Envelope {
+        let (position, sequence) = (self.position.clone(), self.sequence);
+        Envelope { position, sequence, content: Content::Elsewhere, ..Envelope::default() }
+    }
+
+    pub fn set_error(&mut self, error: &Error) {
+        (self.content, *self.payload.borrow_mut()) = (Content::Error, failure::encode(error));
+    }
+}
+
+impl Reusable for Envelope {
+    #[inline(always)]
+    fn clear(&mut self) {
+        self.payload.clear();
+        self.position.parts.clear();
+        (self.content, self.is_credited) = (Content::Nothing, false);
+        if self.notes.is_some() {
+            self.notes = None;
+        }
     }
 }

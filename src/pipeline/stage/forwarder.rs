@@ -1,35 +1,49 @@
 //! Sends a worker's results on, each after its journal entry.
 
-use std::time::{Duration, Instant};
+use std::borrow::BorrowMut;
+use std::collections::VecDeque;
+use std::time::Instant;
 
 use ringleader_shm::doorbell::Urgency;
 use ringleader_shm::frame::{Header, Payload};
 
 use super::assignment::{Assignment, Delivery};
 use super::envelope::{Content, Envelope};
-use super::frames::{EnvelopeId, NO_LANE, command, mark, stage_header};
+use super::frames::{ANNOUNCE_EVERY, EnvelopeId, NO_LANE, Sample, command, mark, stage_header};
 use super::neighbours::{Neighbours, Side};
-use super::router::{Router, Target, Targets};
+use super::router::{Lane, Router, Target, Targets};
 use crate::base::{Error, Result, WorkerId};
 use crate::protocol::{compatibility, failure, kind};
 use crate::runtime::Node;
 use crate::task::Task;
 use crate::task::results::Results;
 
-/// The leader is asked to read the journal this long after an entry, so that it lets go of what is
-/// finished, and its figures are current.
-const ANNOUNCE_AFTER: Duration = Duration::from_millis(20);
+/// With so many receivers or fewer, it links to them before the first item needs that.
+const EAGER_LINKS: usize = 8;
+/// The leader is asked to read the journal, and so to let go of what is finished, when new entries
+/// hold this much.
+const ANNOUNCE_BYTES: usize = 32 << 20;
 
 pub(super) struct Forwarder<'a> {
     pub neighbours: Neighbours<'a>,
     pub router: Router,
-    pub results: Results,
     task: &'static Task,
     targets: Targets,
     /// Envelopes that must not go before their entries are committed.
     uncommitted: Vec<(Envelope, Targets)>,
-    /// When the entries that the leader has not been told of will have waited long enough.
-    pub announcement: Option<Instant>,
+    /// When it last asked the leader to read the journal, and the shared memory of the entries since.
+    announced: Option<Instant>,
+    unannounced_bytes: usize,
+}
+
+/// The mark and the urgency that a journal entry for this lane needs.
+#[inline(always)]
+fn urgency_of(lane: &Lane) -> (u8, Urgency) {
+    match lane.plan.delivery {
+        Delivery::Direct if lane.is_open => (0, Urgency::Silent),
+        Delivery::Direct | Delivery::Attended => (mark::ATTENTION, Urgency::Urgent),
+        Delivery::Awaited => (0, Urgency::Batchable),
+    }
 }
 
 impl<'a> Forwarder<'a> {
@@ -40,20 +54,22 @@ impl<'a> Forwarder<'a> {
             ));
         }
         let router = Router::new(assignment.outgoing.clone());
-        let results = Results {
-            discards: router.lanes.is_empty(),
-            key_functions: router.key_functions()?,
-            ..Results::default()
-        };
         Ok(Self {
             neighbours: Neighbours::new(node, assignment)?,
             router,
-            results,
             task,
             targets: Targets::new(),
             uncommitted: Vec::new(),
-            announcement: None,
+            announced: None,
+            unannounced_bytes: 0,
         })
+    }
+
+    /// Where a task can put the results that it is to forward.
+    pub fn new_results(&self, splits: bool) -> Result<Results> {
+        let (discards, key_functions) =
+            (self.router.lanes.is_empty(), self.router.key_functions()?);
+        Ok(Results { splits, discards, key_functions, ..Results::default() })
     }
 
     /// Learns who is at the far ends of the lanes. Returns the incoming ones that have a new sender.
@@ -66,6 +82,11 @@ impl<'a> Forwarder<'a> {
             if lane.plan.delivery == Delivery::Direct {
                 let number = lane.plan.sent;
                 self.redirect(EnvelopeId { lane: at as u16, number }, holder)?;
+                let receiver = self.neighbours.receivers.holders[at].as_ref();
+                // If it fails, so does the first item's frame, which the leader then sends.
+                receiver
+                    .filter(|_| self.router.lanes.len() <= EAGER_LINKS)
+                    .map(|it| self.neighbours.node.ensure_link(it));
             }
         }
         Ok(senders)
@@ -108,11 +129,66 @@ impl<'a> Forwarder<'a> {
             .or_else(|_| self.write(&header, &failure::encode_short(error), Urgency::Urgent))
     }
 
-    /// Sends an envelope that was made of `input` along each edge, whether or not there is room.
-    /// Without `COMMIT` among the marks, it goes with the next one that has it.
+    /// Sends the next of the results, or else `error` or nothing, along each edge, whether or not there is
+    /// room. It was made of `input`, and `place` gives it its position. Without `COMMIT` among the marks,
+    /// it goes with the next one that has it.
     #[inline(always)]
-    pub fn forward(&mut self, input: EnvelopeId, envelope: &mut Envelope, marks: u8) -> Result<()> {
-        let (keys, is_value) = (&mut self.results.keys, envelope.content == Content::Value);
+    pub fn forward(
+        &mut self,
+        input: EnvelopeId,
+        (results, error): (&mut Results, Option<Error>),
+        place: impl FnOnce(&mut Envelope<&mut Payload>),
+        marks: u8,
+    ) -> Result<()> {
+        let content = if results.values.is_empty() { Content::Nothing } else { Content::Value };
+        if content == Content::Nothing {
+            results.values.push();
+        }
+        let mut envelope = Envelope::new(&mut results.values[0], content);
+        error.inspect(|error| envelope.set_error(error));
+        place(&mut envelope);
+        let sent = self.send(input, &mut envelope, &mut results.keys, marks);
+        drop(envelope);
+        results.values.drop_first();
+        sent
+    }
+
+    /// Like [`Self::forward`] for a small value that is its input's only result, where the router has
+    /// [room for that](Router::plain_room).
+    #[inline(always)]
+    pub fn forward_plainly(&mut self, input: &Envelope, value: &Payload) -> Result<()> {
+        let ((sequence, call), id) =
+            self.router.route_plainly((input.sequence, input.position.item));
+        let (flags, lane) = (sequence << 3 | Content::Value as u16, &self.router.lanes[0]);
+        let (attention, urgency) = urgency_of(lane);
+        let depth = mark::COMMIT | mark::LAST | mark::CALLED | attention;
+        self.write(
+            &Header { kind: kind::JOURNAL, flags, depth, call, task: input.id.to_word() },
+            value,
+            urgency,
+        )?;
+        if let (Delivery::Direct, Some(holder)) =
+            (lane.plan.delivery, &self.neighbours.receivers.holders[0])
+        {
+            let header = Header { kind: kind::ENVELOPE, flags, depth: 0, call, task: id.to_word() };
+            if self.neighbours.node.send_stream(holder, &header, value, Urgency::Batchable).is_err()
+            {
+                self.redirect(EnvelopeId { lane: 0, ..id }, None)?;
+            }
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn send(
+        &mut self,
+        input: EnvelopeId,
+        envelope: &mut Envelope<&mut Payload>,
+        keys: &mut VecDeque<u64>,
+        marks: u8,
+    ) -> Result<()> {
+        let is_value = envelope.content == Content::Value;
+        self.unannounced_bytes += envelope.payload.shared_len();
         self.router.route(envelope, || keys.pop_front().filter(|_| is_value), &mut self.targets);
         for (at, target) in self.targets.iter().enumerate() {
             let marks = if at + 1 == self.targets.len() { marks } else { 0 };
@@ -122,7 +198,9 @@ impl<'a> Forwarder<'a> {
             }
         }
         if marks & mark::COMMIT == 0 {
-            self.uncommitted.push((std::mem::take(envelope), self.targets.clone()));
+            let mut kept = Envelope::default();
+            kept.copy(envelope, true);
+            self.uncommitted.push((kept, self.targets.clone()));
             return Ok(());
         }
         if !self.uncommitted.is_empty() {
@@ -130,7 +208,10 @@ impl<'a> Forwarder<'a> {
                 targets.iter().try_for_each(|target| self.deliver(target, &mut earlier))?;
             }
         }
-        self.targets.iter().try_for_each(|target| self.deliver(target, envelope))
+        for target in &self.targets {
+            self.deliver(target, envelope)?;
+        }
+        Ok(())
     }
 
     #[inline(always)]
@@ -138,47 +219,58 @@ impl<'a> Forwarder<'a> {
         &self,
         input: EnvelopeId,
         target: &Target,
-        envelope: &mut Envelope,
+        envelope: &mut Envelope<impl BorrowMut<Payload>>,
         marks: u8,
     ) -> Result<()> {
         let (mut attention, mut urgency) = (0, Urgency::Silent);
         // Entries are read in order, so only the last of a commit wakes the leader.
         for other in self.targets.iter().filter(|_| marks & mark::COMMIT != 0) {
-            let lane = &self.router.lanes[other.lane];
-            match lane.plan.delivery {
-                Delivery::Direct if lane.is_open => {}
-                Delivery::Direct | Delivery::Attended => attention = mark::ATTENTION,
-                Delivery::Awaited => urgency = Urgency::Batchable,
+            match urgency_of(&self.router.lanes[other.lane]) {
+                (0, Urgency::Silent) => {}
+                (0, more) => urgency = more,
+                (more, _) => attention = more,
             }
         }
         if let Some(key) = target.key {
             envelope.notes.get_or_insert_default().key = key;
         }
         let task = (target.lane as u64) << 48 | input.to_word();
-        envelope.send(
-            Header { kind: kind::JOURNAL, depth: marks | attention, task, ..Header::default() },
-            #[inline(always)]
-            |header, payload| self.write(header, payload, urgency),
-            |error| self.blame(error.during("cannot send its result")),
-        )
+        let (node, leader) = (self.neighbours.node, &self.neighbours.leader);
+        let (frame, urgency) = (
+            (kind::JOURNAL, marks | attention, task),
+            if attention == 0 { urgency } else { Urgency::Urgent },
+        );
+        let is_backlogged = match envelope.send((node, leader), frame, urgency) {
+            Ok(is_backlogged) => is_backlogged,
+            Err(error) => envelope.send_error(
+                &self.blame(error.during("cannot send its result")),
+                (node, leader),
+                frame,
+            )?,
+        };
+        if is_backlogged {
+            node.wait_until_sent(leader, None);
+        }
+        Ok(())
     }
 
     /// Sends it straight to the next worker, unless the leader passes it on.
     #[inline(always)]
-    fn deliver(&self, target: &Target, envelope: &mut Envelope) -> Result<()> {
+    fn deliver(
+        &self,
+        target: &Target,
+        envelope: &mut Envelope<impl BorrowMut<Payload>>,
+    ) -> Result<()> {
         let is_direct = self.router.lanes[target.lane].plan.delivery == Delivery::Direct;
         let (Some(holder), true) = (&self.neighbours.receivers.holders[target.lane], is_direct)
         else {
             return Ok(());
         };
-        let header =
-            Header { kind: kind::ENVELOPE, task: target.id.to_word(), ..Header::default() };
-        let send = |header: &Header, payload: &Payload| {
-            self.neighbours.node.send_stream(holder, header, payload, Urgency::Batchable)
-        };
+        let (to, frame) =
+            ((self.neighbours.node, holder), (kind::ENVELOPE, 0, target.id.to_word()));
         let sent = match target.is_bypassed {
-            true => envelope.elsewhere().send_as_is(header, send),
-            false => envelope.send_as_is(header, send),
+            true => envelope.elsewhere().send(to, frame, Urgency::Batchable),
+            false => envelope.send(to, frame, Urgency::Batchable),
         };
         if sent.is_err() {
             // The leader then sends this one, and those after it.
@@ -191,29 +283,28 @@ impl<'a> Forwarder<'a> {
         error.in_task(self.task.name()).on_worker(self.neighbours.node.id)
     }
 
-    /// Notes that there are new entries. Returns the mark for the next frame to the leader.
-    pub fn note_entries(&mut self, now: Instant) -> u8 {
-        let is_due = *self.announcement.get_or_insert(now + ANNOUNCE_AFTER) <= now;
+    /// Whether to ask the leader now to read the new entries.
+    pub fn must_announce(&mut self, now: Instant) -> bool {
+        let is_due = self.announced.is_none_or(|it| now >= it + ANNOUNCE_EVERY)
+            || self.unannounced_bytes >= ANNOUNCE_BYTES;
         if is_due {
-            self.announcement = None;
+            (self.announced, self.unannounced_bytes) = (Some(now), 0);
         }
-        if is_due { mark::ATTENTION } else { 0 }
+        is_due
     }
 
-    /// Asks the leader to read the journal.
-    pub fn announce(&mut self) -> Result<()> {
-        self.announcement = None;
+    pub fn announce(&self) -> Result<()> {
         self.tell(stage_header(command::ANNOUNCE, mark::ATTENTION, 0, 0))
     }
 
+    pub fn send_sample(&mut self, sample: Sample, now: Instant) -> Result<()> {
+        let marks = if self.must_announce(now) { mark::ATTENTION } else { 0 };
+        self.tell(sample.to_header(marks))
+    }
+
     /// Waits for frames from one side, once all that this worker has sent will be seen.
-    pub fn wait(&mut self, side: Side, wake_threshold: u32, until: Option<Instant>) -> Result<()> {
+    pub fn wait(&self, side: Side, wake_threshold: u32, until: Option<Instant>) -> Result<()> {
         self.neighbours.end_batches();
-        let deadline = until.into_iter().chain(self.announcement).min();
-        self.neighbours.wait(side, wake_threshold, deadline)?;
-        match self.announcement {
-            Some(due) if due <= Instant::now() => self.announce(),
-            _ => Ok(()),
-        }
+        self.neighbours.wait(side, wake_threshold, until)
     }
 }

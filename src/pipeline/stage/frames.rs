@@ -1,6 +1,8 @@
 //! The numbers in the frames of a graph, and in its workers' running-job records.
 //! `docs/protocol.md` has the layouts.
 
+use std::time::Duration;
+
 use ringleader_shm::frame::Header;
 
 use crate::protocol::completions::CallId;
@@ -79,6 +81,10 @@ pub(crate) fn stage_header(command: u16, marks: u8, call: u64, task: u64) -> Hea
 /// What the error of a graph begins with whose replay has gone wrong.
 pub(crate) const NOT_RESTORED: &str =
     "cannot restore the stage's state, because what had worked has failed in the replay";
+
+/// A worker that is writing journal entries asks the leader this often to read them. The leader reads
+/// again this long after that, so it gets the last ones too.
+pub(crate) const ANNOUNCE_EVERY: Duration = Duration::from_millis(100);
 
 /// Stands for no lane.
 pub(crate) const NO_LANE: u16 = u16::MAX;

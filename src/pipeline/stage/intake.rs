@@ -6,8 +6,10 @@ use std::time::Instant;
 
 use super::assignment::{Batching, Incoming, IncomingLane, Mode};
 use super::envelope::{Content, Envelope};
-use super::frames::is_after;
+use super::frames::{EnvelopeId, is_after};
 use super::position::{Position, Reorder};
+use crate::base::Result;
+use crate::base::slot_queue::SlotQueue;
 
 /// The most envelopes in a batch, with those that hold nothing.
 pub(crate) const MAX_BATCH: usize = 1 << 16;
@@ -42,7 +44,7 @@ pub(crate) struct Intake {
     parts: BTreeMap<Position, Vec<Envelope>>,
     held_bytes: usize,
     /// Those whose turn has come. What one call of the task takes is side by side.
-    pub ready: VecDeque<Envelope>,
+    pub ready: SlotQueue<Envelope>,
     batch: OpenBatch,
     /// The lanes whose credits must be reported.
     due: Vec<usize>,
@@ -64,49 +66,63 @@ impl Intake {
             orders: turns.into_iter().map(Reorder::new).collect(),
             parts: BTreeMap::new(),
             held_bytes: 0,
-            ready: VecDeque::new(),
+            ready: SlotQueue::default(),
             batch: OpenBatch::default(),
             due: Vec::new(),
         }
     }
 
+    /// Takes in the envelope of this id, which `fill` writes into a blank one.
     #[inline(always)]
-    pub fn receive(&mut self, envelope: Envelope) {
-        let at = usize::from(envelope.id.lane);
-        let Some(lane) = self.lanes.get_mut(at) else { return };
-        if envelope.id.number != lane.plan.next {
-            if is_after(envelope.id.number, lane.plan.next) {
-                lane.early.entry(envelope.id.number).or_insert(envelope);
-            }
-            return;
+    pub fn receive(
+        &mut self,
+        id: EnvelopeId,
+        fill: impl FnOnce(&mut Envelope) -> Result<()>,
+    ) -> Result<()> {
+        let at = usize::from(id.lane);
+        let Some(Lane { plan, early, .. }) = self.lanes.get_mut(at) else { return Ok(()) };
+        let envelope = self.ready.push();
+        let filled = fill(envelope);
+        (envelope.id, envelope.sequence) =
+            (id, envelope.sequence.wrapping_add(plan.first_sequence));
+        let is_next = id.number == plan.next && early.is_empty() && filled.is_ok();
+        if is_next && envelope.content != Content::Finished && !plan.is_sorted && !self.mode.joins()
+        {
+            plan.next = plan.next.wrapping_add(1);
+        } else if let Some(envelope) = self.ready.take_last().filter(|_| filled.is_ok()) {
+            self.put_in_sequence(at, envelope);
         }
-        self.admit(at, envelope);
-        while !self.lanes[at].early.is_empty() {
-            let Lane { early, plan, .. } = &mut self.lanes[at];
-            let Some(next) = early.remove(&plan.next) else { break };
-            self.admit(at, next);
-        }
-    }
-
-    #[inline(always)]
-    fn admit(&mut self, at: usize, mut envelope: Envelope) {
-        let plan = &mut self.lanes[at].plan;
-        plan.next = plan.next.wrapping_add(1);
-        envelope.sequence = envelope.sequence.wrapping_add(plan.first_sequence);
-        match envelope.content {
-            Content::Finished => self.credit(at),
-            _ if plan.is_sorted || self.mode.joins() => self.join_and_sort(at, envelope),
-            _ => self.ready.push_back(envelope),
-        }
+        filled
     }
 
     #[inline(never)]
+    fn put_in_sequence(&mut self, at: usize, envelope: Envelope) {
+        let Lane { plan, early, .. } = &mut self.lanes[at];
+        if envelope.id.number != plan.next {
+            if is_after(envelope.id.number, plan.next) {
+                early.entry(envelope.id.number).or_insert(envelope);
+            }
+            return;
+        }
+        let mut next = Some(envelope);
+        while let Some(envelope) = next {
+            let Lane { plan, early, .. } = &mut self.lanes[at];
+            plan.next = plan.next.wrapping_add(1);
+            next = early.remove(&plan.next);
+            match envelope.content {
+                Content::Finished => self.credit(at),
+                _ if plan.is_sorted || self.mode.joins() => self.join_and_sort(at, envelope),
+                _ => *self.ready.push() = envelope,
+            }
+        }
+    }
+
     fn join_and_sort(&mut self, at: usize, mut envelope: Envelope) {
         let turn = self.mode.input_of(&envelope.position);
         let (sequence, size) = (usize::from(envelope.sequence), self.size_of_join(&envelope));
         let is_sorted = self.lanes[at].plan.is_sorted && sequence < self.orders.len();
         if !self.mode.joins() && (!is_sorted || self.orders[sequence].take_turn(&turn)) {
-            self.ready.push_back(envelope);
+            *self.ready.push() = envelope;
         } else {
             // An envelope that is held back must not keep out the one that it waits for.
             envelope.is_credited = true;
@@ -131,7 +147,7 @@ impl Intake {
 
     fn release(&mut self, unit: Vec<Envelope>) {
         self.held_bytes -= unit.iter().map(Envelope::weight).sum::<usize>();
-        self.ready.extend(unit);
+        unit.into_iter().for_each(|envelope| *self.ready.push() = envelope);
     }
 
     #[inline]
@@ -147,7 +163,7 @@ impl Intake {
     /// full counts once it `is_late`.
     #[inline(always)]
     pub fn next_unit(&mut self, is_late: impl FnOnce(Instant) -> bool) -> Option<usize> {
-        let first = self.ready.front()?;
+        let first = self.ready.get(0)?;
         match self.batching {
             None => Some(self.size_of_join(first).min(self.ready.len())),
             Some(batching) => self.next_batch(batching, is_late),
@@ -198,11 +214,11 @@ impl Intake {
     #[inline(always)]
     pub fn finish(&mut self, count: usize) {
         for _ in 0..count {
-            let Some(first) = self.ready.front() else { break };
+            let Some(first) = self.ready.get(0) else { break };
             if !first.is_credited {
                 self.credit(first.id.lane.into());
             }
-            self.ready.pop_front();
+            self.ready.drop_first();
         }
         if self.batch.envelopes > 0 {
             self.batch = OpenBatch::default();

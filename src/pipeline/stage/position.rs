@@ -6,7 +6,9 @@ use rkyv::{Archive, Deserialize, Serialize};
 
 /// One of the `count` things that something has fanned out into. A count of zero stands for a
 /// single one, of something that had no value.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Archive, Serialize, Deserialize)]
+#[derive(
+    Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Archive, Serialize, Deserialize,
+)]
 pub(crate) struct Part {
     pub index: u64,
     pub count: u64,
@@ -26,6 +28,15 @@ impl Position {
     #[inline]
     pub fn of(item: u64) -> Self {
         Self { item, parts: Vec::new() }
+    }
+
+    /// Like `clone_from`, and quick where there are no parts.
+    #[inline(always)]
+    pub fn set(&mut self, other: &Self) {
+        self.item = other.item;
+        if !(self.parts.is_empty() && other.parts.is_empty()) {
+            self.parts.clone_from(&other.parts);
+        }
     }
 
     /// What it is a part of.

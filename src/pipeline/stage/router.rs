@@ -1,6 +1,6 @@
 //! The sending end of lanes. It chooses one on each edge for an envelope, and knows which have room.
 
-use smallvec::SmallVec;
+use ringleader_shm::frame::Payload;
 
 use super::assignment::{Branch, Choice, Mode, Outgoing, OutgoingLane};
 use super::envelope::Envelope;
@@ -46,7 +46,7 @@ pub(crate) struct Target {
     pub key: Option<u64>,
 }
 
-pub(crate) type Targets = SmallVec<[Target; 4]>;
+pub(crate) type Targets = Vec<Target>;
 
 pub(crate) struct Router {
     edges: Vec<Edge>,
@@ -85,6 +85,14 @@ impl Router {
     /// lane is full, and the next one waits.
     #[inline(always)]
     pub fn has_room(&self) -> bool {
+        if let [only] = &self.lanes[..] {
+            only.in_flight() < only.plan.limit
+        } else {
+            self.all_have_room()
+        }
+    }
+
+    fn all_have_room(&self) -> bool {
         self.edges.iter().all(|edge| match &self.lanes[edge.first_lane..][..edge.plan.lanes] {
             [only] => only.in_flight() < only.plan.limit,
             lanes if edge.plan.choice == Choice::LeastBusy => {
@@ -98,17 +106,42 @@ impl Router {
         })
     }
 
-    /// Numbers an envelope, and gives it a place in one lane of each edge. `next_key` gives the hashes
+    /// How many envelopes may go by [`Self::route_plainly`]. That needs a single lane, whose receiver
+    /// wants nothing but the items.
+    #[inline(always)]
+    pub fn plain_room(&self) -> usize {
+        match (&self.lanes[..], &self.edges[..]) {
+            ([lane], [edge]) if edge.plan.key.is_none() && lane.epoch == self.epoch => {
+                lane.plan.limit.saturating_sub(lane.in_flight()) as usize
+            }
+            _ => 0,
+        }
+    }
+
+    /// Like [`Self::route`] where there is [room for that](Self::plain_room). It takes the sequence and
+    /// the item's number that the envelope would keep, and returns those that it gets and its id.
+    #[inline(always)]
+    pub fn route_plainly(&mut self, mut place: (u16, u64)) -> ((u16, u64), EnvelopeId) {
+        if let Some(next) = &mut self.numbering {
+            (place, next.1) = (*next, next.1 + 1);
+        }
+        let plan = &mut self.lanes[0].plan;
+        let id = EnvelopeId { lane: plan.receiver.lane, number: plan.sent };
+        plan.sent = plan.sent.wrapping_add(1);
+        (place, id)
+    }
+
+    /// Numbers a new envelope, and gives it a place in one lane of each edge. `next_key` gives the hashes
     /// of a value's keys.
     #[inline(always)]
     pub fn route(
         &mut self,
-        envelope: &mut Envelope,
+        envelope: &mut Envelope<&mut Payload>,
         mut next_key: impl FnMut() -> Option<u64>,
         targets: &mut Targets,
     ) {
         if let Some((sequence, next)) = &mut self.numbering {
-            (envelope.sequence, envelope.position) = (*sequence, Position::of(*next));
+            (envelope.sequence, envelope.position.item) = (*sequence, *next);
             *next += 1;
         }
         if self.edges.len() > 1 && envelope.payload.is_exclusive() {

@@ -11,7 +11,7 @@ use super::assignment::{Assignment, Mode};
 use super::calling::{Record, copy_exclusive_buffers};
 use super::envelope::{Content, Envelope};
 use super::forwarder::Forwarder;
-use super::frames::{Activity, EnvelopeId, NOT_RESTORED, Sample, command, mark, stage_header};
+use super::frames::{Activity, EnvelopeId, NOT_RESTORED, command, mark, stage_header};
 use super::intake::Intake;
 use super::neighbours::Side;
 use super::position::Part;
@@ -32,15 +32,17 @@ const STREAK: u32 = 64;
 const BATCH_NAP: Duration = Duration::from_millis(1);
 
 /// What has come of one call of the task, until all of it is sent.
+#[derive(Default)]
 struct Pending {
-    /// How many of the intake's envelopes it was made of.
+    /// How many of the intake's envelopes it was made of, or zero if nothing is pending.
     members: usize,
     error: Option<Error>,
     /// The next envelope's place among those that are made of them. Their count is zero if they had
     /// no value.
     part: Part,
     marks: u8,
-    sample: Option<(Sample, Instant)>,
+    /// When a call that is timed has begun and ended.
+    times: Option<(Instant, Instant)>,
 }
 
 /// The items since the latest checkpoint.
@@ -77,7 +79,8 @@ pub(super) struct Runner<'a> {
     /// The items of a replay that are waiting for the rest of their batch.
     replayed: Vec<Payload>,
     replay_steps: u32,
-    pending: Option<Pending>,
+    pending: Pending,
+    results: Results,
     /// The envelopes that have come since it last waited for one.
     streak: u32,
     has_begun: bool,
@@ -87,22 +90,22 @@ pub(super) struct Runner<'a> {
     is_dismissed: bool,
 }
 
-/// Calls a stage's task on the payloads of some envelopes.
+fn unfit() -> Error {
+    Error::invalid("its types do not fit this kind of stage")
+}
+
+/// Makes the argument of a task that joins, or takes a batch.
+fn gather(task: &Task, values: Vec<Payload>) -> Result<Payload> {
+    task.gather.ok_or_else(unfit)?(values)
+}
+
 #[inline(always)]
-fn call<'a>(
-    (task, gathers, is_replayable): (&Task, bool, bool),
-    mut payloads: impl Iterator<Item = &'a mut Payload>,
+fn call(
+    task: &Task,
+    arguments: &mut Payload,
+    is_replayable: bool,
     results: &mut Results,
 ) -> Result<()> {
-    let unfit = || Error::invalid("its types do not fit this kind of stage");
-    let mut gathered;
-    let arguments = match gathers {
-        false => payloads.next().ok_or_else(unfit)?,
-        true => {
-            gathered = task.gather.ok_or_else(unfit)?(payloads.map(std::mem::take).collect())?;
-            &mut gathered
-        }
-    };
     if is_replayable {
         copy_exclusive_buffers(arguments)?;
     }
@@ -115,9 +118,10 @@ impl<'a> Runner<'a> {
     /// It uses two slots of the status block.
     pub fn new(node: &'a Node, assignment: Assignment, [items, jobs]: [usize; 2]) -> Result<Self> {
         let task = find_task(assignment.task)?;
-        let mut forwarder = Forwarder::new(node, task, &assignment)?;
+        let forwarder = Forwarder::new(node, task, &assignment)?;
         let Assignment { incoming, timeout, checkpoint_every, .. } = assignment;
-        forwarder.results.splits = matches!(incoming.mode, Mode::Filter | Mode::FanOut);
+        let results =
+            forwarder.new_results(matches!(incoming.mode, Mode::Filter | Mode::FanOut))?;
         node.local.state_epoch.store(forwarder.router.epoch, Relaxed);
         // The first checkpoint comes before any item, because init jobs may not give the same again.
         let replayable =
@@ -139,7 +143,8 @@ impl<'a> Runner<'a> {
             commands: VecDeque::new(),
             replayed: Vec::new(),
             replay_steps: 0,
-            pending: None,
+            pending: Pending::default(),
+            results,
             streak: 0,
             has_begun: false,
             is_closing: false,
@@ -159,7 +164,7 @@ impl<'a> Runner<'a> {
                 self.obey(command)?;
             } else if !self.has_begun {
                 self.wait(Side::Nobody)?;
-            } else if self.pending.is_some() {
+            } else if self.pending.members > 0 {
                 self.send_pending()?;
             } else if self
                 .replayable
@@ -177,6 +182,7 @@ impl<'a> Runner<'a> {
                     Some(_) if self.replayable.is_some() && !self.forwarder.router.has_room() => {
                         self.wait(Side::Receivers)?;
                     }
+                    Some(_) if self.work_on_plain_items()? => {}
                     Some(members) => self.work_on(members)?,
                 }
             }
@@ -196,9 +202,9 @@ impl<'a> Runner<'a> {
                     self.must_retire = true;
                 }
                 (kind::ENVELOPE, _) => {
-                    let envelope = Envelope::read(header, payload);
-                    self.intake
-                        .receive(envelope.map_err(|it| it.during("cannot receive an item"))?);
+                    let id = EnvelopeId::from_word(header.task);
+                    let received = self.intake.receive(id, |it| it.read(header, payload));
+                    received.map_err(|it| it.during("cannot receive an item"))?;
                     self.streak = self.streak.saturating_add(1);
                 }
                 (_, command::CREDIT) => {
@@ -262,24 +268,67 @@ impl<'a> Runner<'a> {
         }
     }
 
+    /// Works through a run of quick items, for as long as each has one small result for the one next
+    /// worker. What is the same for all of them is looked at once. Returns whether there was any.
+    #[inline(never)]
+    fn work_on_plain_items(&mut self) -> Result<bool> {
+        let Self { intake, results, forwarder, item_record: record, replayable, .. } = self;
+        if self.gathers || self.mode == Mode::FanOut || self.timeout.is_some() {
+            return Ok(false);
+        }
+        let most = self.sampler.untimed().min(forwarder.router.plain_room());
+        let most = replayable.as_ref().map_or(most, |it| {
+            most.min((it.checkpoint_every - it.items).min(most as u64) as usize)
+        });
+        let (task, mut count) = (self.task, 0);
+        while count < most
+            && !self.must_retire
+            && let Some(input) =
+                intake.ready.get_mut(0).filter(|it| it.is_plain() && it.payload.is_plain())
+        {
+            count += 1;
+            self.sampler.begin();
+            if let Some(replayable) = replayable {
+                (replayable.items, replayable.bytes) =
+                    (replayable.items + 1, replayable.bytes + input.weight());
+            }
+            record.start(Activity::Item(input.id), false, false);
+            let outcome = record.run(task, || call(task, &mut input.payload, false, results));
+            let value = results.values.get(0).filter(|it| outcome.is_ok() && it.is_plain());
+            let Some(value) = value else {
+                record.pause();
+                (self.pending.members, self.pending.marks) = (1, mark::CALLED);
+                self.pending.part = Part { index: 0, count: 1 };
+                outcome.unwrap_or_else(|error| self.on_failure(error));
+                return Ok(true);
+            };
+            forwarder.forward_plainly(input, value)?;
+            results.values.drop_first();
+            intake.finish(1);
+            self.must_retire |= self.retirement.is_due_after_job(self.node.endpoint.heap());
+        }
+        record.end();
+        Ok(count > 0)
+    }
+
     /// Calls the task on the first `members` envelopes of the intake, unless they have no value.
-    #[inline(always)]
+    #[inline(never)]
     fn work_on(&mut self, members: usize) -> Result<()> {
         let first = &self.intake.ready[0];
-        let part = Part { index: 0, count: 1 };
-        let mut pending = Pending { members, error: None, part, marks: 0, sample: None };
         let is_plain = !self.gathers && first.content == Content::Value && first.notes.is_none();
-        if is_plain || self.prepare(&mut pending)? {
-            self.call_task(&mut pending);
+        (self.pending.members, self.pending.part, self.pending.marks) =
+            (members, Part { index: 0, count: 1 }, 0);
+        if is_plain || self.prepare()? {
+            self.call_task();
         }
-        self.pending = Some(pending);
         self.send_pending()
     }
 
     /// Deals with all that is unusual about the envelopes. Returns whether the task is to be called.
     #[inline(never)]
-    fn prepare(&mut self, pending: &mut Pending) -> Result<bool> {
-        let members = || self.intake.ready.iter().take(pending.members);
+    fn prepare(&mut self) -> Result<bool> {
+        let (count, pending) = (self.pending.members, &mut self.pending);
+        let members = || self.intake.ready.iter().take(count);
         let epoch =
             members().map(|it| it.notes().epoch).fold(self.forwarder.router.epoch, u32::max);
         self.forwarder.router.epoch = epoch;
@@ -308,8 +357,9 @@ impl<'a> Runner<'a> {
     }
 
     #[inline(always)]
-    fn call_task(&mut self, pending: &mut Pending) {
-        let (ready, results) = (&mut self.intake.ready, &mut self.forwarder.results);
+    fn call_task(&mut self) {
+        let Self { intake, results, pending, item_record: record, .. } = self;
+        let ready = &mut intake.ready;
         if let Some(replayable) = &mut self.replayable {
             replayable.items += pending.members as u64;
             for member in ready.iter().take(pending.members) {
@@ -319,113 +369,118 @@ impl<'a> Runner<'a> {
             }
         }
         let began = self.sampler.begin();
-        self.item_record.start(
-            Activity::Item(ready[0].id),
-            self.timeout.is_some(),
-            began.is_some(),
-        );
-        let values =
-            ready.iter_mut().take(pending.members).filter(|it| it.content == Content::Value);
-        let how = (self.task, self.gathers, self.replayable.is_some());
-        let mut outcome = self.item_record.run(
-            self.task,
+        record.start(Activity::Item(ready[0].id), self.timeout.is_some(), began.is_some());
+        let (task, is_replayable) = (self.task, self.replayable.is_some());
+        let mut outcome = record.run(
+            task,
             #[inline(always)]
-            || call(how, values.map(|it| &mut it.payload), results),
+            || match self.gathers {
+                false => call(task, &mut ready[0].payload, is_replayable, results),
+                true => {
+                    let values = ready
+                        .iter_mut()
+                        .take(pending.members)
+                        .filter(|it| it.content == Content::Value);
+                    let values = values.map(|it| std::mem::take(&mut it.payload)).collect();
+                    call(task, &mut gather(task, values)?, is_replayable, results)
+                }
+            },
         );
-        self.item_record.pause();
-        pending.sample = began.map(|began| self.sampler.end(began));
-        if let Some(timeout) = self.timeout.filter(|_| self.item_record.is_out_of_time()) {
+        record.pause();
+        if let Some(began) = began {
+            pending.times = Some((began, Instant::now()));
+        }
+        if let Some(timeout) = self.timeout.filter(|_| record.is_out_of_time()) {
             (outcome, pending.marks) = (Err(Stop::Timeout(timeout).error()), mark::UNREPEATABLE);
         }
         pending.marks |= mark::CALLED;
         match outcome {
             Ok(()) => pending.part.count = results.values.len().max(1) as u64,
-            Err(error) => self.on_failure(error, pending),
+            Err(error) => self.on_failure(error),
         }
     }
 
     #[cold]
-    fn on_failure(&mut self, error: Error, pending: &mut Pending) {
-        self.forwarder.results.clear();
+    fn on_failure(&mut self, error: Error) {
+        self.results.clear();
         // Memory may be short at one time and not at another.
         if error.kind() == ErrorKind::OutOfMemory {
-            pending.marks |= mark::UNREPEATABLE;
+            self.pending.marks |= mark::UNREPEATABLE;
         }
-        pending.marks |= mark::FAILED;
-        pending.error = Some(self.forwarder.blame(error));
+        self.pending.marks |= mark::FAILED;
+        self.pending.error = Some(self.forwarder.blame(error));
     }
 
     /// Sends envelopes while there is room.
     #[inline(always)]
     fn send_pending(&mut self) -> Result<()> {
-        let Some(pending) = &mut self.pending else { return Ok(()) };
-        let (input, forwarder) = (&self.intake.ready[0], &mut self.forwarder);
-        let keeps_positions = forwarder.router.numbering.is_none();
-        let has_output = !forwarder.results.values.is_empty()
+        let Self { pending, forwarder, results, mode, .. } = self;
+        let (input, keeps_positions) =
+            (&self.intake.ready[0], forwarder.router.numbering.is_none());
+        let has_output = !results.values.is_empty()
             || !forwarder.router.lanes.is_empty()
                 && (pending.error.is_some()
                     || keeps_positions && input.content != Content::Elsewhere);
         if !has_output {
-            let own_error = pending.error.as_ref().filter(|_| pending.marks & mark::FAILED != 0);
+            let own_error = pending.error.take().filter(|_| pending.marks & mark::FAILED != 0);
             let marks = pending.marks | mark::COMMIT | mark::LAST;
-            forwarder.write_taken((input.id, 1), marks, own_error)?;
+            forwarder.write_taken((input.id, 1), marks, own_error.as_ref())?;
             return self.finish_pending();
         }
         loop {
             if self.replayable.is_none() && !forwarder.router.has_room() {
                 return self.wait(Side::Receivers);
             }
-            let mut envelope = Envelope { sequence: input.sequence, ..Envelope::default() };
-            if let Some(value) = forwarder.results.values.pop_front() {
-                (envelope.content, envelope.payload) = (Content::Value, value);
-            } else if let Some(error) = pending.error.take() {
-                envelope.set_error(&error);
-            }
-            if keeps_positions {
-                envelope.position = self.mode.input_of(&input.position);
-                envelope.position.parts.extend((self.mode == Mode::FanOut).then_some(pending.part));
-            }
-            pending.part.index += 1;
-            let is_last = pending.part.index >= pending.part.count;
+            let is_last = pending.part.index + 1 >= pending.part.count;
             let marks = match is_last {
                 true => pending.marks | mark::COMMIT | mark::LAST,
                 false if self.replayable.is_none() => mark::COMMIT,
                 false => 0,
             };
-            forwarder.forward(input.id, &mut envelope, marks)?;
+            let place = |envelope: &mut Envelope<&mut Payload>| {
+                if keeps_positions {
+                    envelope.sequence = input.sequence;
+                    envelope.position.set(&input.position);
+                    match mode {
+                        Mode::FanOut => envelope.position.parts.push(pending.part),
+                        Mode::JoinParts => _ = envelope.position.parts.pop(),
+                        _ => {}
+                    }
+                }
+            };
+            forwarder.forward(input.id, (results, pending.error.take()), place, marks)?;
             if is_last {
                 return self.finish_pending();
             }
+            pending.part.index += 1;
         }
     }
 
     #[inline(always)]
     fn finish_pending(&mut self) -> Result<()> {
-        let Some(Pending { members, marks, sample, .. }) = self.pending.take() else {
-            return Ok(());
-        };
         self.item_record.end();
-        self.intake.finish(members);
-        if marks & mark::CALLED == 0 {
-            if self.forwarder.announcement.is_none() {
-                self.forwarder.note_entries(Instant::now());
-            }
-            return Ok(());
+        self.intake.finish(std::mem::take(&mut self.pending.members));
+        if self.pending.marks & mark::CALLED == 0 {
+            return if self.forwarder.must_announce(Instant::now()) {
+                self.forwarder.announce()
+            } else {
+                Ok(())
+            };
         }
         self.must_retire |= self.retirement.is_due_after_job(self.node.endpoint.heap());
-        if let Some(replayable) =
-            self.replayable.as_mut().filter(|_| marks & mark::UNREPEATABLE != 0)
+        if let Some(replayable) = &mut self.replayable
+            && self.pending.marks & mark::UNREPEATABLE != 0
         {
             replayable.bytes = REPLAY_BYTES;
         }
-        sample.map_or(Ok(()), |(sample, now)| self.look_around(sample, now))
+        if self.pending.times.is_some() { self.look_around() } else { Ok(()) }
     }
 
     /// What is done after each slow call, and now and then among quick ones.
     #[inline(never)]
-    fn look_around(&mut self, sample: Sample, now: Instant) -> Result<()> {
-        let marks = self.forwarder.note_entries(now);
-        self.forwarder.tell(sample.to_header(marks))?;
+    fn look_around(&mut self) -> Result<()> {
+        let Some((began, now)) = self.pending.times.take() else { return Ok(()) };
+        self.forwarder.send_sample(self.sampler.end(began, now), now)?;
         self.intake.report_balanced();
         self.read(Side::Receivers).map(drop)
     }
@@ -522,12 +577,19 @@ impl<'a> Runner<'a> {
             }),
             _ => {
                 self.node.local.state_epoch.store(header.call as u32, Relaxed);
-                let splits = self.forwarder.results.splits;
+                let splits = self.results.splits;
                 let mut results = Results { splits, discards: true, ..Results::default() };
                 let mut members = std::mem::take(&mut self.replayed);
-                members.extend((header.depth & mark::CALLED != 0).then_some(payload));
-                let how = (self.task, self.gathers, true);
-                self.item_record.run(self.task, || call(how, members.iter_mut(), &mut results))
+                self.item_record.run(self.task, || {
+                    if self.gathers {
+                        members.extend(
+                            (header.depth & mark::CALLED != 0)
+                                .then(|| std::mem::take(&mut payload)),
+                        );
+                        payload = gather(self.task, members)?;
+                    }
+                    call(self.task, &mut payload, true, &mut results)
+                })
             }
         };
         self.item_record.pause();

@@ -7,7 +7,7 @@ use super::frames::Sample;
 
 /// After a call as quick as this, only one in `STRIDE` is timed.
 const QUICK: Duration = Duration::from_micros(2);
-const STRIDE: u8 = 32;
+const STRIDE: u8 = 64;
 
 pub(super) struct Sampler {
     /// How many more calls go untimed.
@@ -31,13 +31,18 @@ impl Sampler {
         (skips == 0).then(Instant::now)
     }
 
+    /// How many of the next calls go untimed.
+    #[inline(always)]
+    pub fn untimed(&self) -> usize {
+        self.skips.into()
+    }
+
     /// Ends a timed call.
-    pub fn end(&mut self, began: Instant) -> (Sample, Instant) {
-        let now = Instant::now();
+    pub fn end(&mut self, began: Instant, now: Instant) -> Sample {
         let (time, calls) = (now - began, std::mem::take(&mut self.calls));
         let busy = (time * calls.into()).min(now - std::mem::replace(&mut self.latest, now));
         self.skips = if time < QUICK { STRIDE - 1 } else { 0 };
-        (Sample { nanos: time.as_nanos() as u64, calls, busy_nanos: busy.as_nanos() as u64 }, now)
+        Sample { nanos: time.as_nanos() as u64, calls, busy_nanos: busy.as_nanos() as u64 }
     }
 
     /// Has the next call timed, because the worker has waited and has time to spare.

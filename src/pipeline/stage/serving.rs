@@ -17,7 +17,13 @@ pub(crate) fn run_stage(assignment: Assignment, context: &Context) -> Result<()>
     let slots = [1, 2].map(|nth| usize::from(job.slot) + nth * node.config.threads);
     let slot = slots[1] as u16;
     // It never ends by itself, so every job may run while it waits.
-    let job = CurrentJob { slot, first_slot: slot, floor: 0, admits_all: true, ..job };
+    let job = CurrentJob {
+        slot,
+        first_slot: slot,
+        floor: 0,
+        flags: job.flags | CurrentJob::ADMITS_ALL,
+        ..job
+    };
     let _current = job.enter();
     ringleader_shm::wait::allow_moves_in_chain();
     let outcome = match assignment.incoming.mode {

@@ -6,7 +6,6 @@ use ringleader_shm::frame::{Frame, Payload};
 
 use super::assignment::Assignment;
 use super::calling::Record;
-use super::envelope::{Content, Envelope};
 use super::forwarder::Forwarder;
 use super::frames::{Activity, EnvelopeId, command, mark, stage_header};
 use super::neighbours::Side;
@@ -26,6 +25,7 @@ const MOST_UNSYNCED: u32 = 4;
 
 struct Source<'a> {
     forwarder: Forwarder<'a>,
+    results: Results,
     /// The job that its waits belong to, which lets other jobs run.
     waiting_job: CurrentJob,
     skipped: usize,
@@ -50,8 +50,10 @@ pub(super) fn run(
 ) -> Result<()> {
     let task = find_task(assignment.task)?;
     let stream = task.stream.ok_or_else(|| Error::invalid("it returns no iterator"))?;
+    let forwarder = Forwarder::new(node, task, assignment)?;
     let mut source = Source {
-        forwarder: Forwarder::new(node, task, assignment)?,
+        results: forwarder.new_results(false)?,
+        forwarder,
         waiting_job: job,
         skipped: assignment.skipped as usize,
         sampler: Sampler::new(),
@@ -125,32 +127,26 @@ impl Source<'_> {
         if !self.may_send() || self.forwarder.neighbours.is_outdated() {
             self.wait_until(Self::may_send)?;
         }
-        let mut envelope = Envelope::default();
-        match (outcome, self.forwarder.results.values.pop_front()) {
-            (Ok(()), value) => {
-                (envelope.content, envelope.payload) = (Content::Value, value.unwrap_or_default())
-            }
-            (Err(error), _) => {
-                self.forwarder.results.clear();
-                envelope.set_error(&error);
-            }
+        if outcome.is_err() {
+            self.results.clear();
         }
-        self.since_sync = (self.since_sync.0 + 1, self.since_sync.1 + envelope.weight());
-        self.forwarder.forward(EnvelopeId::NONE, &mut envelope, marks | mark::COMMIT | mark::LAST)
+        let bytes = self.results.values.get(0).map_or(0, |it| it.shared_len().max(it.body().len()));
+        self.since_sync = (self.since_sync.0 + 1, self.since_sync.1 + bytes);
+        let marks = marks | mark::COMMIT | mark::LAST;
+        self.forwarder.forward(EnvelopeId::NONE, (&mut self.results, outcome.err()), |_| {}, marks)
     }
 
     #[inline(always)]
     fn send_item(&mut self, outcome: Result<()>) -> Result<()> {
-        let sample = self.began.take().map(|began| self.sampler.end(began));
+        let times = self.began.take().map(|began| (began, Instant::now()));
         let marks = if outcome.is_ok() { mark::CALLED } else { mark::CALLED | mark::FAILED };
         self.forward(outcome.map_err(|error| self.forwarder.blame(error)), marks)?;
         if self.since_sync.0 >= SYNC_ITEMS || self.since_sync.1 >= SYNC_BYTES {
             (self.since_sync, self.unsynced) = ((0, 0), self.unsynced + 1);
             self.forwarder.tell(stage_header(command::SYNC, mark::ATTENTION, 0, 0))?;
         }
-        if let Some((sample, now)) = sample {
-            let marks = self.forwarder.note_entries(now);
-            self.forwarder.tell(sample.to_header(marks))?;
+        if let Some((began, now)) = times {
+            self.forwarder.send_sample(self.sampler.end(began, now), now)?;
             self.read()?;
         }
         self.began = self.sampler.begin();
@@ -165,7 +161,7 @@ impl ItemSink for Source<'_> {
 
     #[inline]
     fn results(&mut self) -> &mut Results {
-        &mut self.forwarder.results
+        &mut self.results
     }
 
     fn send(&mut self, outcome: Result<()>) -> bool {
