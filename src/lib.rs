@@ -168,6 +168,7 @@ pub mod __private {
 #[doc = concat!(include_str!("../README.md"), include_str!("../docs/tasks.md"))]
 #[doc = concat!(include_str!("../docs/pools.md"), include_str!("../docs/failures.md"))]
 #[doc = concat!(include_str!("../docs/peers.md"), include_str!("../docs/pipelines.md"))]
+#[doc = include_str!("../docs/graphs.md")]
 #[cfg_attr(feature = "bridge", doc = include_str!("../docs/bridge.md"))]
 struct Manual;
 

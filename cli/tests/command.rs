@@ -176,6 +176,52 @@ fn ps_lists_named_clusters_and_keeps_their_names_as_text() {
 }
 
 #[test]
+fn ps_draws_a_graph_and_shows_the_leader_and_channels() {
+    #[task]
+    fn same(n: u64) -> u64 {
+        n
+    }
+    watchdog();
+    let name = format!("graph{}", std::process::id());
+    let cluster = Cluster::builder().name(&name).workers(0).start().unwrap();
+    let (sender, _receiver) = cluster.leader().channel::<u64>(7).unwrap();
+    (0..3).for_each(|n| sender.send(n).unwrap());
+    let graph = cluster.graph();
+    let [(input, first), (_idle, second)] = [(); 2].map(|()| graph.input::<u64>());
+    let both = first.merge(second);
+    both.clone().drop_oldest(4).sink(same::stage().name("side\x1b[2J"));
+    let output = both.then(same::stage().name("main")).output();
+    let _running = graph.start().unwrap();
+    input.send(1).unwrap();
+    assert_eq!(output.recv().unwrap().unwrap(), 1);
+
+    let ps = |arguments| run(&mut ringleader(Path::new("/"), arguments)).1;
+    let described = || {
+        let all = serde_json::from_str::<Vec<serde_json::Value>>(&ps("ps --json")).unwrap();
+        all.into_iter().find(|it| it["name"] == *name).unwrap_or_default()
+    };
+    until(|| described()["pipelines"][0]["stages"][1]["finished"] == 1);
+    let json = described();
+    assert_eq!(json["pipelines"][0]["stages"][1]["name"], "main");
+    assert_eq!(json["leader"]["pid"], std::process::id());
+    assert!(json["channels"][0]["len"] == 3 && json["channels"][0]["capacity"] == 7);
+
+    let text = ringleader(Path::new("/"), "ps").output().unwrap().stdout;
+    let text = String::from_utf8(text).unwrap();
+    let own = &text[text.find(&name).unwrap()..];
+    let drawn = own.lines().skip_while(|it| !it.contains("STAGE")).skip(1).take(5);
+    let rows = [
+        "  ●     input 1",
+        "  │ ●   input 2",
+        "  ├─┼─■ side\\u{1b}[2J",
+        "  ●─╯   main",
+        "  ■     output 1",
+    ];
+    assert_eq!(drawn.zip(rows).filter(|(line, row)| line.starts_with(row)).count(), 5, "{own}");
+    assert_mentions(own, &["leader", "3 of 7"]);
+}
+
+#[test]
 fn top_fits_a_wide_and_a_narrow_terminal() {
     use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
     use std::io::{Read, Write};

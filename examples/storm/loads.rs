@@ -5,12 +5,13 @@ use std::collections::VecDeque;
 use fastrand::Rng;
 use ringleader::{BufferMut, Cluster, ErrorKind, Worker};
 
+use crate::streams;
 use crate::tally::TALLY;
 use crate::tasks::*;
 
 type Load = fn(&Cluster, &mut Rng) -> Option<()>;
 
-pub const ALL: [(&str, Load); 8] = [
+pub const ALL: [(&str, Load); 12] = [
     ("calls", calls),
     ("async calls", async_calls),
     ("maps", maps),
@@ -18,6 +19,10 @@ pub const ALL: [(&str, Load); 8] = [
     ("references", references),
     ("channels", channels),
     ("pipelines", pipelines),
+    ("graphs", streams::graphs),
+    ("checkpoints", streams::checkpoints),
+    ("topics", streams::topics),
+    ("stage timeouts", streams::stage_timeouts),
     ("stopped jobs", crate::stopping::round),
 ];
 

@@ -11,6 +11,7 @@ mod levels;
 mod loads;
 mod processes;
 mod stopping;
+mod streams;
 mod tally;
 mod tasks;
 mod watchdog;
@@ -49,9 +50,11 @@ fn storm(length: Duration, mut random: Rng) -> Result {
         for (name, load) in loads::ALL {
             let (cluster, mut random) = (&*cluster, random.fork());
             scope.spawn(move || {
+                let mut rounds = 0;
                 while Instant::now() < end {
-                    watchdog::watch(name, || load(cluster, &mut random));
+                    rounds += watchdog::watch(name, || load(cluster, &mut random)).iter().count();
                 }
+                println!("{name}: {rounds} rounds");
             });
         }
         chaos::Chaos::new(&mut bridges, first, &changes, random.fork()).rage(end)

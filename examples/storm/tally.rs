@@ -89,7 +89,7 @@ impl Tally {
                 let task = killed_for(why);
                 self.library_kills.fetch_add(task.is_some().into(), Relaxed);
                 match task.as_deref() {
-                    Some("dawdle") => drop(fates.executed.insert(*id, why.clone())),
+                    Some("dawdle" | "stall") => drop(fates.executed.insert(*id, why.clone())),
                     Some("dawdle_unwatched") => {}
                     Some(_) => self.violation(format_args!("no such job was stopped: {why:?}")),
                     None if was_killed || why.exit_status().is_none() => {}

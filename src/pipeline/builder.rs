@@ -184,7 +184,8 @@ impl<I: 'static, O: 'static> PipelineBuilder<I, O> {
         let graph =
             RunningGraph { engine: Engine::start(chain.supervisor, &chain.pipelines, layout)? };
         let bind = |vertex| {
-            Bound::new(&graph.engine, vertex).map(|it| Arc::new(Binding { bound: it.into() }))
+            let binding = Arc::<Binding>::default();
+            Bound::new(&graph.engine, vertex).map(|it| binding.bind(it)).map(|()| binding)
         };
         let (input, output) = (Input::new(bind(0)?, encode), Output::new(bind(output)?, decode));
         Ok(Pipeline { graph, input, output, is_live })

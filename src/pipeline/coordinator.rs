@@ -192,7 +192,14 @@ impl Coordinator {
                 self.spread_congestion();
             }
             command::SYNC => worker.syncs += 1,
-            command::BEGUN => (worker.has_begun, journal.recoveries[instance].setbacks) = (true, 0),
+            command::BEGUN => {
+                worker.has_begun = true;
+                // One that has checkpoints has got further only when it has saved one.
+                if journal.layout.stage_of(instance).is_some_and(|it| it.checkpoint_every.is_none())
+                {
+                    journal.recoveries[instance].setbacks = 0;
+                }
+            }
             command::RETIRED => {
                 self.workers.retired.insert(worker.peer.id);
                 self.vacate(instance);
@@ -490,6 +497,8 @@ impl Coordinator {
                 .chain(worker.check_time(&self.node, stage.task.name(), (of_item, of_job)))
                 .min();
         }
-        next
+        // While a timer is set, new items set none.
+        let soonest = journal.layout.shortest_timeout.and_then(|it| Instant::now().checked_add(it));
+        next.map(|next| soonest.map_or(next, |soonest| soonest.min(next)))
     }
 }

@@ -8,12 +8,12 @@ use super::layout::{Kind, StagePlan};
 use super::recovery::{OpenCall, Recovery};
 use super::stage::assignment::Mode;
 use super::stage::envelope::{Content, Envelope};
-use super::stage::frames::{Activity, EnvelopeId, NOT_RESTORED, mark};
+use super::stage::frames::{Activity, EnvelopeId, NOT_RESTORED, NOT_SAVED, mark};
 use super::stage::position::Part;
 use crate::base::{Error, Result, WorkerId};
 
 /// A worker that makes no progress is given up after so many kills from outside. A crash counts for
-/// all of them in a replay, and for half in a source.
+/// all of them in a replay or a checkpoint, and for half in a source.
 const MOST_SETBACKS: u32 = 10;
 
 /// How a worker has ended.
@@ -104,13 +104,10 @@ impl Journal {
                 Activity::Job(number) => {
                     self.interrupt_job(instance, Some(number), error, is_from_outside)
                 }
-                Activity::Replay(_) | Activity::Restore => {
+                Activity::Replay(_) | Activity::Restore | Activity::Save => {
+                    let step = if activity == Activity::Save { NOT_SAVED } else { NOT_RESTORED };
                     let setback = if is_from_outside { 1 } else { MOST_SETBACKS };
-                    self.count_setback(
-                        instance,
-                        setback,
-                        error.during(NOT_RESTORED).in_task(task),
-                    )?;
+                    self.count_setback(instance, setback, error.during(step).in_task(task))?;
                 }
             }
         }

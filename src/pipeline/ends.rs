@@ -2,7 +2,7 @@
 
 use std::any::Any;
 use std::fmt;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::AcqRel, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -37,10 +37,25 @@ impl Bound {
 /// What a graph shares with one of its ends until it has started.
 #[derive(Default)]
 pub(super) struct Binding {
-    pub bound: OnceLock<Bound>,
+    bound: OnceLock<Bound>,
+    /// Its two swaps are each other's partners, so that one of their threads tells the graph.
+    is_abandoned: AtomicBool,
 }
 
 impl Binding {
+    pub fn bind(&self, bound: Bound) {
+        let bound = self.bound.get_or_init(|| bound);
+        if self.is_abandoned.swap(false, AcqRel) {
+            bound.engine.abandon_end(bound.instance);
+        }
+    }
+
+    /// The input is closed, or the output has been dropped.
+    fn abandon(&self) {
+        self.is_abandoned.swap(true, AcqRel);
+        self.bound.get().inspect(|it| it.engine.abandon_end(it.instance));
+    }
+
     #[inline]
     fn get(&self) -> Result<&Bound> {
         self.bound.get().ok_or_else(|| Error::invalid("the graph has not been started"))
@@ -94,7 +109,7 @@ impl<T> Input<T> {
 
     /// Takes no more items. Those that it has taken go on.
     pub fn close(&self) {
-        self.binding.bound.get().inspect(|it| it.engine.abandon_end(it.instance));
+        self.binding.abandon();
     }
 
     #[inline(always)]
@@ -223,7 +238,7 @@ impl<T> Output<T> {
 
 impl<T> Drop for Output<T> {
     fn drop(&mut self) {
-        self.binding.bound.get().inspect(|it| it.engine.abandon_end(it.instance));
+        self.binding.abandon();
     }
 }
 

@@ -221,7 +221,8 @@ impl Engine {
             let time = coordinator.check_times();
             state.time_check = time.map(|time| self.settle_at(time, |it| it.time_check = None));
             // Each new item may need a check, unless there is none for any.
-            state.are_times_checked = time.is_none() && !coordinator.journal.layout.has_timeouts;
+            state.are_times_checked =
+                time.is_none() && coordinator.journal.layout.shortest_timeout.is_none();
         }
         if state.launch_check.is_none() && coordinator.journal.is_held_up() {
             state.launch_check =

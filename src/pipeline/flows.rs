@@ -104,11 +104,7 @@ impl Graph {
         let running =
             RunningGraph { engine: Engine::start(self.supervisor, &self.pipelines, layout)? };
         for (vertex, binding) in self.ends.into_inner() {
-            let _ = binding.bound.set(Bound::new(&running.engine, vertex)?);
-            // One that was dropped before now could not tell the graph.
-            Arc::into_inner(binding)
-                .and_then(|it| it.bound.into_inner())
-                .inspect(|it| it.engine.abandon_end(it.instance));
+            binding.bind(Bound::new(&running.engine, vertex)?);
         }
         Ok(running)
     }

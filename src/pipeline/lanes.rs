@@ -94,9 +94,10 @@ impl Lane {
             .count()
     }
 
-    /// The credit that a new sender begins with.
+    /// The credit that a new sender begins with. Where credits bypass the leader, `credited` may be any
+    /// distance behind.
     pub fn credit(&self) -> u32 {
-        if is_after(self.finished, self.credited) { self.finished } else { self.credited }
+        std::cmp::min_by_key(self.finished, self.credited, |&it| self.sent.wrapping_sub(it))
     }
 
     /// Its receiver may lack the envelopes from `number` on.
@@ -122,5 +123,19 @@ impl Lane {
         (self.first, self.finished) = (self.sent, self.sent);
         let mut envelopes = std::mem::take(&mut self.envelopes);
         std::iter::from_fn(move || envelopes.take_first())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_new_sender_has_the_latest_credit_however_much_the_lane_has_carried() {
+        for sent in [100, (1 << 31) + 100, u32::MAX] {
+            let credit =
+                |credited| Lane { sent, finished: sent - 5, credited, ..Lane::default() }.credit();
+            assert_eq!([credit(0), credit(sent - 2)], [sent - 5, sent - 2]);
+        }
     }
 }

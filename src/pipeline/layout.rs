@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use super::settings::Settings;
 use super::stage::assignment::{
-    Address, Batching, Branch, Choice, Delivery, IncomingLane, Mode, OutgoingLane,
+    Address, Batching, Branch, Choice, Delivery, IncomingLane, Mode, OutgoingLane, UNLIMITED,
 };
 use super::stage::envelope::MAX_SEQUENCES;
 use super::stage::frames::NO_LANE;
@@ -23,8 +23,6 @@ use crate::task::{EncodedJob, Task};
 const MAX_BOUND: usize = 1 << 16;
 /// The least that an output of a graph holds.
 const OUTPUT_BOUND: usize = 64;
-/// The limit of a lane that never makes its sender wait.
-const UNLIMITED: u32 = 1 << 30;
 
 /// A vertex, as users have described it.
 pub(super) struct Draft {
@@ -147,7 +145,7 @@ pub(super) struct Layout {
     /// Its items keep their numbers from its input to its output.
     pub is_pipeline: bool,
     is_ordered: bool,
-    pub has_timeouts: bool,
+    pub shortest_timeout: Option<Duration>,
 }
 
 impl StagePlan {
@@ -289,12 +287,11 @@ impl Layout {
         check_ends(&drafts)?;
         let (vertices, instances, lanes) = Default::default();
         let mut layout =
-            Self { vertices, instances, lanes, is_pipeline, is_ordered, has_timeouts: false };
+            Self { vertices, instances, lanes, is_pipeline, is_ordered, shortest_timeout: None };
         drafts.into_iter().try_for_each(|draft| layout.add_vertex(draft, supervisor))?;
         supervisor
             .check_room(layout.stages().fold(0, |sum, it| it.1.workers.saturating_add(sum)))?;
-        let has_timeouts = layout.stages().any(|it| it.1.timeout.is_some());
-        layout.has_timeouts = has_timeouts;
+        layout.shortest_timeout = layout.stages().filter_map(|it| it.1.timeout).min();
         layout.check_widths()?;
         layout.start_workers(supervisor)?;
         (0..layout.vertices.len()).for_each(|vertex| layout.add_edges_into(vertex));

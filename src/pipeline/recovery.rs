@@ -92,6 +92,7 @@ impl Recovery {
             self.checkpoint = std::mem::take(&mut self.next_checkpoint);
             self.applied_before_checkpoint = self.applied.len();
             self.steps.clear();
+            self.setbacks = 0;
         }
     }
 

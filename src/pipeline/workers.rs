@@ -123,7 +123,7 @@ impl StageWorker {
                 let timeout = match Activity::of(CallId(record.call))? {
                     Activity::Job(number) => of_job.filter(|it| it.0 == number)?.1,
                     Activity::Item(_) | Activity::Replay(_) => of_item?,
-                    Activity::Restore => None?,
+                    Activity::Restore | Activity::Save => None?,
                 };
                 Some((CallId(record.call), record.started, timeout))
             });

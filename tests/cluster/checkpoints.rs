@@ -62,32 +62,29 @@ fn kill_stage<I, O>(cluster: &Cluster, pipeline: &Pipeline<I, O>, at: usize) {
 
 #[test]
 fn the_stream_is_what_it_would_have_been_without_the_fatal_items() {
-    let limit = Duration::from_millis(500);
-    let cluster = builder(0).cancel_grace(BRIEF).start().unwrap();
-    let items = [1, 2, CRASHES, 3, FAILS, PANICS, 4, KILLS_ITSELF, CRASHES, HANGS, 5];
+    let cluster = start(0);
+    let items = [1, 2, CRASHES, 3, FAILS, PANICS, 4, KILLS_ITSELF, CRASHES, 5];
     let (died, later) = (Err(ErrorKind::WorkerDied), FAILS + PANICS + 10);
     let (failed, panicked) = (Err(ErrorKind::Failed), Err(ErrorKind::Panicked));
-    let expected = [
-        Ok(1),
-        Ok(3),
-        died,
-        Ok(6),
-        failed,
-        panicked,
-        Ok(later),
-        died,
-        died,
-        Err(ErrorKind::TimedOut),
-        Ok(later + 5),
-    ];
+    let expected =
+        [Ok(1), Ok(3), died, Ok(6), failed, panicked, Ok(later), died, died, Ok(later + 5)];
     for every in [1, 3, 10_000] {
-        let stage = adding().checkpoint_every(every).timeout(limit);
+        let stage = adding().checkpoint_every(every);
         let pipeline =
             cluster.pipeline().then(same::stage().workers(2)).then(stage).start().unwrap();
         assert_eq!(kinds(pipeline.map(items)), expected);
         let status = pipeline.status().stages.remove(1);
-        assert_eq!((status.deaths, status.failed, pipeline.state_epoch()), (5, 6, 0));
+        assert_eq!((status.deaths, status.failed, pipeline.state_epoch()), (4, 5, 0));
     }
+}
+
+#[test]
+fn an_item_that_is_killed_for_its_timeout_leaves_no_trace() {
+    let cluster = builder(0).cancel_grace(BRIEF).start().unwrap();
+    let stage = adding().checkpoint_every(100).timeout(Duration::from_millis(500));
+    let pipeline = cluster.pipeline().then(stage).start().unwrap();
+    assert_eq!(kinds(pipeline.map([1, HANGS, 2])), [Ok(1), Err(ErrorKind::TimedOut), Ok(3)]);
+    assert_eq!(pipeline.status().stages[0].deaths, 1);
 }
 
 #[test]
@@ -217,6 +214,43 @@ fn a_replay_that_goes_wrong_ends_the_pipeline() {
         fails(pipeline.finish(), kind, &["replay"]);
         fails(outcome, kind, &["once", "replay", cause]);
     }
+}
+
+#[test]
+fn a_worker_that_always_dies_while_it_saves_its_state_ends_the_pipeline() {
+    struct Fatal(bool);
+    impl serde::Serialize for Fatal {
+        fn serialize<S: serde::Serializer>(&self, _: S) -> std::result::Result<S::Ok, S::Error> {
+            self.0.then(crash);
+            signal(pid(), Signal::SIGKILL);
+            unreachable!()
+        }
+    }
+    impl<'a> serde::Deserialize<'a> for Fatal {
+        fn deserialize<D: serde::Deserializer<'a>>(from: D) -> std::result::Result<Self, D::Error> {
+            bool::deserialize(from).map(Self)
+        }
+    }
+    #[task(state, checkpoint)]
+    fn fatal(crashes: bool) -> ringleader::Serde<Fatal> {
+        ringleader::Serde::new(Fatal(crashes))
+    }
+    let cluster = start(0);
+    for (crashes, cause) in [(true, "SIGABRT"), (false, "SIGKILL")] {
+        let stage = same::stage().init(fatal::job(crashes)).checkpoint_every(100);
+        let outcome = cluster.pipeline().then(stage).start().and_then(|it| through(&it, 1));
+        fails(outcome, ErrorKind::WorkerDied, &["cannot save its state", cause]);
+    }
+}
+
+#[test]
+fn an_item_times_out_after_a_job_with_a_longer_timeout() {
+    let cluster = start(0);
+    let stage = adding().timeout(Duration::from_millis(50));
+    let pipeline = cluster.pipeline().then(stage).start().unwrap();
+    let job = set_step::job(2).timeout(Duration::from_secs(3600));
+    pipeline.stage("add_up").unwrap().apply(job).unwrap();
+    fails(through(&pipeline, HANGS), ErrorKind::TimedOut, &["add_up"]);
 }
 
 #[test]

@@ -479,6 +479,7 @@ fn a_worker_that_is_stuck_stops_the_source_before_memory_fills() {
         gate
     }
     #[task]
+    #[allow(clippy::ptr_arg, reason = "state is found by its type")]
     fn hold_first(#[state] gate: &PathBuf, block: Buffer<u8>) -> Buffer<u8> {
         (block[0] == 1).then(|| pass(gate));
         block
@@ -564,4 +565,16 @@ fn the_slowest_stage_is_that_of_the_last_few_seconds() {
     // One that is stuck has finished nothing that would show it.
     pipeline.send((3_600_000, 0)).unwrap();
     until(|| pipeline.status().slowest == Some(0) && pipeline.status().stages[0].recent.busy > 0.9);
+}
+
+#[test]
+fn an_input_that_is_closed_before_the_start_ends_its_flow() {
+    let cluster = start(0);
+    let graph = cluster.graph();
+    let (input, sent) = graph.input::<u64>();
+    let output = sent.then(same::stage()).output();
+    input.close();
+    let _running = graph.start().unwrap();
+    assert!(output.recv().is_none());
+    assert_eq!(input.send(1).unwrap_err().kind(), ErrorKind::Closed);
 }

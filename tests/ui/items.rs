@@ -12,6 +12,12 @@ unsafe fn dangerous() {}
 #[task(typed_errors)]
 fn misspelt() {}
 
+#[task(checkpoint)]
+fn stateless() {}
+
+#[task]
+fn opaque() -> impl Copy {}
+
 #[task]
 struct NotAFunction;
 

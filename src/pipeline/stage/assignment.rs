@@ -86,6 +86,9 @@ pub(crate) enum Delivery {
     Attended,
 }
 
+/// The limit of a lane that never makes its sender wait, and gives no credit.
+pub(crate) const UNLIMITED: u32 = 1 << 30;
+
 #[derive(Clone, Copy, Archive, Serialize, Deserialize)]
 pub(crate) struct OutgoingLane {
     pub receiver: Address,

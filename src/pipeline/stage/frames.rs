@@ -82,6 +82,9 @@ pub(crate) fn stage_header(command: u16, marks: u8, call: u64, task: u64) -> Hea
 pub(crate) const NOT_RESTORED: &str =
     "cannot restore the stage's state, because what had worked has failed in the replay";
 
+/// The same for a checkpoint.
+pub(crate) const NOT_SAVED: &str = "cannot save its state";
+
 /// A worker that is writing journal entries asks the leader this often to read them. The leader reads
 /// again this long after that, so it gets the last ones too.
 pub(crate) const ANNOUNCE_EVERY: Duration = Duration::from_millis(100);
@@ -129,6 +132,8 @@ pub(crate) enum Activity {
     Replay(u32),
     /// It takes another step of a replay, which has no timeout.
     Restore,
+    /// It writes a checkpoint.
+    Save,
 }
 
 impl Activity {
@@ -139,6 +144,7 @@ impl Activity {
             Self::Job(number) => (2, number.into()),
             Self::Replay(step) => (3, step.into()),
             Self::Restore => (4, 0),
+            Self::Save => (5, 0),
         };
         CallId(CallId::ANY_ITEM.0 | tag << 48 | word)
     }
@@ -150,6 +156,7 @@ impl Activity {
             2 => Some(Self::Job(call.0 as u32)),
             3 => Some(Self::Replay(call.0 as u32)),
             4 => Some(Self::Restore),
+            5 => Some(Self::Save),
             _ => None,
         }
     }

@@ -2,7 +2,7 @@
 
 use ringleader_shm::frame::Payload;
 
-use super::assignment::{Branch, Choice, Mode, Outgoing, OutgoingLane};
+use super::assignment::{Branch, Choice, Mode, Outgoing, OutgoingLane, UNLIMITED};
 use super::envelope::Envelope;
 use super::frames::{EnvelopeId, is_after};
 use super::position::Position;
@@ -23,7 +23,8 @@ pub(crate) struct Lane {
 impl Lane {
     #[inline]
     fn in_flight(&self) -> u32 {
-        self.plan.sent.wrapping_sub(self.plan.credited)
+        let OutgoingLane { limit, sent, credited, .. } = self.plan;
+        if limit == UNLIMITED { 0 } else { sent.wrapping_sub(credited) }
     }
 }
 
@@ -189,4 +190,28 @@ impl Edge {
 fn meeting_point(mode: Mode, position: &Position) -> u64 {
     let whole = mode.input_of(position);
     whole.parts.iter().fold(whole.item, |sum, part| hash::extend(sum, &part.index.to_le_bytes()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::assignment::{Address, Delivery};
+    use super::*;
+
+    #[test]
+    fn only_a_lane_with_a_limit_fills_up_however_much_it_has_carried() {
+        let has_room = |limit, sent, credited| {
+            let (receiver, delivery) = (Address { slot: 1, lane: 0 }, Delivery::Direct);
+            let branch =
+                Branch { lanes: 1, choice: Choice::LeastBusy, key: None, tells_others: false };
+            let lanes = vec![OutgoingLane { receiver, delivery, limit, sent, credited }];
+            Router::new(Outgoing { branches: vec![branch], lanes, ..Outgoing::default() })
+                .has_room()
+        };
+        for sent in [3, 1 << 30, 1 << 31, u32::MAX] {
+            assert!(has_room(UNLIMITED, sent, 0));
+            assert!(
+                has_room(8, sent, sent.wrapping_sub(7)) && !has_room(8, sent, sent.wrapping_sub(8))
+            );
+        }
+    }
 }

@@ -11,7 +11,7 @@ use super::assignment::{Assignment, Mode};
 use super::calling::{Record, copy_exclusive_buffers};
 use super::envelope::{Content, Envelope};
 use super::forwarder::Forwarder;
-use super::frames::{Activity, EnvelopeId, NOT_RESTORED, command, mark, stage_header};
+use super::frames::{Activity, EnvelopeId, NOT_RESTORED, NOT_SAVED, command, mark, stage_header};
 use super::intake::Intake;
 use super::neighbours::Side;
 use super::position::Part;
@@ -487,8 +487,11 @@ impl<'a> Runner<'a> {
 
     #[cold]
     fn take_checkpoint(&mut self) -> Result<()> {
-        let cannot = |error: Error| self.forwarder.blame(error.during("cannot save its state"));
-        let values = catch(state::save).map_err(cannot)?;
+        let cannot = |error: Error| self.forwarder.blame(error.during(NOT_SAVED));
+        self.job_record.start(Activity::Save, false, true);
+        let values = catch(state::save);
+        self.job_record.end();
+        let values = values.map_err(cannot)?;
         for (at, (key, value)) in values.iter().enumerate() {
             let marks = if at + 1 == values.len() { mark::LAST } else { 0 };
             // The leader then lets go of a large one's predecessor, and of the items since.
