@@ -245,7 +245,7 @@ fn a_worker_that_always_dies_while_it_saves_its_state_ends_the_pipeline() {
 
 #[test]
 fn an_item_times_out_after_a_job_with_a_longer_timeout() {
-    let cluster = start(0);
+    let cluster = builder(0).cancel_grace(BRIEF).start().unwrap();
     let stage = adding().timeout(Duration::from_millis(50));
     let pipeline = cluster.pipeline().then(stage).start().unwrap();
     let job = set_step::job(2).timeout(Duration::from_secs(3600));
