@@ -9,7 +9,7 @@ use std::process::{Command, ExitCode, Stdio};
 
 use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::time::TimeValLike;
-use ringleader::{BufferMut, Cluster, Receiver, task};
+use ringleader::{BufferMut, Cluster, Receiver, Topic, task};
 
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 /// Does so much work, and returns how much has arrived.
@@ -22,14 +22,16 @@ const WORST_RATIO: f64 = 2.0 * FACTOR as f64;
 /// The least figures of so many runs count.
 const RUNS: usize = 3;
 
-const LOADS: [(&str, u64, Work); 9] = [
+const LOADS: [(&str, u64, Work); 11] = [
     ("calls, one at a time", 100_000, calls),
     ("jobs spawned on a worker, then read", 200_000, backlog_of_a_worker),
     ("jobs spawned on a pool, then read", 200_000, backlog_of_a_pool),
     ("jobs of a map", 500_000, map),
     ("items through a channel", 1_000_000, stream),
     ("items that fill a channel", 200_000, backlog_of_a_channel),
-    ("items through three stages", 10_000, pipeline),
+    ("items through three stages", 200_000, pipeline),
+    ("items from a source through a checkpointed stage", 200_000, graph),
+    ("items of a topic", 200_000, topic),
     ("bytes of an argument and a result", 16 * MIB, payload),
     ("bytes of a buffer", 16 * MIB, buffer),
 ];
@@ -42,6 +44,27 @@ fn same(number: u64) -> u64 {
 #[task]
 fn drain(numbers: Receiver<u64>) -> ringleader::Result<u64> {
     numbers.iter().sum()
+}
+
+#[task]
+fn ones(count: usize) -> impl Iterator<Item = u64> {
+    std::iter::repeat_n(1, count)
+}
+
+#[task(state, checkpoint)]
+fn zero() -> u64 {
+    0
+}
+
+#[task]
+fn add_up(#[state] sum: &mut u64, number: u64) -> u64 {
+    *sum += number;
+    number
+}
+
+#[task]
+fn publish(topic: Topic<u64>, count: u64) -> ringleader::Result<()> {
+    (0..count).try_for_each(|_| Ok(topic.publish(1)?))
 }
 
 #[task]
@@ -100,6 +123,22 @@ fn backlog_of_a_channel(cluster: &Cluster, count: u64) -> Result<u64> {
 fn pipeline(cluster: &Cluster, count: u64) -> Result<u64> {
     let stages = cluster.pipeline().then(same::stage()).then(same::stage()).then(same::stage());
     total(stages.start()?.map((0..count).map(|_| 1)))
+}
+
+fn graph(cluster: &Cluster, count: u64) -> Result<u64> {
+    let (graph, stage) = (cluster.graph(), add_up::stage().init(zero::job()));
+    let output =
+        graph.source(ones::job(count as usize)).then(stage.checkpoint_every(1000)).output();
+    let _running = graph.start()?;
+    total(output.iter())
+}
+
+fn topic(cluster: &Cluster, count: u64) -> Result<u64> {
+    let worker = &cluster.workers()[0];
+    let topic = worker.topic(1024)?;
+    let subscription = topic.subscribe();
+    let _publishing = worker.spawn(publish::job(topic, count));
+    total(subscription.iter())
 }
 
 fn payload(cluster: &Cluster, len: u64) -> Result<u64> {
