@@ -28,8 +28,9 @@
 //! ```
 //!
 //! - [`task`](macro@task) makes a function callable, and [`data`] makes a type sendable.
+//! - [`job`] runs a closure, and [`actor`] keeps a value on a worker and calls its methods.
 //! - A [`Cluster`] owns the processes. A [`Worker`] or a [`Pool`] takes [`Job`]s.
-//! - [`Buffer`], [`BufferMut`] and [`View`] share large data without copying it.
+//! - [`Buffer`], [`BufferMut`], [`Shared`] and [`View`] share large data without copying it.
 //! - Tasks can call each other, leave results in [`Remote`]s, and stream through
 //!   [channels](Worker::channel) and [`Pipeline`]s, or through [graphs](graph) whose state outlasts a crash.
 //! - A task that fails, panics, crashes or hangs costs its caller one [`Error`].
@@ -43,6 +44,7 @@
 //! | `status` | on | A named cluster publishes the page that `ringleader top` reads. The [`status`] types get serde's traits. |
 //! | `metrics` | off | A named cluster reports its figures through the `metrics` facade. |
 //! | `serde` | off | `Serde<T>`, for values that have only serde's traits. |
+//! | `tokio` | off | Async tasks and methods can use tokio's timers, sockets and `spawn`. |
 //! | `indicatif` | off | `Map::progress`, which drives a progress bar. |
 
 // Lets `#[task]` be used here too.
@@ -87,28 +89,35 @@ pub use base::heap::{heap_usage, set_heap_limit};
 pub use base::latency::Latency;
 pub use base::topology::Topology;
 pub use base::{Error, ErrorKind, Result, WorkerId};
+pub use client::actor::{Actor, MethodCall, NewActor};
 pub use client::channel::{Items, Receiver, SendError, Sender, Subscription, Topic};
-pub use client::pool::{IntoJob, Map, MapStream, MapUnordered, MapUnorderedStream};
+pub use client::pool::{
+    IntoJob, Jobs, Map, MapRange, MapStream, MapUnordered, MapUnorderedStream, RangeIndex,
+};
+pub use client::stream::Streamed;
 pub use client::{
     ArchivedHandle, Context, Full, Pending, Pool, Remote, Select, Selectable, View, Worker,
 };
 pub use cluster::{Cluster, ClusterBuilder, Removal};
-pub use codec::buffer::{ArchivedBuffer, ArchivedBufferMut, Buffer, BufferMut};
+pub use codec::buffer::{ArchivedBuffer, ArchivedBufferMut, Buffer, BufferMut, Element};
 pub use codec::foreign::{Codec, Coded};
 #[cfg(feature = "serde")]
 pub use codec::foreign::{MessagePack, Serde};
 pub use codec::parameters::Travels;
 pub use codec::path::{ArchivedPath, AsPath};
+pub use codec::shared::{ArchivedShared, Shared};
+pub use codec::time::{ArchivedSystemTime, AsSystemTime};
 pub use entry::init;
 #[cfg(feature = "bridge")]
 pub use hosts::{Bridge, BridgeBuilder, Host, HostInfo, Key, launchers as launcher};
 pub use observe::status;
-pub use pipeline::{Outputs, Pipeline, PipelineBuilder, Stage, StageHandle};
-pub use ringleader_macros::{data, main, task};
+pub use pipeline::{Outputs, Pipeline, PipelineBuilder, Stage, StageHandle, stage, try_stage};
+pub use ringleader_macros::{actor, data, main, task};
 pub use ringleader_shm::heap::HeapUsage;
 pub use ringleader_shm::wait::WaitPolicy;
 pub use rkyv::{self, Archived};
 pub use supervisor::{Membership, OutputLine, OutputStream};
+pub use task::closure::{job, try_job};
 pub use task::events::{Event, EventSender, Events};
 pub use task::{Job, StreamingJob};
 
@@ -149,15 +158,24 @@ pub mod graph {
 /// What the macros' output refers to. It may change in any release.
 #[doc(hidden)]
 pub mod __private {
+    pub use ringleader_macros::restore_types;
     pub use ringleader_shm::frame::Payload;
 
+    pub use crate::client::actor::{ActorHandle, method_call, new_actor};
+    pub use crate::client::stream::outlet::Outlet;
+    pub use crate::client::stream::stream_method;
     pub use crate::codec::adapters::{Each, Recursive};
     pub use crate::codec::encode;
-    pub use crate::codec::parameters::{Borrowed, InPlace, Owned};
+    pub use crate::codec::parameters::{Borrowable, Borrowed, Flat, InPlace, Owned};
+    pub use crate::codec::time::TimeWrapper;
     pub use crate::entry::serve_if_test_worker;
+    pub use crate::executor::reactor::on_runtime;
     pub use crate::pipeline::glue::*;
+    pub use crate::runtime::blocking::block_on;
+    pub use crate::task::actors::{ActorLoan, start_async_method, start_method};
+    pub use crate::task::checks::*;
     pub use crate::task::glue::*;
-    pub use crate::task::registry::{LAYOUTS, TASKS, Task};
+    pub use crate::task::registry::{Instance, LAYOUTS, TASKS, Task, TaskId, listed};
     pub use crate::task::results::ItemSink;
     pub use crate::task::state::{Loan, keep, keep_checkpointed, share};
     pub use crate::worker::readiness::WORKER_TESTS;

@@ -1,9 +1,12 @@
 //! `#[data]`.
 
 use proc_macro2::TokenStream;
-use quote::quote;
-use syn::{Data, DeriveInput, Error, Field, Fields, Ident, parse_quote};
+use quote::{ToTokens, quote};
+use syn::ext::IdentExt;
+use syn::visit_mut::VisitMut;
+use syn::{Data, DeriveInput, Error, Field, Fields, Ident, Type, parse_quote};
 
+use crate::checks::Checks;
 use crate::spelling::{self, canonical, mentions};
 
 pub fn expand(options: TokenStream, item: TokenStream) -> syn::Result<TokenStream> {
@@ -18,6 +21,11 @@ pub fn expand(options: TokenStream, item: TokenStream) -> syn::Result<TokenStrea
     }
     let name = input.ident.clone();
     let generics: Vec<_> = input.generics.type_params().map(|it| it.ident.clone()).collect();
+    let constants = input.generics.const_params().map(|it| it.ident.clone());
+    let all_generics: Vec<_> = constants.chain(generics.clone()).collect();
+    // A field that may be left out may have a type that does not exist.
+    let body = DeriveInput { attrs: Vec::new(), ..input.clone() };
+    let is_checkable = !mentions(&body, "cfg") && !mentions(&body, "cfg_attr");
     let is_struct = matches!(input.data, Data::Struct(_));
     let (layout, fields): (_, Vec<_>) = match &mut input.data {
         Data::Struct(data) => (describe(&data.fields), data.fields.iter_mut().collect()),
@@ -31,7 +39,14 @@ pub fn expand(options: TokenStream, item: TokenStream) -> syn::Result<TokenStrea
     };
     // Rkyv copies a struct of plain fields in one piece, unless one of them has a wrapper.
     let may_be_plain = is_struct && !fields.iter().any(|it| spelling::is_container(&it.ty));
-    let adapt = |field| adapt(field, &name, &generics, may_be_plain);
+    let mut checks = Checks::new(format!("__FIELD_OF_{}", name.unraw()));
+    let adapt = |field: &mut Field| {
+        let checked =
+            is_checkable.then(|| check(field, &name, &all_generics, &mut checks)).flatten();
+        let is_recursive = adapt(field, &name, &generics, may_be_plain);
+        checked.into_iter().for_each(|ty| field.ty = ty);
+        is_recursive
+    };
     let recursive_fields = fields.into_iter().map(adapt).filter(|&it| it).count();
 
     // Rkyv's bounds on fields would be circular, so they are put on the context and, where a
@@ -40,7 +55,9 @@ pub fn expand(options: TokenStream, item: TokenStream) -> syn::Result<TokenStrea
     let rkyv = quote!(::ringleader::rkyv);
     let layout_name = name.to_string();
     let attributes = std::mem::take(&mut input.attrs);
+    let checks = checks.constants;
     Ok(quote! {
+        #(#checks)*
         #[derive(#rkyv::Archive, #rkyv::Serialize, #rkyv::Deserialize)]
         #[rkyv(
             crate = #rkyv,
@@ -61,11 +78,54 @@ pub fn expand(options: TokenStream, item: TokenStream) -> syn::Result<TokenStrea
                 #(#rkyv::Archived<#bounded>: #rkyv::bytecheck::CheckBytes<__C>,)*
             )),
         )]
+        #[::ringleader::__private::restore_types]
         #(#attributes)*
         #input
 
         ::ringleader::__link!(LAYOUTS, (#layout_name, #layout));
     })
+}
+
+/// The type that rkyv's derives are shown, so that they say nothing of a field that cannot travel.
+fn check(field: &Field, name: &Ident, generics: &[Ident], checks: &mut Checks) -> Option<Type> {
+    let has_own_wrapper =
+        field.attrs.iter().any(|it| it.path().is_ident("rkyv") && mentions(it, "with"));
+    let mentioned = |word: &str| mentions(&field.ty, word);
+    let is_generic = generics.iter().any(|it| mentioned(&it.to_string()));
+    let is_known = spelling::is_leaf(&field.ty) && !mentioned("Buffer") && !mentioned("BufferMut");
+    if has_own_wrapper
+        || is_known
+        || is_generic
+        || mentioned("Self")
+        || mentioned(&name.to_string())
+    {
+        return None;
+    }
+    let wrapper = spelling::wrapper(&field.ty).unwrap_or_else(spelling::identity);
+    let checked = checks.check(
+        (&field.ty, field.ty.to_token_stream()),
+        "is_field",
+        |ty| quote!(#ty, #wrapper),
+    );
+    Some(parse_quote!(#checked))
+}
+
+/// Gives the fields their own types back, once rkyv's derives have seen those that [`check`] has made.
+pub fn restore_types(_: TokenStream, item: TokenStream) -> syn::Result<TokenStream> {
+    struct Restore;
+    impl VisitMut for Restore {
+        fn visit_field_mut(&mut self, field: &mut Field) {
+            while mentions(&field.ty, "__private")
+                && let Some((name, inner)) = spelling::name_and_arguments(&field.ty)
+                && let ("After", [inner]) = (name.as_str(), inner.as_slice())
+            {
+                field.ty = (*inner).clone();
+            }
+        }
+    }
+    let mut input: DeriveInput = syn::parse2(item)?;
+    Restore.visit_derive_input_mut(&mut input);
+    Ok(input.into_token_stream())
 }
 
 /// Adds rkyv's attributes to a field, and returns whether it contains the type itself.
@@ -80,7 +140,7 @@ fn adapt(field: &mut Field, name: &Ident, generics: &[Ident], may_be_plain: bool
     if !omits_bounds && (is_recursive || !is_generic) {
         field.attrs.push(parse_quote!(#[rkyv(omit_bounds)]));
     }
-    let mut wrapper = spelling::path_wrapper(&field.ty);
+    let mut wrapper = spelling::wrapper(&field.ty);
     // Only a field that has no bounds can be part of a circle of types.
     let may_lead_back =
         (omits_bounds || !is_generic) && !may_be_plain && !spelling::is_leaf(&field.ty);

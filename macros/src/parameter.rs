@@ -25,7 +25,7 @@ pub fn is_state_marker(attribute: &Attribute) -> bool {
 impl<'a> Parameter<'a> {
     pub fn parse(argument: &'a FnArg) -> syn::Result<Self> {
         let FnArg::Typed(typed) = argument else {
-            let advice = "a task is a free function: take the value as an ordinary parameter";
+            let advice = "a task is a free function: take the value as an ordinary parameter, or put `#[actor]` on the `impl`";
             return Err(Error::new_spanned(argument, advice));
         };
         match (bare(&typed.ty), typed.attrs.iter().any(is_state_marker)) {
@@ -66,9 +66,14 @@ impl<'a> Parameter<'a> {
             ("Buffer" | "BufferMut", _) => {
                 refuse("take the buffer by value: only its handle travels")
             }
+            ("Shared", _) => refuse("take the `Shared` by value: only its handle travels"),
+            ("HashMap" | "BTreeMap" | "HashSet" | "BTreeSet", _) => refuse(&format!(
+                "a task cannot borrow a `{name}`: take a `Shared<{name}<..>>`, which is written once for \
+                 all jobs; by value or as `&Archived<_>`, all of it is encoded again for every job"
+            )),
             _ => refuse(
-                "a task cannot borrow this: take it by value, take `&Archived<T>` to read it in \
-                 place, or mark the parameter `#[state]`",
+                "a task cannot borrow this: take it by value, take a `Shared<T>` if many jobs read it, \
+                 take `&Archived<T>` to read it in place, or mark the parameter `#[state]`",
             ),
         }
     }
@@ -76,24 +81,31 @@ impl<'a> Parameter<'a> {
     /// How it travels, if it does. Errors about that are shown at `span`.
     pub fn passage(&self, name: &Ident, span: Span) -> Option<Passage> {
         let private = quote_spanned!(span=> ::ringleader::__private);
-        let (marker, taken, lent) = match *self {
+        let (marker, bound, taken, lent) = match *self {
             Self::Owned(ty) => {
-                let wrapper = spelling::path_wrapper(ty).unwrap_or_else(spelling::identity);
-                (quote_spanned!(span=> #private::Owned<#ty, #wrapper>), quote!(#ty), quote!(&#name))
+                let wrapper = spelling::wrapper(ty).unwrap_or_else(spelling::identity);
+                (
+                    quote_spanned!(span=> #private::Owned<#ty, #wrapper>),
+                    quote_spanned!(span=> #ty: ::ringleader::Travels<#wrapper> + ::core::marker::Send),
+                    quote!(#ty),
+                    quote!(&#name),
+                )
             }
             Self::Borrowed(ty) => (
                 quote_spanned!(span=> #private::Borrowed<#ty>),
+                quote_spanned!(span=> #ty: #private::Flat),
                 quote!(impl ::core::convert::AsRef<#ty> + ::core::marker::Send + 'job),
                 quote!(::core::convert::AsRef::<#ty>::as_ref(&#name)),
             ),
             Self::InPlace(ty) => (
                 quote_spanned!(span=> #private::InPlace<#ty>),
+                quote_spanned!(span=> #ty: #private::Borrowable),
                 quote!(impl ::core::borrow::Borrow<#ty> + ::core::marker::Send + 'job),
                 quote!(::core::borrow::Borrow::<#ty>::borrow(&#name)),
             ),
             Self::Context | Self::State(_) => return None,
         };
-        Some(Passage { marker, taken, lent })
+        Some(Passage { marker, bound, taken, lent })
     }
 
     /// The type of the items of a stage that has only this parameter.
@@ -122,6 +134,8 @@ impl<'a> Parameter<'a> {
 pub struct Passage {
     /// The library's type for this way of travelling.
     pub marker: TokenStream,
+    /// What a generic type must be for that.
+    pub bound: TokenStream,
     /// The type that `job` takes.
     pub taken: TokenStream,
     /// What the encoder is given.

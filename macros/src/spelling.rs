@@ -1,7 +1,7 @@
 //! What can be told about a type from how it is written.
 
-use proc_macro2::{Delimiter, Ident, TokenStream, TokenTree};
-use quote::{ToTokens, quote};
+use proc_macro2::{Delimiter, Ident, Span, TokenStream, TokenTree};
+use quote::{ToTokens, format_ident, quote, quote_spanned};
 use syn::{GenericArgument, PathArguments, Type};
 
 /// The type without parentheses, and without the invisible group around a `macro_rules!` argument.
@@ -45,8 +45,23 @@ pub fn identity() -> TokenStream {
     quote!(::ringleader::rkyv::with::Identity)
 }
 
-/// The rkyv wrapper that reaches every `PathBuf` in a type, if it has any.
-pub fn path_wrapper(ty: &Type) -> Option<TokenStream> {
+/// The path of what the macros' output refers to.
+pub fn private(span: Span) -> TokenStream {
+    quote_spanned!(span=> ::ringleader::__private)
+}
+
+/// A constant expression that asks the compiler a question about a type that is not generic.
+pub fn probe(ty: &Type, question: &str) -> TokenStream {
+    let question = format_ident!("{question}");
+    quote!({
+        #[allow(unused_imports)]
+        use ::ringleader::__private::Otherwise as _;
+        ::ringleader::__private::Probe::<#ty>::#question
+    })
+}
+
+/// The rkyv wrapper that reaches every `PathBuf` and `SystemTime` in a type, if it has any.
+pub fn wrapper(ty: &Type) -> Option<TokenStream> {
     let each = quote!(::ringleader::__private::Each);
     if let Type::Tuple(tuple) = bare(ty) {
         let parts = wrappers(tuple.elems.iter())?;
@@ -55,6 +70,9 @@ pub fn path_wrapper(ty: &Type) -> Option<TokenStream> {
     let (name, arguments) = name_and_arguments(ty)?;
     if name == "PathBuf" {
         return Some(quote!(::ringleader::AsPath));
+    } else if name == "SystemTime" && arguments.is_empty() {
+        let is_standard = probe(ty, "IS_TIME");
+        return Some(quote!(<() as ::ringleader::__private::TimeWrapper<#is_standard>>::Wrapper));
     }
     Some(match (name.as_str(), wrappers(arguments.into_iter())?.as_slice()) {
         ("Vec" | "Option", [item]) => quote!(::ringleader::rkyv::with::Map<#item>),
@@ -69,7 +87,7 @@ pub fn path_wrapper(ty: &Type) -> Option<TokenStream> {
 
 /// A wrapper for each of `types`, if any of them needs one.
 fn wrappers<'a>(types: impl Iterator<Item = &'a Type>) -> Option<Vec<TokenStream>> {
-    let found: Vec<_> = types.map(path_wrapper).collect();
+    let found: Vec<_> = types.map(wrapper).collect();
     let is_needed = found.iter().any(Option::is_some);
     is_needed.then(|| found.into_iter().map(|it| it.unwrap_or_else(identity)).collect())
 }

@@ -1,189 +1,129 @@
 //! `#[task]`.
 
 use proc_macro2::{Span, TokenStream};
-use quote::{ToTokens, format_ident, quote, quote_spanned};
-use syn::parse::Parser;
+use quote::{ToTokens, quote, quote_spanned};
 use syn::spanned::Spanned;
-use syn::{Error, FnArg, Ident, ItemFn, LitStr, Pat, Signature};
+use syn::{Error, FnArg, GenericParam, ItemFn, Signature};
 
-use crate::output::{IteratorType, Output, conversion, return_type};
-use crate::parameter::{Parameter, is_state_marker};
-use crate::spelling::canonical;
+use crate::function::{Function, allowances, generic_names, listed_by_name, named_id};
+use crate::options::Options;
+use crate::output::{Output, return_type};
+use crate::parameter::is_state_marker;
+use crate::spelling::{mentions, private};
 
-#[derive(Default)]
-struct Options {
-    typed_error: bool,
-    state: bool,
-    checkpoint: Option<Span>,
-    jobs: Option<Ident>,
-    name: Option<LitStr>,
-}
-
-impl Options {
-    fn parse(tokens: TokenStream) -> syn::Result<Self> {
-        let mut options = Self::default();
-        let parser = syn::meta::parser(|option| {
-            match option.path.get_ident().map(Ident::to_string).as_deref() {
-                Some("typed_error") => options.typed_error = true,
-                Some("state") => options.state = true,
-                Some("checkpoint") => options.checkpoint = Some(option.path.span()),
-                Some("jobs") => options.jobs = Some(option.value()?.parse()?),
-                Some("name") => options.name = Some(option.value()?.parse()?),
-                _ => {
-                    return Err(option
-                        .error("expected `typed_error`, `state`, `checkpoint`, `jobs = ..` or `name = \"..\"`"));
-                }
-            }
-            match options.state && options.typed_error {
-                true => Err(option.error("`state` and `typed_error` cannot be combined")),
-                false => Ok(()),
-            }
-        });
-        parser.parse2(tokens)?;
-        match options.checkpoint.filter(|_| !options.state) {
-            Some(span) => Err(Error::new(span, "only state is saved: write `state, checkpoint`")),
-            None => Ok(options),
-        }
-    }
-}
-
-/// The item without the markers that only this macro understands.
-pub fn as_written(item: TokenStream) -> TokenStream {
-    let Ok(mut function) = syn::parse2::<ItemFn>(item.clone()) else { return item };
-    for argument in &mut function.sig.inputs {
+/// Removes the markers that only these macros understand.
+pub fn remove_markers(signature: &mut Signature) {
+    for argument in &mut signature.inputs {
         if let FnArg::Typed(typed) = argument {
             typed.attrs.retain(|attribute| !is_state_marker(attribute));
         }
     }
+}
+
+pub fn as_written(item: TokenStream) -> TokenStream {
+    let Ok(mut function) = syn::parse2::<ItemFn>(item.clone()) else { return item };
+    remove_markers(&mut function.sig);
     function.into_token_stream()
+}
+
+/// A task's types and constants, as its generated items declare and pass them.
+struct Generics {
+    declared: Vec<TokenStream>,
+    /// `::<T, N>`, or nothing.
+    passed: TokenStream,
+    types: Vec<TokenStream>,
+    bounds: Vec<TokenStream>,
+}
+
+impl Generics {
+    fn of(signature: &Signature, function: &Function) -> Self {
+        let (generics, names) = (&signature.generics, generic_names(signature));
+        let declared = generics.params.iter().filter(|it| !matches!(it, GenericParam::Lifetime(_)));
+        let types: Vec<_> = generics.type_params().map(|it| it.ident.to_token_stream()).collect();
+        let own = generics.where_clause.iter().flat_map(|it| &it.predicates);
+        let own = own.filter(|it| names.iter().any(|name| mentions(it, &name.to_string())));
+        let bounds =
+            own.map(ToTokens::to_token_stream).chain(types.iter().map(|it| quote!(#it: 'static)));
+        Self {
+            declared: declared.map(ToTokens::to_token_stream).collect(),
+            passed: if names.is_empty() { quote!() } else { quote!(::<#(#names),*>) },
+            bounds: bounds.chain(function.bounds.iter().cloned()).collect(),
+            types,
+        }
+    }
 }
 
 pub fn expand(options: TokenStream, item: TokenStream) -> syn::Result<TokenStream> {
     let options = Options::parse(options)?;
-    let function: ItemFn = syn::parse2(item.clone())
+    let item_fn: ItemFn = syn::parse2(item.clone())
         .map_err(|error| Error::new(error.span(), "`#[task]` goes on a free function"))?;
-    let signature = &function.sig;
-    check_signature(signature)?;
-    let parameters =
-        signature.inputs.iter().map(Parameter::parse).collect::<syn::Result<Vec<_>>>()?;
-    let returned = return_type(signature);
-    let iterator = IteratorType::of(&returned).filter(|_| !options.state);
-    let Output { value, wrapper, split, spelled } = Output::new(
-        iterator.as_ref().map_or(&returned, |it| it.item),
-        options.state,
-        options.typed_error,
-    )?;
+    let (signature, visibility) = (&item_fn.sig, &item_fn.vis);
+    let function = Function::new(signature, &options.errors, options.state)?;
+    let generics = Generics::of(signature, &function);
+    let Generics { declared, passed, types, bounds } = &generics;
+    let (private, name) = (private(Span::call_site()), &signature.ident);
+    let Function { checks, taken, output: Output { value, .. }, .. } = &function;
 
-    let private = quote!(::ringleader::__private);
-    let (name, visibility) = (&signature.ident, &function.vis);
-    let names = signature.inputs.iter().enumerate().map(|(at, it)| variable_for(at, it, name));
-    let (mut markers, mut lent, mut pattern) = (quote!(()), quote!(()), quote!(()));
-    let (mut taken, mut arguments, mut travelling) = (Vec::new(), Vec::new(), Vec::new());
-    let (mut checks, mut items) = (Vec::new(), Vec::new());
-    for ((parameter, variable), input) in parameters.iter().zip(names).zip(&signature.inputs).rev()
-    {
-        arguments.insert(0, parameter.argument(&variable));
-        let FnArg::Typed(input) = input else { continue };
-        let Some(passage) = parameter.passage(&variable, input.ty.span()) else { continue };
-        let (marker, ty, source) = (passage.marker, passage.taken, passage.lent);
-        checks.insert(
-            0,
-            quote_spanned!(input.ty.span()=> ::ringleader::__private::check::<#marker>();),
-        );
-        markers = quote!((#marker, #markers));
-        lent = quote!((#source, #lent));
-        pattern = quote!((#variable, #pattern));
-        taken.insert(0, quote!(#variable: #ty));
-        travelling.insert(0, &input.ty);
-        items.push(parameter.item_type());
-    }
-    let spelled = if iterator.is_some() { format!("Iterator<{spelled}>") } else { spelled };
-    let wire_signature = format!("{} -> {spelled}", canonical(quote!((#(#travelling),*))));
-
+    let is_stage = !options.state && function.yielder.is_none();
+    let item_type = function.item.as_ref().filter(|_| is_stage);
     let task_name = match &options.name {
         Some(text) => quote!(#text),
-        None => quote!(::core::any::type_name_of_val(&#name)),
+        None => quote!(::core::any::type_name_of_val(&#name #passed)),
     };
-    let keep = match options.checkpoint {
-        Some(_) => {
-            Some(quote_spanned!(returned.span()=> .map(::ringleader::__private::keep_checkpointed)))
-        }
-        None => options.state.then(|| quote!(.map(#private::keep))),
-    };
+    let (glue, run, abilities) = glue(signature, &options, &function, &generics);
+    let staged = item_type.map(|item| staged(item, &function, passed));
     let checkpointed = options.checkpoint.map(|_| quote!(.checkpointed()));
-    let jobs = options.jobs.as_ref().unwrap_or(name);
-    let (type_doc, job_doc) = (
-        format!(" Makes jobs for the task `{name}`."),
-        format!(" A call of `{name}` that a worker can make."),
-    );
-    let can_be_stage = !options.state && iterator.is_none();
-    let item_type = items.pop().flatten().filter(|_| items.is_empty() && can_be_stage);
-    let staged = item_type.map(|item| {
-        quote!(.staged(
-            |__payload, __results| {
-                #[allow(unused_imports)]
-                use #private::NoParts as _;
-                #private::run_item::<#value, #wrapper>(#private::Parts::<#value>::SPLIT, || __call(__payload), __results)
-            },
-            {
-                #[allow(unused_imports)]
-                use #private::NoParts as _;
-                #private::Parts::<#item>::GATHER
-            },
-        ))
-    });
-    let changes_state = parameters.iter().filter_map(|it| match it {
-        Parameter::State(reference) => Some(reference.mutability.is_some()),
-        _ => None,
-    });
-    let stateful = changes_state.max().map(|changes| quote!(.stateful(#changes)));
-    let call = quote!(#name(#(#arguments),*));
-    let (glue, run, job_type, make_job) = match &iterator {
-        None => (
-            quote! {
-                #[inline(always)]
-                fn __call(__payload: &mut #private::Payload) -> ::ringleader::Result<#value> {
-                    #private::with_arguments::<#markers, _>(__payload, |#pattern| {
-                        let __output = #call;
-                        #split #keep
-                    })
-                }
-            },
-            quote!(|__payload, __reply| #private::reply::<#value, #wrapper>(__call(__payload)?, __reply)),
-            quote!(Job),
-            quote!(job),
-        ),
-        Some(iterator) => {
-            let convert = conversion(returned.span());
-            let unwrap = iterator.is_in_result.then(|| quote!(.map_err(#convert)?));
-            let glue = quote! {
-                fn __stream(
-                    __payload: &mut #private::Payload,
-                    __sink: &mut dyn #private::ItemSink,
-                ) -> ::ringleader::Result<()> {
-                    #private::with_arguments::<#markers, _>(__payload, |#pattern| {
-                        #private::run_source::<_, #value, #wrapper>(#call #unwrap, |__output| #split, __sink);
-                        ::core::result::Result::Ok(())
-                    })
-                }
-            };
-            (glue, quote!(#private::refuse_call), quote!(StreamingJob), quote!(streaming_job))
-        }
+    let task = |id| {
+        let task = function.task(&id, &task_name, &run);
+        quote!(#task #abilities #staged #checkpointed)
     };
-    let streaming = iterator.as_ref().map(|_| quote!(.streaming(__stream)));
+    let (listing, own_task) = if declared.is_empty() {
+        (listed_by_name(&task(named_id())), quote!(&__TASK))
+    } else {
+        let task = task(quote!(#private::TaskId::of::<Self>()));
+        let listing = quote! {
+            struct __Instance<#(#declared),*>(::core::marker::PhantomData<(#(*const #types,)*)>)
+            where
+                #(#bounds,)*;
+
+            impl<#(#declared),*> #private::Instance for __Instance #passed where #(#bounds,)* {
+                const TASK: &'static #private::Task = &#task;
+            }
+        };
+        (listing, quote!(#private::listed::<__Instance #passed>()))
+    };
+
+    let jobs = options.jobs.as_ref().unwrap_or(name);
+    let type_doc = format!(" Makes jobs for the task `{name}`.");
+    let job_doc = format!(" A call of `{name}` that a worker can make.");
     let stage_doc = format!(" A stage of a pipeline that calls `{name}` on each item.");
-    let stage = item_type.map(|item| {
-        quote! {
-            #[doc = #stage_doc]
-            #[allow(dead_code)]
-            #visibility fn stage() -> ::ringleader::Stage<#item, #value> {
-                #private::stage::<#item, #value, #wrapper>(&__TASK, |__item, __payload| {
-                    #private::encode::<#markers>((__item, ()), __payload)
-                })
+    let (job_type, job) = function.job(&own_task);
+    let stage = match item_type {
+        Some(item) => {
+            let Function { markers, output: Output { wrapper, .. }, .. } = &function;
+            quote! {
+                #[doc = #stage_doc]
+                #visibility fn stage<#(#declared),*>() -> ::ringleader::Stage<#item, #value>
+                where
+                    #(#bounds,)*
+                {
+                    #private::stage::<#item, #value, #wrapper>(#own_task, |__item, __payload| {
+                        #private::encode::<#markers>((__item, ()), __payload)
+                    })
+                }
             }
         }
-    });
-    let original = as_written(item);
+        None => quote! {
+            #[doc(hidden)]
+            #visibility fn stage<I, O>() -> ::ringleader::Stage<I, O>
+            where
+                for<'never> &'never Self: #private::TakesOneItem,
+            {
+                ::core::unreachable!()
+            }
+        },
+    };
+    let (original, allowances) = (as_written(item), allowances());
     Ok(quote! {
         #original
 
@@ -192,26 +132,21 @@ pub fn expand(options: TokenStream, item: TokenStream) -> syn::Result<TokenStrea
         #[derive(Debug)]
         #visibility struct #jobs {}
 
-        #[allow(clippy::too_many_arguments, clippy::type_complexity, deprecated, unreachable_code, clippy::diverging_sub_expression)]
+        #allowances
         const _: () = {
             #(#checks)*
             #glue
-            static __TASK: #private::Task = #private::Task::new(
-                || #task_name,
-                (::core::file!(), ::core::line!(), ::core::column!()),
-                #wire_signature,
-                #run,
-            )#staged #streaming #stateful #checkpointed;
-            ::ringleader::__link!(TASKS, &__TASK);
+            #listing
 
+            #[allow(dead_code)]
             impl #jobs {
                 #[doc = #job_doc]
-                #[allow(dead_code)]
                 #[inline]
-                #visibility fn job<'job>(#(#taken),*) -> ::ringleader::#job_type<'job, #value> {
-                    #private::#make_job::<#value, #wrapper>(&__TASK, move |__payload| {
-                        #private::encode::<#markers>(#lent, __payload)
-                    })
+                #visibility fn job<'job, #(#declared),*>(#(#taken),*) -> ::ringleader::#job_type<'job, #value>
+                where
+                    #(#bounds,)*
+                {
+                    #job
                 }
 
                 #stage
@@ -220,32 +155,81 @@ pub fn expand(options: TokenStream, item: TokenStream) -> syn::Result<TokenStrea
     })
 }
 
-fn check_signature(signature: &Signature) -> syn::Result<()> {
-    let refuse = |tokens: &dyn ToTokens, advice| Err(Error::new_spanned(tokens, advice));
-    if let Some(word) = &signature.asyncness {
-        return refuse(word, "a task cannot be async: block on the future inside it");
-    }
-    if let Some(word) = &signature.unsafety {
-        return refuse(word, "a task cannot be unsafe: call the unsafe function from a safe one");
-    }
-    match signature.generics.params.iter().find(|it| !matches!(it, syn::GenericParam::Lifetime(_)))
-    {
-        Some(generic) => {
-            refuse(generic, "a task cannot be generic: write one for each concrete type")
+/// The functions that call the task, its `Run`, and the calls that add what else it can do.
+fn glue(
+    signature: &Signature,
+    options: &Options,
+    function: &Function,
+    Generics { declared, passed, bounds, .. }: &Generics,
+) -> (TokenStream, TokenStream, TokenStream) {
+    let (private, name, arguments) =
+        (private(Span::call_site()), &signature.ident, &function.arguments);
+    let keep = match options.checkpoint {
+        Some(_) => {
+            let span = return_type(signature).span();
+            Some(quote_spanned!(span=> .map(::ringleader::__private::keep_checkpointed)))
         }
-        None => Ok(()),
+        None => options.state.then(|| quote!(.map(#private::keep))),
+    };
+    let body = function.body(&quote!(#name #passed (#(#arguments),*)), keep);
+    let (value, reply) = (&function.output.value, function.reply());
+    let payload = quote!(::core::mem::take(__payload));
+    let suspending = |first: TokenStream, future: &TokenStream| {
+        quote!(.suspending(|__payload, _| {
+            #first
+            let __future = #private::reply_later::<#reply>(#future);
+            ::core::result::Result::Ok(::core::option::Option::Some(::std::boxed::Box::pin(__future)))
+        }))
+    };
+    if function.yielder.is_some() {
+        let glue = quote! {
+            async fn __future<#(#declared),*>(
+                mut __payload: #private::Payload,
+                mut __outlet: #private::Outlet<'_>,
+            ) -> ::ringleader::Result<()> where #(#bounds,)* #body
+        };
+        let future = function.on_runtime(quote!(__future #passed (#payload, __outlet)));
+        let suspending =
+            suspending(quote!(let __outlet = #private::Outlet::to_reader(__payload)?;), &future);
+        let abilities = quote!(#suspending.streaming(|__payload, __sink| {
+            let __outlet = #private::Outlet::to_graph(__sink);
+            #private::block_on(#future)
+        }));
+        return (glue, quote!(#private::refuse_call), abilities);
     }
+    let (mut glue, mut body, mut abilities) = (quote!(), body, quote!());
+    if function.is_async {
+        glue = quote! {
+            async fn __future<#(#declared),*>(mut __payload: #private::Payload) -> ::ringleader::Result<#value>
+            where #(#bounds,)* #body
+        };
+        let future = function.on_runtime(quote!(__future #passed (#payload)));
+        (body, abilities) =
+            (quote!({ #private::block_on(#future) }), suspending(quote!(), &future));
+    }
+    glue.extend(quote! {
+        #[inline(always)]
+        fn __call<#(#declared),*>(__payload: &mut #private::Payload) -> ::ringleader::Result<#value>
+        where #(#bounds,)* #body
+    });
+    let run = quote!(|__payload, __reply| #private::reply::<#reply>(__call #passed (__payload)?, __reply));
+    (glue, run, abilities)
 }
 
-/// The parameter's own name where it has a usable one, so that `job` reads well in an editor.
-fn variable_for(at: usize, argument: &FnArg, function: &Ident) -> Ident {
-    if let FnArg::Typed(typed) = argument
-        && let Pat::Ident(pattern) = &*typed.pat
-        && pattern.ident != *function
-    {
-        let mut name = pattern.ident.clone();
-        name.set_span(Span::call_site());
-        return name;
-    }
-    format_ident!("__argument_{at}")
+/// The call that lets a task of one `item` be a stage.
+fn staged(item: &syn::Type, function: &Function, passed: &TokenStream) -> TokenStream {
+    let (private, Output { value, wrapper, .. }) = (private(Span::call_site()), &function.output);
+    quote!(.staged(
+        |__payload, __results| {
+            #[allow(unused_imports)]
+            use #private::NoParts as _;
+            let __split = #private::Parts::<#value>::SPLIT;
+            #private::run_item::<#value, #wrapper>(__split, || __call #passed (__payload), __results)
+        },
+        {
+            #[allow(unused_imports)]
+            use #private::NoParts as _;
+            #private::Parts::<#item>::GATHER
+        },
+    ))
 }

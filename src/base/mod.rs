@@ -1,6 +1,7 @@
 //! Ids, errors, logging, and the small tools that every other folder uses.
 
 pub(crate) mod artifact;
+pub(crate) mod build;
 pub(crate) mod cpu;
 pub(crate) mod error;
 pub(crate) mod event_queue;

@@ -43,17 +43,26 @@ impl Words {
     }
 
     pub(crate) fn token(&self) -> Result<Token> {
-        let index =
-            self.numbers.first().and_then(|&it| u32::try_from(it).ok()).ok_or_else(malformed)?;
-        match lookup::find(self.address, index) {
-            Some(Attachment::Token(token)) => Ok(token),
+        match self.attachment(0)? {
+            Attachment::Token(token) => Ok(token),
             _ => Err(malformed()),
         }
+    }
+
+    /// The attachment whose index is the number at `place`.
+    pub(crate) fn attachment(&self, place: usize) -> Result<Attachment> {
+        let index = self.numbers.get(place).and_then(|&it| u32::try_from(it).ok());
+        index.and_then(|index| lookup::find(self.address, index)).ok_or_else(malformed)
+    }
+
+    /// Those of a handle that is inside this one, after so many numbers.
+    pub(crate) fn after(&self, count: usize) -> Self {
+        Self { numbers: self.numbers.iter().skip(count).copied().collect(), address: self.address }
     }
 }
 
 /// A [`Worker`](crate::Worker), a [`Pool`](crate::Pool), a [`Remote`](crate::Remote), a
-/// [`Topic`](crate::Topic) or an end of a channel, inside an archive.
+/// [`Topic`](crate::Topic), an actor or an end of a channel, inside an archive.
 #[derive(Portable, CheckBytes)]
 #[bytecheck(crate = rkyv::bytecheck)]
 #[repr(C)]

@@ -13,7 +13,8 @@ pub(crate) struct CallFuture<'a, A, T>(State<'a, A, T>);
 enum State<'a, A, T> {
     /// With the wait for room, once there has been none.
     Unsent(A, Job<'a, T>, Option<Pin<Box<dyn Future<Output = ()> + Send>>>),
-    Sent(Pending<T>),
+    /// With whether the job goes on when the future is dropped.
+    Sent(Pending<T>, bool),
 }
 
 impl<'a, A, T> CallFuture<'a, A, T> {
@@ -32,7 +33,7 @@ impl<A: Target + Clone + Send + Sync + 'static, T> Future for CallFuture<'_, A, 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T>> {
         loop {
             let (target, job, room) = match &mut self.0 {
-                State::Sent(pending) => return Pin::new(pending).poll(context),
+                State::Sent(pending, _) => return Pin::new(pending).poll(context),
                 State::Unsent(target, job, room) => (target, job, room),
             };
             if !target.node().is_inherited() && (room.is_some() || !target.seems_to_have_room()) {
@@ -42,7 +43,8 @@ impl<A: Target + Clone + Send + Sync + 'static, T> Future for CallFuture<'_, A, 
                 };
                 ready!(room.get_or_insert_with(wait).as_mut().poll(context));
             }
-            self.0 = State::Sent(start(target, job));
+            let finishes_on_drop = job.options().finishes_on_drop;
+            self.0 = State::Sent(start(target, job), finishes_on_drop);
         }
     }
 }
@@ -50,7 +52,7 @@ impl<A: Target + Clone + Send + Sync + 'static, T> Future for CallFuture<'_, A, 
 impl<A, T> Drop for CallFuture<'_, A, T> {
     #[inline]
     fn drop(&mut self) {
-        if let State::Sent(pending) = &self.0 {
+        if let State::Sent(pending, false) = &self.0 {
             pending.cancel();
         }
     }

@@ -1,4 +1,4 @@
-//! What users hold: workers, pools, results, references and channels.
+//! What users hold: workers, pools, results, references, channels, actors and streams.
 
 pub(crate) mod archived;
 mod view;
@@ -8,6 +8,7 @@ mod pending;
 mod verbs;
 
 mod call_future;
+mod waiting;
 
 mod worker;
 
@@ -19,7 +20,10 @@ pub(crate) mod channel;
 mod context;
 mod remote;
 
+pub mod actor;
 mod select;
+
+pub mod stream;
 
 pub use archived::ArchivedHandle;
 pub use context::Context;

@@ -41,6 +41,7 @@ pub(super) fn call<T>(target: &impl Target, job: &mut Job<'_, T>) -> Result<T> {
     let (mut encoded, mut value) = (EncodedJob::blank(job.task()), Payload::default());
     write(target.node(), job, &mut encoded)?;
     let worker = target.run(&mut encoded, &mut value)?;
+    encoded.payload.clear();
     job.decoder()(&mut value).map_err(|error| undecodable(error, job.task(), worker))
 }
 
@@ -102,7 +103,8 @@ macro_rules! define_verbs {
 
         /// Runs a job from async code, on any runtime, without blocking the thread. The job is
         /// submitted when the future is first polled; dropping the future
-        /// [cancels](crate::Pending::cancel) it.
+        /// [cancels](crate::Pending::cancel) it, unless it is to
+        /// [finish](crate::Job::finish_on_drop).
         pub fn call_async<'a, T>(
             &self,
             job: $crate::Job<'a, T>,

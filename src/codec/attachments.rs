@@ -34,6 +34,10 @@ type List = Box<Vec<Outgoing>>;
 pub struct Attachments(Option<List>);
 
 impl Attachments {
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_none()
+    }
+
     /// Whether the value must be dropped before they can be attached.
     #[inline]
     pub(crate) fn has_moves(&self) -> bool {
@@ -49,12 +53,10 @@ impl Attachments {
 
 /// Moves the `BufferMut`s, which must have been dropped by now, into the payload.
 fn commit(mut list: List, payload: &mut Payload) -> Result<()> {
-    // With room for a tag or a token.
-    let mut attachments = Vec::with_capacity(list.len() + 1);
     for item in list.drain(..) {
         let shared =
             || Error::invalid("a `BufferMut` cannot travel while something else shares it");
-        attachments.push(match item {
+        payload.push(match item {
             Outgoing::Shared(bytes) => bytes.check().map(|()| Attachment::Shared(bytes))?,
             Outgoing::Token(token) => token.check().map(|()| Attachment::Token(token))?,
             Outgoing::Moved(move_slot) => {
@@ -63,7 +65,6 @@ fn commit(mut list: List, payload: &mut Payload) -> Result<()> {
             }
         });
     }
-    payload.attach(attachments);
     if list.capacity() <= MOST_SPARE {
         let _ = SPARE_LIST.try_with(|spare| spare.set(Some(list)));
     }

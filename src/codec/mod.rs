@@ -14,9 +14,12 @@ pub mod buffer;
 pub mod foreign;
 pub mod parameters;
 pub mod path;
+pub mod time;
 
 mod reading;
 mod writing;
+
+pub mod shared;
 
 pub use attachments::Attachments;
 pub use contexts::{Checked, Deserializer, Serializer};

@@ -47,7 +47,8 @@ type Read<'a, P> = Result<<P as Parameter>::Value<'a>, BoxedError>;
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot travel to or from a task",
     label = "not an rkyv type",
-    note = "put `#[ringleader::data]` on your own type, or wrap a foreign one in `ringleader::Coded`"
+    note = "put `#[ringleader::data]` on your own type",
+    note = "wrap one that has serde's traits in `ringleader::Serde` (feature `serde`), and any other in `ringleader::Coded`"
 )]
 pub trait Travels<W = Identity>: Sized + 'static {
     #[doc(hidden)]
@@ -116,7 +117,7 @@ impl<T: Travels<W>, W: 'static> Parameter for Owned<T, W> {
 /// A type that a task can take as `&Archived<Self>`. An archived `BufferMut` is not `Sync`, which
 /// keeps it out at any depth.
 #[diagnostic::on_unimplemented(
-    message = "a task cannot take `&Archived<{Self}>`",
+    message = "`{Self}` cannot be read in place, as `&Archived<_>` or in a `Shared`",
     label = "not an rkyv type, or it holds a `BufferMut`",
     note = "a `BufferMut` moves, so take its holder by value; other types need `#[ringleader::data]`"
 )]
@@ -164,8 +165,11 @@ impl<T: Borrowable> Parameter for InPlace<T> {
     note = "take a `Vec<T>`, or `&Archived<Vec<T>>` to read it in place"
 )]
 pub trait Flat: 'static {
+    /// What its bytes must be aligned to.
     const ALIGN: usize;
+    /// Its bytes.
     fn to_bytes(&self) -> &[u8];
+    /// The other way round.
     fn from_bytes(bytes: &[u8]) -> Result<&Self, BoxedError>;
 }
 

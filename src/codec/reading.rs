@@ -41,6 +41,11 @@ fn access<A: Checked>(body: &[u8]) -> Result<&A, BoxedError> {
         .unwrap_or_else(|_| Err(refuse("checking it panicked")))
 }
 
+/// Validates a body that has no attachments.
+pub(super) fn validate<A: Checked>(body: &[u8]) -> Result<()> {
+    access::<A>(body).map(drop).map_err(explain)
+}
+
 /// Validates a payload and reads its value, which may borrow from it.
 #[inline(always)]
 pub(crate) fn decode<P: Parameter>(payload: &mut Payload) -> Result<P::Value<'_>> {

@@ -33,10 +33,12 @@ impl From<Refusal> for Error {
 }
 
 #[inline(always)]
-fn flags_of(job: &EncodedJob) -> u16 {
+fn flags_of(job: &EncodedJob, route: &Route) -> u16 {
     let when = |condition: bool, flag| if condition { flag } else { 0 };
     when(job.options.timeout.is_some(), flag::TIMED)
         | when(job.has_retries(), flag::RETRIED)
+        // One that prepares a thread keeps that to its end.
+        | when(job.task.start.is_some() && route.flags & flag::SETUP == 0, flag::PINNED)
         | when(job.options.rare.as_ref().is_some_and(|it| it.reporter.is_some()), flag::REPORTED)
 }
 
@@ -62,12 +64,14 @@ impl Locked<'_> {
             self.signal(Lane::Jobs, header, Urgency::Silent);
         }
         let connection = self.connection;
-        let State { link: Some(link), refusal: None, calls, is_first_call, .. } = &mut **self
+        let is_refused = self.refusal.is_some() && !self.takes_method(job);
+        let (State { link: Some(link), calls, is_first_call, .. }, false) =
+            (&mut **self, is_refused)
         else {
             return Err(Refusal::Gone(self.refusal()));
         };
         let streamed = if calls.is_streaming() { flag::STREAMED } else { 0 };
-        let (id, flags) = (calls.next_id(), route.flags | flags_of(job) | streamed);
+        let (id, flags) = (calls.next_id(), route.flags | flags_of(job, route) | streamed);
         let header =
             Header { kind: kind::JOB, flags, depth: route.depth, call: id.0, task: job.task.id() };
         let urgency = if *is_first_call { Urgency::Urgent } else { Urgency::Prompt };
@@ -78,6 +82,12 @@ impl Locked<'_> {
         // At once, so that other threads choose other workers meanwhile.
         connection.load.store(calls.len() + 1, Relaxed);
         Ok(id)
+    }
+
+    /// A worker that has been recycled takes no more jobs, but stays for its actors.
+    #[cold]
+    fn takes_method(&self, job: &EncodedJob) -> bool {
+        job.task.is_method && self.end.is_none() && self.kill_reason.is_none()
     }
 
     #[inline(always)]

@@ -1,7 +1,7 @@
 //! What all the connections of one member of a cluster share.
 
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::task::Waker;
 use std::thread::Thread;
 use std::time::Duration;
@@ -13,6 +13,7 @@ use ringleader_shm::sys::Generation;
 use ringleader_shm::wait::WaitPolicy;
 use ringleader_shm::{Changes, lock};
 
+use super::wakeups::Wakeups;
 use crate::base::WorkerId;
 use crate::base::waiters::Waiters;
 use crate::protocol::{MemberInfo, flag};
@@ -50,6 +51,7 @@ pub(crate) struct Local {
     pub cancel_flags: Arc<CancelFlags>,
     pub(super) liveness: LivenessTable,
     bells: Bells,
+    pub wakeups: Arc<Wakeups>,
     /// Counts what a thread that waits for jobs cannot see in the rings.
     pub job_changes: Changes,
     /// Those threads. Waking them runs no code of the user's, so any lock may be held.
@@ -69,7 +71,14 @@ pub(crate) struct Local {
 
 impl Local {
     pub fn new(own: &MemberInfo, config: Config, endpoint: &Endpoint) -> Arc<Self> {
-        Arc::new(Self {
+        let notify = |me: Weak<Self>| {
+            move || {
+                let local = me.upgrade().filter(|it| !it.generation.is_inherited());
+                local.inspect(|it| it.notify_executors());
+            }
+        };
+        Arc::new_cyclic(|me| Self {
+            wakeups: Wakeups::new(notify(me.clone())),
             id: own.id,
             host: own.host,
             config,
@@ -103,6 +112,11 @@ impl Local {
     pub fn stop_executor(&self) {
         self.is_stopped.store(true, Relaxed);
         self.notify_executors();
+    }
+
+    /// Whether `slot`, on a stack, is one of the first thread's.
+    pub fn is_on_first_thread(&self, slot: usize) -> bool {
+        slot.is_multiple_of(self.config.threads)
     }
 
     /// Whether a job with these flags is returned because the worker is retiring.

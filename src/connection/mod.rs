@@ -5,6 +5,9 @@
 
 mod calling;
 mod channels;
+mod wakeups;
+
+mod items;
 mod local;
 mod receiving;
 mod requests;
@@ -20,3 +23,4 @@ pub(crate) use receiving::ExitReport;
 pub(crate) use serving::Taken;
 pub(crate) use state::{Connection, Connections, Event, Locked, Reader, Watch};
 pub(crate) use subscriptions::{Receipt, about};
+pub(crate) use wakeups::{JobWaker, MAX_FUTURES, Wakeup, Wakeups};

@@ -123,6 +123,9 @@ impl Locked<'_> {
             kind::FAILURE => self.calls.on_failure(call, failure::decode(payload)),
             kind::RETURNED => self.on_returned(call, header.flags),
             kind::REVOKE => self.on_revocation(header),
+            kind::SUSPENDED => self.calls.on_suspended(call),
+            kind::YIELDED => self.on_yielded(header, payload),
+            kind::READ => self.on_read(header),
             kind::STARTED => self.report(call, None),
             kind::EVENT => self.report(call, Some((header.task, std::mem::take(payload)))),
             kind::RETIRING => {
@@ -143,7 +146,7 @@ impl Locked<'_> {
                 self.on_status(&Status {
                     running: running_times(records.iter().copied().map(RunningJob::from_words)),
                     is_kill_ordered: header.flags & KILL_ORDERED != 0,
-                    is_complete: header.flags & TRUNCATED == 0,
+                    is_complete: header.flags & TRUNCATED == 0 && payload.check().is_ok(),
                 });
             }
             kind::ENDED => {

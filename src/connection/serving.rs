@@ -69,7 +69,7 @@ impl Connection {
         let started = if job.flags & flag::TIMED == 0 { 0 } else { monotonic_nanos() };
         self.local.cancel_flags.set(slot, 0);
         if let Some(port) = self.port() {
-            port.record_start(slot, RunningJob { call: job.call, started, is_paused: false });
+            port.record_start(slot, RunningJob::new(job.call, started));
         }
     }
 
@@ -77,6 +77,24 @@ impl Connection {
     #[inline]
     pub fn record_end(&self, slot: usize) {
         if self.port().is_some_and(|port| !port.record_end(slot)) {
+            await_kill();
+        }
+    }
+
+    /// Moves the record of a job that becomes a future from a thread's slot to its own.
+    pub fn record_detachment(&self, from: usize, to: usize, call: u64) {
+        // So that a revocation finds it in one slot or the other.
+        let locked = self.lock();
+        let flags = &self.local.cancel_flags;
+        flags.set(to, if flags.is_set(from, call) { call } else { 0 });
+        self.port().inspect(|port| port.copy_record(from, to));
+        drop(locked);
+        self.record_end(from);
+    }
+
+    /// Tells the peer whether the future in `slot` is without its thread from now on.
+    pub fn record_suspension(&self, slot: usize, is_suspended: bool) {
+        if self.port().is_some_and(|port| !port.record_suspension(slot, is_suspended)) {
             await_kill();
         }
     }
@@ -95,7 +113,7 @@ impl Locked<'_> {
     pub fn take_job(&mut self, slot: usize, only: Option<&Admission>, job: &mut Frame) -> Taken {
         while self.jobs.undelivered.is_empty() {
             if only.is_some() || !self.jobs.queued.is_empty() {
-                match self.take_queued(only) {
+                match self.take_queued(slot, only) {
                     Ok(frame) => *job = frame,
                     Err(taken) => return taken,
                 }
@@ -103,6 +121,10 @@ impl Locked<'_> {
                 break;
             } else if job.header.kind != kind::JOB || !self.jobs.revoked_early.is_empty() {
                 self.queue_job(std::mem::take(job));
+                continue;
+            } else if slot > 0 && job.header.flags & flag::PINNED != 0 {
+                self.queue_job(std::mem::take(job));
+                self.connection.local.notify_executors();
                 continue;
             }
             let Header { kind, call, flags, .. } = job.header;
@@ -195,9 +217,16 @@ impl Locked<'_> {
         }
     }
 
-    fn take_queued(&mut self, only: Option<&Admission>) -> Result<Frame, Taken> {
+    fn take_queued(&mut self, slot: usize, only: Option<&Admission>) -> Result<Frame, Taken> {
         let choice = match only {
-            None => Choice::Start(0),
+            None if slot == 0 => Choice::Start(0),
+            None => {
+                let is_free = |job: &Frame| job.header.flags & flag::PINNED == 0;
+                if !self.jobs.queued.iter().any(is_free) {
+                    self.queue_jobs();
+                }
+                self.jobs.queued.iter().position(is_free).map_or(Choice::Nothing, Choice::Start)
+            }
             Some(only) => {
                 self.queue_jobs();
                 // A task that never ends must not keep budgeted jobs from starting above it.
@@ -308,6 +337,7 @@ impl Locked<'_> {
             // The slot of a job that has been answered may be another's by now.
             if chosen(CallId(call)) && !self.jobs.undelivered.contains(&slot) {
                 local.cancel_flags.set(slot, call);
+                local.wakeups.wake_job(slot);
                 local.notify_executors();
             }
         }
@@ -337,6 +367,9 @@ impl Locked<'_> {
     /// has gone, and only this peer's other jobs wait for that.
     #[inline(always)]
     pub fn answer(&mut self, slot: usize, job: &Header, outcome: Result<&mut Payload>) {
+        if job.flags & flag::DETACHED != 0 {
+            return;
+        }
         // The end of such a job also ends its events.
         let urgency =
             if job.flags & flag::REPORTED != 0 { Urgency::Urgent } else { Urgency::Batchable };

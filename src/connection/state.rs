@@ -30,6 +30,8 @@ pub(crate) struct Connection {
     pub local: Arc<Local>,
     /// Held by the one thread that is reading the control lane and acting on its frames.
     pub reader: Mutex<Reader>,
+    /// How many actors this process has created there, and still has handles on.
+    pub actors: AtomicUsize,
     /// Unset until there is a link.
     pub(super) port: OnceLock<Port>,
     state: Mutex<State>,
@@ -125,6 +127,8 @@ pub(super) struct Jobs {
     pub undelivered: Vec<usize>,
     /// The bytes of budgeted results that the peer is not known to have read.
     pub unread_bytes: u64,
+    /// For each that streams: the weight of its unread items, and who waits for that to fall.
+    pub streams: BTreeMap<u64, (u64, Option<Waker>)>,
 }
 
 pub(crate) struct State {
@@ -208,6 +212,7 @@ impl Connection {
             info,
             local: local.clone(),
             reader: Mutex::default(),
+            actors: 0.into(),
             port: OnceLock::new(),
             state: Mutex::new(state),
             version: 0.into(),

@@ -1,5 +1,6 @@
 //! The figures that a process gives about its jobs when it is asked.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::time::{Duration, Instant};
 
@@ -41,8 +42,9 @@ struct Window {
 /// The jobs of this process since it began to measure.
 #[derive(Default)]
 pub(crate) struct Meter {
-    /// With their slots, in the order in which they began.
-    running: Vec<(usize, &'static Task, Instant)>,
+    /// By their numbers, which are in the order in which they began.
+    running: BTreeMap<u64, (&'static Task, Instant)>,
+    begun: u64,
     calls: u64,
     /// Those of the window.
     times: Timings,
@@ -56,13 +58,16 @@ fn cpu_time() -> Duration {
 }
 
 impl Meter {
-    pub fn begin(&mut self, slot: usize, task: &'static Task) {
-        self.running.push((slot, task, Instant::now()));
+    /// Returns the job's number, for [`Self::end`].
+    pub fn begin(&mut self, task: &'static Task) -> u64 {
+        self.begun += 1;
+        self.running.insert(self.begun, (task, Instant::now()));
+        self.begun
     }
 
-    pub fn end(&mut self, slot: usize) {
-        if let Some(at) = self.running.iter().rposition(|it| it.0 == slot) {
-            self.times.record(self.running.remove(at).2.elapsed());
+    pub fn end(&mut self, number: u64) {
+        if let Some((_, began)) = self.running.remove(&number) {
+            self.times.record(began.elapsed());
             self.calls += 1;
         }
     }
@@ -87,7 +92,7 @@ impl Meter {
             (*window, self.times) = (new(false), Timings::default());
         }
         Metrics {
-            running: self.running.first().map(|it| (it.1.name().into(), it.2.elapsed())),
+            running: self.running.values().next().map(|it| (it.0.name().into(), it.1.elapsed())),
             running_jobs: self.running.len(),
             calls,
             memory: File::open("/proc/self/statm").ok().and_then(|it| resident(&it)).unwrap_or(0),

@@ -2,20 +2,15 @@
 
 pub(crate) mod metrics;
 mod panics;
+pub(crate) mod reactor;
 mod retirement;
 
 pub(crate) use panics::{catch, install_panic_hook};
 pub(crate) use retirement::Retirement;
 
-use crate::base::{Error, Result};
-use crate::task::{Task, registry};
+pub(crate) use crate::task::registry::find as find_task;
 
 /// The most threads that a process runs jobs on.
 pub(crate) const MAX_THREADS: usize = 64;
 /// As much as a main thread usually has.
 pub(crate) const STACK_BYTES: usize = 8 << 20;
-
-pub(crate) fn find_task(id: u64) -> Result<&'static Task> {
-    let task = registry::all().get(&id).copied();
-    task.ok_or_else(|| Error::invalid("the worker's program has no such task"))
-}

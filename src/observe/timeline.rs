@@ -97,7 +97,7 @@ struct TraceWriter {
 }
 
 fn name_of(task: u64) -> String {
-    json_string(registry::all().get(&task).map_or("a task of another build", |it| it.name()))
+    json_string(registry::find(task).map_or("a task of another build", |it| it.name()))
 }
 
 impl TraceWriter {

@@ -11,7 +11,7 @@ use crate::codec;
 use crate::codec::parameters::Travels;
 use crate::task::Task;
 use crate::task::registry::Gather;
-use crate::task::results::{ItemSink, Results};
+use crate::task::results::Results;
 
 /// A stage whose result is read with the rkyv wrapper `W`.
 pub fn stage<I, O: Travels<W>, W: 'static>(task: &'static Task, encode: Encode<I>) -> Stage<I, O> {
@@ -79,17 +79,11 @@ pub fn run_item<T: Travels<W>, W: 'static>(
     }
 }
 
-/// Sends what the iterator of a source yields. `split` parts an item's value from its error.
-#[inline]
-pub fn run_source<S: Iterator, T: Travels<W>, W: 'static>(
-    items: S,
-    split: impl Fn(S::Item) -> Result<T>,
-    sink: &mut dyn ItemSink,
-) {
-    for item in items.skip(sink.skipped()) {
-        let outcome = split(item).and_then(|value| sink.results().push::<T, W>(value));
-        if !sink.send(outcome) {
-            break;
-        }
-    }
-}
+/// Gives the error for `stage()` on a task that cannot be one. Nothing implements it.
+#[diagnostic::on_unimplemented(
+    message = "this task cannot be a stage",
+    label = "a stage gets one item at a time, and gives one result for it",
+    note = "take exactly one owned value or one `&Archived<T>`, beside `#[state]` and `&Context`",
+    note = "put several values in a tuple or a `#[data]` type, and settings in the state"
+)]
+pub trait TakesOneItem {}

@@ -162,6 +162,11 @@ impl StagePlan {
             return refuse(format!("a stage's `bound` must be from 1 to {MAX_BOUND}, not {bound}"));
         } else if let Some(it) = batching.filter(|it| !(1..=MAX_BATCH).contains(&it.count)) {
             return refuse(format!("a batch has from 1 to {MAX_BATCH} items, not {}", it.count));
+        } else if !task.knows_parts
+            && (mode.joins() || batching.is_some() || matches!(mode, Mode::Filter | Mode::FanOut))
+        {
+            let why = "a stage that filters, fans out, joins or takes a batch must be a `#[task]`";
+            return refuse(why.into());
         } else if key.is_some() && (mode.joins() || batching.is_some()) {
             return refuse("a stage that takes a batch or joins cannot have `route_by`".into());
         } else if checkpoint_every == Some(0) {
@@ -363,7 +368,7 @@ impl Layout {
                 let host = nth.checked_rem(stage.hosts.len()).map(|at| stage.hosts[at].as_str());
                 let cpu = nth.checked_rem(stage.cpus.len()).map(|at| stage.cpus[at]);
                 let site = supervisor.site(host).map_err(|it| it.in_task(stage.task.name()))?;
-                Ok((site, Some(Role { cpu, init_jobs: stage.init_jobs.clone() })))
+                Ok((site, Some(Role { is_stage: true, cpu, init_jobs: stage.init_jobs.clone() })))
             })
         });
         let mut workers = supervisor.add_slots(slots.collect::<Result<_>>()?)?.into_iter();

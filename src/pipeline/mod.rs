@@ -26,6 +26,7 @@ mod moving;
 mod workers;
 
 mod closing;
+mod closure;
 mod status;
 
 mod coordinator;
@@ -43,6 +44,7 @@ mod builder;
 mod outputs;
 
 pub use builder::PipelineBuilder;
+pub use closure::{stage, try_stage};
 pub use ends::{Input, Output};
 pub(crate) use engine::Pipelines;
 pub use flows::{Batches, Flow, Graph};

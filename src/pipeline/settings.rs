@@ -65,7 +65,8 @@ impl Settings {
 
     /// What it was given, or else its task's name without the path.
     pub fn name(&self) -> &str {
-        self.name.as_deref().or(self.task.name().rsplit("::").next()).unwrap_or_default()
+        let path = self.task.name().split('<').next().unwrap_or_default();
+        self.name.as_deref().or(path.rsplit("::").next()).unwrap_or_default()
     }
 }
 

@@ -22,7 +22,7 @@ use crate::connection::{Connection, Refusal};
 use crate::protocol::call::{Route, Stop};
 use crate::protocol::completions::{CallId, Completions};
 use crate::protocol::membership::SlotState;
-use crate::protocol::{compatibility, failure, flag};
+use crate::protocol::{failure, flag};
 use crate::runtime::Node;
 
 /// How often a stage with a short timeout is looked at.
@@ -199,7 +199,11 @@ impl StageWorkers {
         let (recovery, outgoing) = (&journal.recoveries[instance], journal.outgoing(instance));
         let assignment = Assignment {
             task: stage.task.id(),
-            build: outgoing.branches.iter().any(|it| it.key.is_some()).then(compatibility::build),
+            build: outgoing
+                .branches
+                .iter()
+                .any(|it| it.key.is_some())
+                .then(crate::base::build::identity),
             incoming: journal.incoming(instance),
             outgoing,
             timeout: stage.timeout,

@@ -56,6 +56,8 @@ pub(crate) struct Admission {
     /// The least depth of a job that may start.
     pub floor: u8,
     pub admits_all: bool,
+    /// The task is on the first thread, where [pinned](flag::PINNED) jobs run.
+    pub takes_pinned: bool,
     pub awaited: Awaited,
     /// The workers that have the awaited calls, or may get them.
     pub callees: SmallVec<[WorkerId; 2]>,
@@ -93,8 +95,12 @@ impl Admission {
                 .find(|job| reference_of(job).is_some_and(is_needed))
                 .map(|it| it.header.depth)
         });
+        let may_take = |job: &Frame| {
+            job.header.kind == kind::JOB
+                && (self.takes_pinned || job.header.flags & flag::PINNED == 0)
+        };
         let mut choice = Choice::Nothing;
-        for (at, job) in queued.iter().enumerate().filter(|it| it.1.header.kind == kind::JOB) {
+        for (at, job) in queued.iter().enumerate().filter(|it| may_take(it.1)) {
             let is_deep = job.header.depth >= self.floor;
             let is_needed = Some(job.header.depth) == needed_depth;
             if !(is_deep || is_needed || job.header.flags & flag::KEPT != 0) {
@@ -107,7 +113,7 @@ impl Admission {
             if is_needed || is_deep && self.may_depend_on(caller, job) {
                 // One caller's jobs of one depth keep their order.
                 let is_before = |other: &Frame| {
-                    other.header.kind == kind::JOB
+                    may_take(other)
                         && other.header.depth == job.header.depth
                         && !Label::all_in(&other.payload)
                             .any(|it| self.promises.contains(&it.object))

@@ -4,8 +4,8 @@ use super::call::{Call, Stop};
 use super::completions::CallId;
 use crate::task::Task;
 
-/// Records in the status block need ids below 2⁶¹.
-const SERIALS: u32 = (1 << 29) - 1;
+/// Records in the status block need ids below 2⁶⁰.
+const SERIALS: u32 = (1 << 28) - 1;
 /// An empty table that is larger than this gives its memory back.
 const KEPT_PLACES: usize = 1 << 14;
 
@@ -18,6 +18,8 @@ pub(super) struct OpenCall {
     pub is_paused: bool,
     /// Its caller has had an error in its place, or waits no longer.
     pub is_unattended: bool,
+    /// It is a pool's job that waits without a thread.
+    pub is_suspended: bool,
 }
 
 #[derive(Default)]
@@ -49,6 +51,7 @@ impl CallTable {
         let at = self.vacant.pop().map_or_else(|| self.add_place(task), |at| at as usize);
         let (place, open) = &mut self.places[at];
         (*place, open.stop, open.is_revoked, open.is_unattended) = (Some(id), None, false, false);
+        open.is_suspended = false;
         &mut open.call
     }
 
@@ -63,6 +66,7 @@ impl CallTable {
                 is_revoked: false,
                 is_paused: false,
                 is_unattended: false,
+                is_suspended: false,
             },
         ));
         self.places.len() - 1

@@ -2,13 +2,13 @@
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::hash::{DefaultHasher, Hasher};
-use std::io::{self, Read, Write};
+use std::io::{self, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
 use std::sync::OnceLock;
 
 use super::handshake::Handshake;
+use crate::base::build::{build_id, file_hash};
 use crate::base::log::printable;
 use crate::base::{Error, ErrorKind, Result};
 use crate::task::registry;
@@ -114,27 +114,4 @@ fn rkyv_format() -> String {
 fn program() -> &'static str {
     static PATH: OnceLock<String> = OnceLock::new();
     PATH.get_or_init(|| std::env::current_exe().unwrap_or_default().display().to_string())
-}
-
-/// What two processes have in common only if they run the same build.
-pub(crate) fn build() -> String {
-    build_id().unwrap_or_else(file_hash)
-}
-
-fn build_id() -> Option<String> {
-    Some(ringleader_shm::sys::gnu_build_id()?.iter().map(|byte| format!("{byte:02x}")).collect())
-}
-
-fn file_hash() -> String {
-    static HASH: OnceLock<String> = OnceLock::new();
-    let hash = || {
-        let (mut file, mut hasher) = (File::open("/proc/self/exe")?, DefaultHasher::new());
-        let mut chunk = vec![0; 1 << 16];
-        while let len @ 1.. = file.read(&mut chunk)? {
-            hasher.write(&chunk[..len]);
-        }
-        io::Result::Ok(format!("file {:016x}", hasher.finish()))
-    };
-    let unreadable = |cause| format!("unknown to process {}: {cause}", std::process::id());
-    HASH.get_or_init(|| hash().unwrap_or_else(unreadable)).clone()
 }

@@ -47,13 +47,12 @@ pub(crate) struct Report {
 
 impl Report {
     fn new(error: &Error) -> Self {
-        let named = |name| registry::all().iter().find(|(_, task)| task.name() == name);
         Self {
             kind: KINDS.iter().position(|&kind| kind == error.kind()).unwrap_or(0) as u8,
             message: error.message().into(),
             causes: error.causes().map(str::to_owned).collect(),
             backtrace: error.backtrace().map(str::to_owned),
-            task: error.task().and_then(named).map(|(&id, _)| id),
+            task: error.task().and_then(registry::id_named),
             worker: error.worker().map(WorkerId::get),
             is_outcome_unknown: error.is_outcome_unknown(),
             exit: error
@@ -82,7 +81,7 @@ impl Report {
             .with_causes(self.causes)
             .with_backtrace(self.backtrace)
             .with_unknown_outcome(self.is_outcome_unknown);
-        if let Some(task) = self.task.and_then(|id| registry::all().get(&id)) {
+        if let Some(task) = self.task.and_then(|id| registry::find(id).ok()) {
             error = error.in_task(task.name());
         }
         if let Some((status, stderr)) = self.exit {

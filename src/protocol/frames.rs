@@ -58,6 +58,12 @@ pub(crate) mod kind {
     pub const JOURNAL: u8 = 28;
     /// Anything else that concerns a pipeline, with a command in its `flags`.
     pub const STAGE: u8 = 29;
+    /// A movable job has started, and waits without its thread.
+    pub const SUSPENDED: u8 = 30;
+    /// An item that a streaming job has yielded. The header's `task` is its weight.
+    pub const YIELDED: u8 = 31;
+    /// The caller has read items of a streaming job, of the weight in the header's `task`.
+    pub const READ: u8 = 32;
 }
 
 /// What a control message is about. On the way to the leader its `task` is the member that it is
@@ -181,6 +187,12 @@ pub(crate) mod flag {
     /// On a job: it is returned while too many bytes of such jobs' results are unread. On its value:
     /// the header's `task` says how many it adds.
     pub const BUDGETED: u16 = 1 << 10;
+    /// On a job: it may become a future, or use an actor, so only the first thread takes it.
+    pub const PINNED: u16 = 1 << 11;
+    /// On a job, and never sent: it has become a future, which will answer it.
+    pub const DETACHED: u16 = 1 << 12;
+    /// On a yielded item: the body is an error.
+    pub const FAILED: u16 = 1;
     /// On a failure: the body is only the text of the error that the task has returned.
     pub const TEXT: u16 = 1;
     /// On a revocation: if the job has started, tell it to stop.

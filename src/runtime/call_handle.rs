@@ -306,8 +306,17 @@ impl CallHandle {
         self.change_call(true, |calls, id| _ = calls.stop(id, Stop::Cancel, Instant::now()));
     }
 
+    /// Tells a streaming job that items of this weight have been read.
+    pub(super) fn report_read(&self, weight: u64) {
+        let location = self.tracker.completions.as_ref().map(|it| it.location());
+        if let Some((connection, id)) = location.and_then(|it| self.tracker.locate(&self.home, it))
+        {
+            connection.lock().report_read(id, weight);
+        }
+    }
+
     #[cold]
-    fn give_up(&mut self, stops_job: bool) {
+    pub(super) fn give_up(&mut self, stops_job: bool) {
         let Some(completions) =
             self.tracker.completions.as_ref().filter(|_| !self.home.node.is_inherited())
         else {

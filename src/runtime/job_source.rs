@@ -20,6 +20,8 @@ use crate::protocol::admission::Admission;
 pub(crate) enum Work {
     /// The job that has been put in its frame.
     Job,
+    /// [`Node::resume_futures`].
+    Futures,
     Stop,
 }
 
@@ -31,6 +33,8 @@ pub(crate) struct JobSource {
     pub(super) seen: u64,
     latest: usize,
     is_leader_only: bool,
+    /// Futures and new jobs take turns.
+    is_turn_of_jobs: bool,
 }
 
 impl JobSource {
@@ -44,12 +48,13 @@ impl JobSource {
         &self.callers[self.latest]
     }
 
-    /// Whether another peer than the latest may be waiting for its turn.
+    /// Whether a future, or another peer than the latest, may be waiting for its turn.
     #[inline]
     pub fn has_rival(&self, node: &Node) -> bool {
         let is_rival =
             |(at, it): (usize, &Arc<Connection>)| at != self.latest && it.may_have_job(0);
         node.local.job_changes.is_past(self.seen)
+            || node.local.wakeups.has_any()
             || self.callers.len() > 1 && self.callers.iter().enumerate().any(is_rival)
     }
 
@@ -138,9 +143,17 @@ impl Condition for NextJob<'_> {
         }
         self.source.refresh(node);
         let is_stopped = self.heeds_stop && node.local.is_stopped.load(Relaxed);
-        match self.source.take(node, (0, None), self.slot, self.job) {
-            Taken::Job => Some(Work::Job),
-            _ => is_stopped.then_some(Work::Stop),
+        let (wakeups, is_first) = (&node.local.wakeups, self.slot == 0);
+        let has_futures = is_first && wakeups.has_any();
+        let may_take = !has_futures || self.source.is_turn_of_jobs;
+        if may_take && self.source.take(node, (0, None), self.slot, self.job) == Taken::Job {
+            self.source.is_turn_of_jobs = false;
+            Some(Work::Job)
+        } else if has_futures {
+            self.source.is_turn_of_jobs = true;
+            Some(Work::Futures)
+        } else {
+            (is_stopped && !(is_first && wakeups.has_jobs())).then_some(Work::Stop)
         }
     }
 
@@ -184,17 +197,32 @@ impl Node {
         self.block_on(&mut next, None).expect("only a deadline ends a wait unmet")
     }
 
-    /// Like [`Self::next_work`], for a thread that has been told to stop. Returns whether it has a job.
-    pub fn late_job(
+    /// Looks for work once. If there is none, it calls `sleep`, which `waker` must end.
+    pub fn work_or_sleep(
+        &self,
+        (source, job): (&mut JobSource, &mut Frame),
+        waker: &Waker,
+        sleep: impl FnOnce(),
+    ) -> Option<Work> {
+        let mut next =
+            NextJob { node: self, source, slot: 0, job, heeds_stop: true, place: Place::default() };
+        next.poll(self, Some(waker)).or_else(|| {
+            sleep();
+            None
+        })
+    }
+
+    /// Like [`Self::next_work`], for a thread that has been told to stop.
+    pub fn late_work(
         &self,
         source: &mut JobSource,
         slot: usize,
         job: &mut Frame,
         deadline: Instant,
-    ) -> bool {
+    ) -> Option<Work> {
         let mut next =
             NextJob { node: self, source, slot, job, heeds_stop: false, place: Place::default() };
-        self.block_on(&mut next, Some(deadline)).is_some()
+        self.block_on(&mut next, Some(deadline))
     }
 
     /// Until the result is dropped, each job has the service thread unpark the shared executor.

@@ -18,7 +18,7 @@ use crate::task::EncodedJob;
 /// The most jobs that go to one worker without a look at the others.
 const LONGEST_RUN: usize = 64;
 
-/// As a condition, it is met when a job has come back or the pool has changed.
+/// As a condition, it is met when a job has come back, or the pool has changed or has room again.
 pub(crate) struct MapCalls {
     node: Arc<Node>,
     route: Route,
@@ -123,11 +123,13 @@ impl MapCalls {
             (!ready.is_empty()).then(|| std::mem::swap(ready, &mut self.arrivals))
         };
         let is_met = self.completions.poll(waker, take).is_some() || has_changed;
-        if is_met || self.capacity == 0 {
+        let was_full = self.capacity == 0;
+        if is_met || was_full {
             self.capacity =
                 self.members.usable(node.id).map(|it| it.capacity(self.route.depth)).sum();
         }
-        is_met.then_some(())
+        // A job that has been suspended makes room without ending.
+        (is_met || was_full && self.capacity > 0).then_some(())
     }
 
     /// Discards the outcomes of its jobs, and cancels those that have not started.

@@ -38,11 +38,16 @@ mod wait;
 mod job_source;
 mod link_wait;
 
+mod futures;
+
 mod running;
+
+mod resuming;
 
 mod task_wait;
 
 mod async_wait;
+pub mod blocking;
 mod call_handle;
 mod owned_channel;
 mod pool_wait;
@@ -50,6 +55,7 @@ mod request;
 mod service;
 
 mod map_calls;
+mod stream_call;
 mod stream_wait;
 mod topics;
 
@@ -64,6 +70,7 @@ pub(crate) use pool_wait::PoolWait;
 pub(crate) use request::Request;
 pub(crate) use running::{calling_peer, run_job, serve_caller};
 pub(crate) use scheduler::PoolMembers;
+pub(crate) use stream_call::{Next, StreamCall};
 pub(crate) use stream_wait::{Signal, StreamWait};
 pub(crate) use telemetry::this_thread;
 pub(crate) use timers::Timer;

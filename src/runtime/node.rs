@@ -9,7 +9,7 @@ use std::time::Instant;
 
 use ringleader_shm::frame::{Frame, Payload};
 use ringleader_shm::heap::Heap;
-use ringleader_shm::link::{Endpoint, JOB_SLOTS};
+use ringleader_shm::link::{Endpoint, STACK_SLOTS};
 use ringleader_shm::sys::{Generation, PerProcess};
 use ringleader_shm::{Changes, lock};
 
@@ -66,6 +66,9 @@ pub(crate) enum Command {
     Unwatched(WorkerId),
     /// The leader has been sent a job, and has no executor.
     StartExecutor,
+    /// An actor needs a process of its own, on the host of that member if there is one. The function
+    /// gets it, on a thread that may block.
+    StartAlone(Option<WorkerId>, Box<dyn FnOnce(Result<Arc<Peer>>) + Send>),
 }
 
 /// What the leader logs on a thread that may block.
@@ -228,7 +231,7 @@ impl Node {
         }
     }
 
-    pub(super) fn command(&self, command: Command) {
+    pub fn command(&self, command: Command) {
         if let Role::Leader { commands, .. } = &self.role {
             commands.push(command);
         }
@@ -275,7 +278,13 @@ impl Node {
     /// The job that this thread is running for this node.
     #[inline]
     pub fn current_job(&self) -> Option<CurrentJob> {
-        CurrentJob::get().filter(|job| job.node == std::ptr::from_ref(self).addr())
+        CurrentJob::get().filter(|job| job.node == self.address())
+    }
+
+    /// It tells the things that a thread keeps for this node from those for another.
+    #[inline(always)]
+    pub fn address(&self) -> usize {
+        std::ptr::from_ref(self).addr()
     }
 
     /// The depth of a call that this thread makes now.
@@ -294,7 +303,7 @@ impl Node {
     /// A thread needs a slot for each depth, one for depth zero and one to spare. The worker of a stage
     /// needs more, but has only one thread.
     pub(super) fn max_depth(&self) -> usize {
-        MAX_DEPTH.min(JOB_SLOTS / self.config.threads - 2)
+        MAX_DEPTH.min(STACK_SLOTS / self.config.threads - 2)
     }
 
     pub(super) fn directory(&self) -> MutexGuard<'_, Directory> {

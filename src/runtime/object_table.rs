@@ -2,17 +2,18 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound::{Excluded, Unbounded};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use ringleader_shm::heap::Token;
 use ringleader_shm::liveness::Key;
 
 use super::timers::Timer;
-use crate::connection::{Connection, Connections};
+use crate::connection::{Connection, Connections, Wakeup, Wakeups};
 use crate::protocol::ObjectId;
 use crate::protocol::channel::Channel;
 use crate::protocol::reference::Reference;
 use crate::protocol::topic::Topic;
+use crate::task::actors::ActorKey;
 
 #[derive(Clone)]
 pub(super) enum Object {
@@ -25,6 +26,16 @@ pub(super) struct OwnedReference {
     /// The owner's own count on the token. When that is the only one, no handle is left.
     pub token: Token,
     pub state: Mutex<Reference<Arc<Connection>>>,
+    /// The actor that lives for as long as this reference, and who must then be told.
+    pub actor: OnceLock<(ActorKey, Arc<Wakeups>)>,
+}
+
+impl Drop for OwnedReference {
+    fn drop(&mut self) {
+        if let Some((key, wakeups)) = self.actor.take() {
+            wakeups.push(Wakeup::Released(key));
+        }
+    }
 }
 
 pub(crate) struct OwnedChannel {

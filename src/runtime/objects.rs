@@ -205,7 +205,8 @@ impl Node {
             return Ok(None);
         }
         let submitter = (label.role == Role::Result).then(|| self.connection_to(label.maker));
-        let new = Arc::new(OwnedReference { token, state: Mutex::new(Reference::new(submitter)) });
+        let state = Mutex::new(Reference::new(submitter));
+        let new = Arc::new(OwnedReference { token, state, actor: <_>::default() });
         match lock(&self.objects).add(label.object, Object::Reference(new)) {
             Object::Reference(reference) => Ok(Some(reference)),
             _ => Ok(None),

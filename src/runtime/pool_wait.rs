@@ -152,8 +152,8 @@ impl Node {
         })
     }
 
-    pub fn wait_for_membership_after(&self, version: u64) -> Result<()> {
-        self.wait_for(MembershipWait::new(self, version))
+    pub fn membership_after(&self, version: u64) -> impl Condition<Output = ()> + Send + use<> {
+        MembershipWait::new(self, version)
     }
 }
 

@@ -9,6 +9,7 @@ use ringleader_shm::lock;
 
 use super::link_wait::LinkWait;
 use super::node::{Node, Peer};
+use super::object_table::{Object, OwnedReference};
 use crate::base::{Error, Result, WorkerId};
 use crate::connection::Connection;
 use crate::executor::{catch, find_task};
@@ -16,7 +17,9 @@ use crate::protocol::call::Stop;
 use crate::protocol::message::Outbox;
 use crate::protocol::{Label, ObjectId, flag, kind};
 use crate::task::Task;
+use crate::task::actors::{self, ActorKey, OnEnd};
 use crate::task::current::{CancelFlags, CurrentJob};
+use crate::task::registry::JobFuture;
 
 thread_local! {
     /// The peer whose job this thread runs, or ran last.
@@ -41,7 +44,7 @@ impl Node {
     pub fn job_in(&self, slot: usize, task: &'static Task, header: &Header) -> CurrentJob {
         CurrentJob {
             task,
-            node: std::ptr::from_ref(self).addr(),
+            node: self.address(),
             call: header.call,
             slot: slot as u16,
             first_slot: slot as u16,
@@ -54,6 +57,18 @@ impl Node {
     #[cold]
     pub fn announce_retirement(&self) {
         self.member(WorkerId::LEADER).inspect(|leader| leader.lock().announce_retirement());
+    }
+
+    /// Adds an actor to this thread. It lives for as long as the reference that the running job is for.
+    pub fn add_actor(&self, key: ActorKey, on_end: OnEnd) -> Result<()> {
+        let reference =
+            PROMISES.with_borrow(|it| it.last().copied()).and_then(|id| self.object(id));
+        let Some(Object::Reference(reference)) = reference else {
+            return Err(Error::invalid("an actor needs a reference"));
+        };
+        actors::add(key, self.address(), on_end);
+        reference.actor.get_or_init(|| (key, self.local.wakeups.clone()));
+        Ok(())
     }
 
     /// Sends a frame about a running job, and waits until it would outlast a crash. A job that is
@@ -87,7 +102,7 @@ pub(crate) fn run_job<'a>(
         let current =
             CurrentJob { first_slot: first_slot as u16, ..node.job_in(slot, task, &job.header) };
         let _current = current.enter();
-        match job.header.flags & (flag::REPORTED | flag::KEPT) {
+        match job.header.flags & (flag::REPORTED | flag::KEPT | flag::PINNED) {
             0 if !node.is_measuring() => catch(|| (task.run)(&mut job.payload, reply))?,
             _ => catch(|| run_unusual(node, caller, current, job, reply))?,
         }
@@ -111,27 +126,43 @@ fn run_unusual(
     job: &mut Frame,
     reply: &mut Payload,
 ) -> Result<()> {
-    let CurrentJob { task, call, slot, flags, .. } = current;
+    let CurrentJob { task, call, flags, .. } = current;
     // A stage measures each of its items instead.
-    let _measured =
-        (flags & flag::STAGE == 0).then(|| node.measure(slot.into(), task, caller.id, call));
+    let is_measured = flags & flag::STAGE == 0 && node.is_measuring();
+    let measured = is_measured.then(|| node.measure(task, caller.id, call)).flatten();
     if flags & flag::REPORTED != 0 {
         let started = Header { kind: kind::STARTED, call, ..Header::default() };
         caller.lock().send(&started, &Payload::default(), Urgency::Urgent)?;
     }
-    match flags & flag::KEPT {
-        0 => (task.run)(&mut job.payload, reply),
-        _ => run_for_reference(node, current, &mut job.payload, reply),
+    let future = match flags & flag::KEPT {
+        0 => start(current, &mut job.payload, reply)?,
+        _ => start_for_reference(node, current, &mut job.payload, reply)?,
+    };
+    match future {
+        None => Ok(()),
+        Some(future) => node.detach((caller, current), &mut job.header, future, measured),
     }
 }
 
-/// The reply is left with a copy of a small value, which saves its caller a request.
-fn run_for_reference(
+#[inline(always)]
+fn start(
+    job: CurrentJob,
+    arguments: &mut Payload,
+    reply: &mut Payload,
+) -> Result<Option<JobFuture>> {
+    match job.task.start.filter(|_| job.flags & flag::PINNED != 0) {
+        Some(start) => start(arguments, reply),
+        None => (job.task.run)(arguments, reply).map(|()| None),
+    }
+}
+
+#[inline(never)]
+fn start_for_reference(
     node: &Node,
     current: CurrentJob,
     arguments: &mut Payload,
     reply: &mut Payload,
-) -> Result<()> {
+) -> Result<Option<JobFuture>> {
     struct Promise;
     impl Drop for Promise {
         fn drop(&mut self) {
@@ -149,8 +180,23 @@ fn run_for_reference(
     lock(&reference.state).has_started = true;
     PROMISES.with_borrow_mut(|promises| promises.push(label.object));
     let _promise = Promise;
-    (current.task.run)(arguments, reply)?;
-    if node.local.cancel_flags.is_cancelled(&current) {
+    let Some(future) = start(current, arguments, reply)? else {
+        return set_reference(node, (label.object, &reference), reply).map(|()| None);
+    };
+    let node = node.to_arc();
+    Ok(Some(Box::pin(async move {
+        let mut reply = future.await?;
+        set_reference(&node, (label.object, &reference), &mut reply).map(|()| reply)
+    })))
+}
+
+/// The reply is left with a copy of a small value, which saves its caller a request.
+fn set_reference(
+    node: &Node,
+    (id, reference): (ObjectId, &OwnedReference),
+    reply: &mut Payload,
+) -> Result<()> {
+    if CurrentJob::get().is_some_and(|job| node.local.cancel_flags.is_cancelled(&job)) {
         return Err(Stop::Cancel.error());
     } else if reply.is_exclusive() {
         return Err(Error::invalid("a reference cannot hold a `BufferMut`: freeze it"));
@@ -163,7 +209,7 @@ fn run_for_reference(
         drop(state);
         // With its caller dead, nobody else may tell that no handle is left.
         if reference.token.is_alone() {
-            node.review(label.object, effects);
+            node.review(id, effects);
         }
     });
     Ok(())

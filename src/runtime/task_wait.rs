@@ -2,7 +2,7 @@
 //!
 //! [`Admission`] says which jobs those are. But a task can also depend on a job in ways that nobody
 //! here can see, through a file or a channel. So a deeper job that has been refused for long starts
-//! anyway.
+//! anyway. So it is with the thread's futures: they are polled at once only if one of them is deeper.
 
 use std::cell::{Cell, RefCell};
 use std::sync::{Arc, Once};
@@ -14,9 +14,11 @@ use ringleader_shm::heap::Token;
 use ringleader_shm::lock;
 use ringleader_shm::sys::monotonic_nanos;
 
+use super::futures::has_future_at;
 use super::job_source::JobSource;
 use super::node::Node;
-use super::running::{PROMISES, run_job, serve_caller};
+use super::resuming::Level;
+use super::running::{PROMISES, calling_peer, run_job, serve_caller};
 use super::wait::Condition;
 use crate::base::waiters::Place;
 use crate::base::{Error, Result};
@@ -42,7 +44,7 @@ const OVERDUE: Duration = Duration::from_secs(2);
 const SUSPICIOUS: Duration = Duration::from_secs(3);
 
 /// A waiting task that another job is running above.
-struct Suspended {
+struct Beneath {
     job: CurrentJob,
     caller: Arc<Connection>,
     awaited: Awaited,
@@ -51,7 +53,7 @@ struct Suspended {
 }
 
 thread_local! {
-    static STACK: RefCell<Vec<Suspended>> = const { RefCell::new(Vec::new()) };
+    static STACK: RefCell<Vec<Beneath>> = const { RefCell::new(Vec::new()) };
     /// The key of a task that has refused a job while it waited for a channel, and since
     /// when. Such a task often waits again and again.
     static REFUSING: Cell<Option<(u64, Instant)>> = const { Cell::new(None) };
@@ -62,6 +64,8 @@ enum Step<T> {
     Cancelled,
     /// A job is in the frame.
     Job,
+    /// Futures have been woken.
+    Futures,
     /// A job has been refused, for the first time since one ran.
     Refused,
 }
@@ -128,6 +132,7 @@ impl Node {
                 Some(Step::Met(output)) => return Ok(Some(output)),
                 Some(Step::Cancelled) => return Err(cancelled_wait()),
                 Some(Step::Job) => wait.run_job_above(),
+                Some(Step::Futures) => wait.resume_futures_above(),
                 Some(Step::Refused) | None => wait.on_timer(Instant::now())?,
             }
             if deadline.is_some_and(|deadline| Instant::now() >= deadline) {
@@ -148,6 +153,7 @@ impl<'a, T> TaskWait<'a, T> {
             own_id: node.id,
             floor: job.floor,
             admits_all: job.flags & CurrentJob::ADMITS_ALL != 0,
+            takes_pinned: node.local.is_on_first_thread(job.level()),
             awaited,
             callees: <_>::default(),
             cycles: Vec::new(),
@@ -257,44 +263,36 @@ impl<'a, T> TaskWait<'a, T> {
             };
         let is_awaited = header.flags & flag::KEPT != 0 && header.depth < below.floor;
         header.depth = header.depth.max(below.floor);
-        let slot = usize::from(below.slot) + node.config.threads;
+        let header_flags = header.flags;
+        let slot = self.slot_above();
         // Others may want the value of a reference, so its job is not cancelled with the task.
-        let first_slot = if is_descendant && header.flags & flag::KEPT == 0 {
-            below.first_slot.into()
-        } else {
-            slot
-        };
+        let is_tied = is_descendant && header_flags & flag::KEPT == 0 && !below.is_future();
+        let first_slot = if is_tied { below.first_slot.into() } else { slot };
 
-        let outer = serve_caller(Some(node.peer(caller.clone())));
-        let own_caller = outer.as_ref().map_or(&caller, |it| &it.connection).clone();
-        let is_paused = !is_descendant && !is_awaited;
-        STACK.with_borrow_mut(|it| {
-            it.push(Suspended {
-                job: below,
-                caller: own_caller,
-                awaited: self.admission.awaited.clone(),
-                is_paused,
-            })
+        let (frame, mut reply) = (&mut self.frame, Payload::default());
+        set_aside(below, &self.admission, !is_descendant && !is_awaited, &mut || {
+            let outer = serve_caller(Some(node.peer(caller.clone())));
+            let outcome =
+                run_job((node, &caller), [first_slot, slot], frame, &mut reply, &mut None);
+            caller.answer_now(slot, &frame.header, outcome);
+            serve_caller(outer);
         });
-        let paused_at = is_paused.then(|| {
-            for_each_charged(below, |caller, slot| caller.record_pause(slot));
-            monotonic_nanos()
-        });
-        let mut reply = Payload::default();
-        let outcome =
-            run_job((node, &caller), [first_slot, slot], &mut self.frame, &mut reply, &mut None);
-        caller.answer_now(slot, &self.frame.header, outcome);
-        if let Some(pause) = paused_at.map(|at| monotonic_nanos() - at) {
-            for_each_charged(below, |caller, slot| {
-                caller.port().into_iter().for_each(|it| it.record_resume(slot, pause))
-            });
-        }
-        let _suspended = STACK.with_borrow_mut(Vec::pop);
-        serve_caller(outer);
 
         lock(&node.waits).forget_cycles(self.id);
         self.admission.cycles.clear();
         (self.refusal, self.is_stuck, self.began) = (None, false, Instant::now());
+    }
+
+    fn slot_above(&self) -> usize {
+        self.job.level() + self.node.config.threads
+    }
+
+    fn resume_futures_above(&mut self) {
+        self.condition.set_aside();
+        let (below, level) = (self.job, Level { slot: self.slot_above(), depth: self.job.floor });
+        self.node.resume_futures_at(level, |depth, poll| {
+            set_aside(below, &self.admission, depth < below.floor, poll);
+        });
     }
 
     #[cold]
@@ -358,7 +356,7 @@ impl<'a, T> TaskWait<'a, T> {
                 Awaited::Channel { end, is_only_handle } if is_other_end(end) => Some((it, *is_only_handle && is_only(end))),
                 _ => None,
             });
-            let stage = |it: &&Suspended| it.job.flags & flag::STAGE != 0;
+            let stage = |it: &&Beneath| it.job.flags & flag::STAGE != 0;
             let (other, is_certain) = partner.or(stack.last().filter(|it| !stage(it)).map(|it| (it, false)))?;
             let (other, verb) = (other.job.task.name(), if partner.is_some() { "has" } else { "may have" });
             Some((format!("`{waiting}` waits for a channel, and `{other}`, beneath it on the same thread, {verb} the other end"), is_certain))
@@ -389,6 +387,24 @@ impl<'a, T> TaskWait<'a, T> {
     fn find_queued<R>(&self, look: impl Fn(&Frame) -> Option<R>) -> Option<R> {
         self.source.callers.iter().find_map(|caller| caller.lock().queued_jobs().find_map(&look))
     }
+}
+
+/// Does something above the waiting task `below`, whose time does not count meanwhile if it `is_paused`.
+fn set_aside(below: CurrentJob, admission: &Admission, is_paused: bool, run: &mut dyn FnMut()) {
+    let Some(caller) = calling_peer().map(|it| it.connection.clone()) else { return run() };
+    let awaited = admission.awaited.clone();
+    STACK.with_borrow_mut(|it| it.push(Beneath { job: below, caller, awaited, is_paused }));
+    let paused_at = is_paused.then(|| {
+        for_each_charged(below, |caller, slot| caller.record_pause(slot));
+        monotonic_nanos()
+    });
+    run();
+    if let Some(pause) = paused_at.map(|at| monotonic_nanos() - at) {
+        for_each_charged(below, |caller, slot| {
+            caller.port().into_iter().for_each(|it| it.record_resume(slot, pause))
+        });
+    }
+    let _beneath = STACK.with_borrow_mut(Vec::pop);
 }
 
 /// Visits the records of `top`, the last on the stack, and of the jobs that its time counts for.
@@ -443,18 +459,20 @@ impl<T> Condition for TaskWait<'_, T> {
         }
         let looks_at_all = self.is_slow || self.admission.needed_references().next().is_some();
         let only = (if looks_at_all { 0 } else { self.job.floor }, Some(&self.admission));
-        let taken = self.source.take(
-            node,
-            only,
-            usize::from(self.job.slot) + node.config.threads,
-            &mut self.frame,
-        );
-        self.is_refusing = taken == Taken::Refused;
-        if taken == Taken::Nothing {
+        let taken = self.source.take(node, only, self.slot_above(), &mut self.frame);
+        let has_futures = self.admission.takes_pinned && node.local.wakeups.has_any();
+        let admits_futures = || {
+            self.admission.admits_all
+                || self.job.flags & flag::STAGE != 0
+                || has_future_at(self.job.floor)
+        };
+        self.is_refusing = taken == Taken::Refused || has_futures && !admits_futures();
+        if taken == Taken::Nothing && !has_futures {
             REFUSING.set(REFUSING.get().filter(|it| it.0 != self.job.key()));
         }
         match taken {
             Taken::Job => Some(Step::Job),
+            _ if has_futures && admits_futures() => Some(Step::Futures),
             _ => (self.is_refusing && self.refusal.is_none()).then_some(Step::Refused),
         }
     }

@@ -28,15 +28,15 @@ pub(crate) fn this_thread() -> u32 {
 }
 
 /// A job that is being measured, until this is dropped.
-pub(crate) struct Measured<'a> {
-    node: &'a Node,
-    slot: usize,
+pub(crate) struct Measured {
+    node: Arc<Node>,
+    number: u64,
     began: Option<TraceEvent>,
 }
 
-impl Drop for Measured<'_> {
+impl Drop for Measured {
     fn drop(&mut self) {
-        lock(&self.node.meter).end(self.slot);
+        lock(&self.node.meter).end(self.number);
         if let Some(began) = self.began {
             self.node.record(TraceEvent { step: Step::Ended, time: monotonic_nanos(), ..began });
         }
@@ -59,13 +59,7 @@ impl Node {
     }
 
     /// `None` while nobody has asked for figures.
-    pub fn measure(
-        &self,
-        slot: usize,
-        task: &'static Task,
-        from: WorkerId,
-        call: u64,
-    ) -> Option<Measured<'_>> {
+    pub fn measure(&self, task: &'static Task, from: WorkerId, call: u64) -> Option<Measured> {
         if !self.is_measuring() {
             return None;
         }
@@ -74,8 +68,8 @@ impl Node {
             TraceEvent { step: Step::Began, time, thread, other: from, call, task: task.id() }
         });
         began.into_iter().for_each(|event| self.record(event));
-        lock(&self.meter).begin(slot, task);
-        Some(Measured { node: self, slot, began })
+        let number = lock(&self.meter).begin(task);
+        Some(Measured { node: self.to_arc(), number, began })
     }
 
     /// From the first time on, jobs are measured.

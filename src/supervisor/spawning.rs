@@ -1,7 +1,7 @@
 //! Brings workers up: launches them, prepares them, and lets them join.
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, MutexGuard};
+use std::sync::{Arc, MutexGuard, mpsc};
 use std::time::{Duration, Instant};
 
 use super::child::Child;
@@ -15,7 +15,7 @@ use crate::base::{Error, ErrorKind, Result, WorkerId, cannot, shut_down};
 use crate::client::pool::Broadcast;
 use crate::client::{Context, Pending, Worker};
 use crate::protocol::{Selection, WorkerSlot, flag};
-use crate::runtime::Command;
+use crate::runtime::{Command, Peer};
 use crate::task::{EncodedJob, Job, Options};
 use crate::worker::WorkerSettings;
 
@@ -69,6 +69,33 @@ impl Supervisor {
         self.start_workers(
             slots.into_iter().map(|(site, role)| Opening::New(site, role.map(Arc::new))),
         )
+    }
+
+    /// Starts the worker of an actor that is alone, on a thread of its own.
+    pub(super) fn start_alone(
+        &self,
+        near: Option<WorkerId>,
+        then: Box<dyn FnOnce(Result<Arc<Peer>>) + Send>,
+    ) {
+        let Some(me) = self.me.upgrade() else { return then(Err(shut_down())) };
+        let start = move || {
+            let child = near.and_then(|id| me.state().children.get(&id).cloned());
+            let site = match child.map(|it| it.site.clone()).filter(|it| !it.is_shared()) {
+                Some(site) => site,
+                None if near == Some(WorkerId::LEADER) => me.plan.local.clone(),
+                None => me.site(None)?,
+            };
+            let role = Role { is_stage: false, cpu: None, init_jobs: Arc::default() };
+            me.add_slots(vec![(site, Some(role))]).map(|workers| workers[0].0.clone())
+        };
+        // A thread that does not start would take the function with it.
+        let (give, take) = mpsc::channel::<Box<dyn FnOnce(_) + Send>>();
+        match ringleader_shm::sys::spawn_thread("rl-launch", move || {
+            _ = take.recv().map(|then| then(start()))
+        }) {
+            Ok(_) => drop(give.send(then)),
+            Err(cause) => then(Err(cannot("start a thread", cause))),
+        }
     }
 
     /// Those that every worker runs first.

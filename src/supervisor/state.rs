@@ -54,8 +54,11 @@ pub(crate) struct Plan {
     pub replaces_the_dead: bool,
 }
 
-/// What sets the holders of a pipeline's slot apart. They have one thread, and join no pool.
+/// What sets the worker of a stage, or of an actor that is alone, apart. It has one thread, and joins
+/// no pool.
 pub(crate) struct Role {
+    /// Otherwise the slot ends with its first holder.
+    pub is_stage: bool,
     pub cpu: Option<usize>,
     pub init_jobs: Arc<[EncodedJob]>,
 }

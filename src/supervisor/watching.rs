@@ -18,8 +18,8 @@ use super::restart_policy::RestartPolicy;
 use super::state::{Membership, Plan, State, Supervisor};
 use crate::base::event_queue::EventQueue;
 use crate::base::{Error, ErrorKind, Result, WorkerId, cannot, heap};
-use crate::protocol::MemberInfo;
 use crate::protocol::membership::MembershipEvent;
+use crate::protocol::{MemberInfo, WorkerSlot};
 use crate::runtime::{Command, Identity, Node, Role, TraceEntry};
 use crate::worker::Executor;
 
@@ -32,6 +32,15 @@ fn start_executor(node: &Arc<Node>) {
     if let Err(error) = Executor::start(node, 0, || {}) {
         node.connections().iter().for_each(|it| it.lock().fail_queued_jobs(&error));
         node.schedule(Instant::now() + RETRY_PAUSE, |node| start_executor(&node.to_arc())).detach();
+    }
+}
+
+impl State {
+    /// The worker of an actor that is alone is not replaced.
+    fn end_slot_of_actor(&mut self, worker: WorkerId) {
+        if self.roles.get(&WorkerSlot(worker)).is_some_and(|role| !role.is_stage) {
+            self.policy.dismiss(worker);
+        }
     }
 }
 
@@ -124,12 +133,14 @@ impl Supervisor {
                 }
                 Command::Unwatched(id) => child(id).for_each(|it| self.ended(&it)),
                 Command::StartExecutor => start_executor(&self.node),
+                Command::StartAlone(near, then) => self.start_alone(near, then),
             }
         }
     }
 
     fn retired(&self, worker: WorkerId) {
         let mut state = self.state();
+        state.end_slot_of_actor(worker);
         let order = state.policy.retired(worker);
         self.publish(&state, Vec::new());
         self.fill(order, &mut state);
@@ -148,9 +159,11 @@ impl Supervisor {
         if was_leaving && !is_orderly && child.has_joined() && is_news {
             self.node.warn(exit_report.error.clone());
         }
+        state.end_slot_of_actor(id);
         let order = state.policy.died(id, &exit_report, Instant::now());
         state.children.remove(&id);
         if !state.policy.has(child.connection.info.slot) {
+            state.roles.remove(&child.connection.info.slot);
             state.site_of.remove(&child.connection.info.slot);
             state.holders.remove(&child.connection.info.slot);
         }

@@ -35,7 +35,7 @@ impl Supervisor {
             WorkerRow {
                 status,
                 connection: Some(child.connection.clone()),
-                is_stage: state.roles.contains_key(&info.slot),
+                is_stage: state.roles.get(&info.slot).is_some_and(|it| it.is_stage),
             }
         });
         let taken: std::collections::BTreeSet<_> =

@@ -4,14 +4,15 @@ use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use ringleader_shm::link::JOB_SLOTS;
+use ringleader_shm::link::{JOB_SLOTS, STACK_SLOTS};
 
 use super::Task;
 use crate::base::{Error, ErrorKind, Result};
 
 /// A running job has a *slot*, which is its place in the status block and in [`CancelFlags`]. A
 /// thread's first job has the thread's number. While a task waits, its thread may run another job
-/// *above* it, whose slot is higher by the number of threads.
+/// *above* it, whose slot is higher by the number of threads. A job that is a future has a slot beyond
+/// all those.
 #[derive(Clone, Copy)]
 pub(crate) struct CurrentJob {
     pub task: &'static Task,
@@ -20,7 +21,7 @@ pub(crate) struct CurrentJob {
     pub call: u64,
     pub slot: u16,
     /// The slot of its lowest ancestor on this thread with none but ancestors between them, or else
-    /// its own. It is cancelled with any of those.
+    /// its own. It is cancelled with any of those. For a future, it is the job's [level](Self::level).
     pub first_slot: u16,
     /// Those of its frame, and [`Self::ADMITS_ALL`].
     pub flags: u16,
@@ -48,6 +49,16 @@ impl CurrentJob {
     #[inline]
     pub fn key(&self) -> u64 {
         u64::from(self.slot) << 48 ^ self.call
+    }
+
+    #[inline]
+    pub fn is_future(&self) -> bool {
+        usize::from(self.slot) >= STACK_SLOTS
+    }
+
+    /// The slot that stands for its place on the thread's stack.
+    pub fn level(&self) -> usize {
+        if self.is_future() { self.first_slot } else { self.slot }.into()
     }
 
     /// Makes it this thread's job until the result is dropped.
@@ -103,7 +114,7 @@ impl CancelFlags {
 
     /// Whether an ancestor beneath the job is cancelled, and cannot return before the job has.
     pub fn is_inherited(&self, job: &CurrentJob) -> bool {
-        let beneath = &self.calls[job.first_slot.into()..job.slot.into()];
+        let beneath = &self.calls[job.first_slot.into()..job.level()];
         beneath.iter().step_by(self.threads).any(|call| call.load(Relaxed) != 0)
     }
 }

@@ -9,6 +9,7 @@ use ringleader_shm::sys::{Generation, exit_forked_child};
 
 use super::{Job, StreamingJob, Task};
 use crate::base::{Error, Result};
+use crate::codec::buffer::{Buffer, BufferMut};
 use crate::codec::parameters::{Parameter, Travels};
 use crate::codec::{self, Attachments, lookup};
 
@@ -29,9 +30,9 @@ pub fn streaming_job<'a, T: Travels<W>, W: 'static>(
     StreamingJob(job::<T, W>(task, arguments))
 }
 
-/// What such a task does if it is called as others are.
+/// What such a task, or a method, does if a peer calls it as others are called.
 pub fn refuse_call(_: &mut Payload, _: &mut Payload) -> Result<()> {
-    Err(Error::invalid("a task that returns an iterator runs only as the source of a graph"))
+    Err(Error::invalid("it is a stream or a method in the worker's program"))
 }
 
 /// Decodes the arguments and gives them to `call`.
@@ -40,13 +41,29 @@ pub fn with_arguments<P: Parameter, R>(
     payload: &mut Payload,
     call: impl for<'a> FnOnce(P::Value<'a>) -> Result<R>,
 ) -> Result<R> {
-    let _view = P::IN_PLACE.then(|| lookup::register_view(payload));
-    let arguments = codec::decode::<P>(payload);
-    let arguments = arguments.map_err(|error| error.during("cannot decode its arguments"))?;
+    let (_view, arguments) = arguments::<P>(payload)?;
+    exit_if_forked(|| call(arguments), Result::is_err)
+}
+
+/// Decodes the arguments, which can be used for as long as the first part of the result is kept.
+#[inline(always)]
+pub fn arguments<P: Parameter>(
+    payload: &mut Payload,
+) -> Result<(impl Sized + use<P>, P::Value<'_>)> {
+    let view = P::IN_PLACE.then(|| lookup::register_view(payload));
+    match codec::decode::<P>(payload) {
+        Ok(arguments) => Ok((view, arguments)),
+        Err(error) => Err(error.during("cannot decode its arguments")),
+    }
+}
+
+/// Runs a task's code.
+#[inline(always)]
+pub(crate) fn exit_if_forked<R>(run: impl FnOnce() -> R, has_failed: impl Fn(&R) -> bool) -> R {
     // The code of a Rust program that panics.
     let mut exit = ExitIfForked(Generation::current(), 101);
-    let result = call(arguments);
-    exit.1 = result.is_err().into();
+    let result = run();
+    exit.1 = has_failed(&result).into();
     result
 }
 
@@ -69,10 +86,33 @@ pub fn reply<T: Travels<W>, W: 'static>(value: T, reply: &mut Payload) -> Result
         .map_err(|error| error.during("cannot encode its result"))
 }
 
-/// Compiles only for a fit parameter, so that an error points at that one and not only at the task.
-pub const fn check<P: Parameter>() {}
+/// The same for an async task.
+pub async fn reply_later<T: Travels<W>, W: 'static>(
+    value: impl Future<Output = Result<T>>,
+) -> Result<Payload> {
+    let mut payload = Payload::default();
+    reply::<T, W>(value.await?, &mut payload).map(|()| payload)
+}
 
-/// Finds a `Result` by its type: the inherent constant hides the trait's.
+/// What `downcast` gives: anyhow's errors give an `E`, and boxes a box.
+pub trait Downcast<E> {
+    /// The `E`.
+    fn unbox(self) -> E;
+}
+
+impl<E> Downcast<E> for E {
+    fn unbox(self) -> E {
+        self
+    }
+}
+
+impl<E> Downcast<E> for Box<E> {
+    fn unbox(self) -> E {
+        *self
+    }
+}
+
+/// Finds a `Result`, a `SystemTime` or a buffer by its type: the inherent constant hides the trait's.
 pub struct Probe<R: ?Sized>(PhantomData<R>);
 
 impl<T, E> Probe<Result<T, E>> {
@@ -80,13 +120,32 @@ impl<T, E> Probe<Result<T, E>> {
     pub const IS_RESULT: bool = true;
 }
 
-/// The answer of a [`Probe`] for every other type.
-pub trait NotResult {
+impl Probe<std::time::SystemTime> {
+    /// Found first.
+    pub const IS_TIME: bool = true;
+}
+
+impl<T> Probe<Buffer<T>> {
+    /// Found first.
+    pub const IS_BUFFER: bool = true;
+}
+
+impl<T> Probe<BufferMut<T>> {
+    /// Found first.
+    pub const IS_BUFFER: bool = true;
+}
+
+/// The answers of a [`Probe`] for every other type.
+pub trait Otherwise {
+    /// Found only if there is no inherent one.
+    const IS_TIME: bool = false;
+    /// Found only if there is no inherent one.
+    const IS_BUFFER: bool = false;
     /// Found only if there is no inherent one.
     const IS_RESULT: bool = false;
 }
 
-impl<R: ?Sized> NotResult for Probe<R> {}
+impl<R: ?Sized> Otherwise for Probe<R> {}
 
 /// Splits what a task returns into what its caller gets and what makes it fail.
 pub trait Returned<const IS_RESULT: bool> {

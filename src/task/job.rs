@@ -21,7 +21,8 @@ pub(crate) type Decode<T> = fn(&mut Payload) -> Result<T>;
 type WriteArguments<'a> = dyn Fn(&mut Payload) -> Result<Attachments> + Send + 'a;
 
 /// A task with its arguments, ready to be given to a [`Worker`](crate::Worker) or a
-/// [`Pool`](crate::Pool). `name::job(..)` makes one for each [`task`](macro@crate::task).
+/// [`Pool`](crate::Pool). `name::job(..)` makes one for each [`task`](macro@crate::task), and
+/// [`job`](crate::job) for a closure.
 ///
 /// It borrows or owns its arguments, up to 64 bytes of them without allocating. They are written
 /// once, when the job is submitted.
@@ -66,6 +67,16 @@ impl EncodedJob {
         Self { task: self.task, payload: self.payload.share(), options: self.options.clone() }
     }
 
+    /// The job for one attempt, for a caller that retries by itself. The last attempt gets the payload.
+    pub fn next_attempt(&mut self) -> Self {
+        let payload = if self.has_retries() {
+            self.payload.share()
+        } else {
+            std::mem::take(&mut self.payload)
+        };
+        Self { task: self.task, payload, options: Options { retries: 0, ..self.options.clone() } }
+    }
+
     #[inline(always)]
     pub fn has_retries(&self) -> bool {
         self.options.retries > 0
@@ -83,7 +94,7 @@ impl EncodedJob {
 
 impl<'a, T> Job<'a, T> {
     #[inline]
-    pub(super) fn new(
+    pub(crate) fn new(
         task: &'static Task,
         decode: Decode<T>,
         arguments: impl Fn(&mut Payload) -> Result<Attachments> + Send + 'a,
@@ -133,6 +144,15 @@ impl<'a, T> Job<'a, T> {
         })
     }
 
+    /// Lets the job run to its end although the future of its
+    /// [`call_async`](crate::Worker::call_async) is dropped. Otherwise that cancels it, and a job that
+    /// does not stop in time costs its worker, with the other jobs and the actors there.
+    #[inline]
+    pub fn finish_on_drop(mut self) -> Self {
+        self.options.finishes_on_drop = true;
+        self
+    }
+
     /// Sends the job's start, and what it [emits](crate::Context::emit), to a channel that other
     /// jobs may share. `number` tells its events from theirs.
     pub fn report_to<E>(self, sender: &EventSender<E>, number: u64) -> Self {
@@ -148,6 +168,11 @@ impl<'a, T> Job<'a, T> {
     #[inline]
     pub(crate) fn task(&self) -> &'static Task {
         self.task
+    }
+
+    #[inline]
+    pub(crate) fn options(&self) -> &Options {
+        &self.options
     }
 
     #[inline]

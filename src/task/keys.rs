@@ -4,7 +4,7 @@ use std::any::{Any, TypeId};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::marker::PhantomData;
 
-use ringleader_shm::sys::{ClosureList, list_at_load};
+use ringleader_shm::sys::{AtLoad, captures_nothing, closure_of, run_at_load};
 
 use crate::base::linked::Linked;
 use crate::base::{Error, Result};
@@ -19,21 +19,29 @@ fn hash_of(value: impl Hash) -> u64 {
     BuildHasherDefault::<DefaultHasher>::default().hash_one(value)
 }
 
-struct KeysOf<T>(PhantomData<T>);
+struct Key<T, F>(PhantomData<(T, F)>);
 
-impl<T: 'static, K: Hash, F: Fn(&T) -> K + Sync + 'static> ClosureList<F> for KeysOf<T> {
-    fn add(key: F) {
+impl<T: 'static, K: Hash, F: Fn(&T) -> K + Send + Sync + 'static> AtLoad for Key<T, F> {
+    fn run() {
+        // SAFETY: only `list` names this type, and it has been given the closure.
+        let key = unsafe { closure_of::<F>() };
         let hash = move |item: &dyn Any| item.downcast_ref().map_or(0, |it| hash_of(key(it)));
         KEYS.add((hash_of(TypeId::of::<(T, F)>()), Box::leak(Box::new(hash))));
     }
 }
 
 /// Lists a closure, and returns its id.
-pub(crate) fn list<T: 'static, K: Hash, F>(key: F) -> u64
+pub(crate) fn list<T: 'static, K: Hash, F>(_key: F) -> u64
 where
     F: Fn(&T) -> K + Copy + Send + Sync + 'static,
 {
-    list_at_load::<KeysOf<T>, F>(key);
+    const {
+        assert!(
+            captures_nothing::<F>(),
+            "this closure runs in other processes, so it cannot capture anything: use only its argument"
+        );
+    }
+    run_at_load::<Key<T, F>>();
     hash_of(TypeId::of::<(T, F)>())
 }
 

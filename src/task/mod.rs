@@ -1,8 +1,12 @@
 //! Tasks, and the jobs that call them.
 
+pub mod actors;
+pub mod checks;
+pub(crate) mod closure;
 pub(crate) mod current;
 pub(crate) mod events;
 pub mod glue;
+pub(crate) mod items;
 mod job;
 pub(crate) mod keys;
 mod options;

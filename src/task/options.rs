@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use ringleader_shm::OptionalBox;
 
 use super::events::Reporter;
+use super::items::ItemQueue;
 use super::origin::Origin;
 use crate::base::{Error, ErrorKind};
 
@@ -16,6 +17,8 @@ pub(crate) struct Options {
     pub timeout: Option<Duration>,
     /// How many more attempts are allowed.
     pub retries: u32,
+    /// Dropping its future does not cancel it.
+    pub finishes_on_drop: bool,
     pub rare: OptionalBox<RareOptions>,
 }
 
@@ -31,13 +34,16 @@ pub(crate) struct RareOptions {
     pub longest_pause: Duration,
     pub reporter: Option<Reporter>,
     pub origin: Option<Origin>,
+    /// Where the items of a streaming task go.
+    pub items: Option<Arc<ItemQueue>>,
 }
 
 impl Options {
     /// Field by field: to copy a whole struct that has just been written stalls the CPU.
     #[inline(always)]
     pub fn take(&mut self) -> Self {
-        Self { timeout: self.timeout, retries: self.retries, rare: self.rare.take().into() }
+        let Self { timeout, retries, finishes_on_drop, .. } = *self;
+        Self { timeout, retries, finishes_on_drop, rare: self.rare.take().into() }
     }
 
     #[inline]

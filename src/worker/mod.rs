@@ -6,6 +6,7 @@ pub mod readiness;
 
 mod settings;
 mod threads;
+mod turn;
 
 pub(crate) mod boot;
 #[cfg(feature = "bridge")]

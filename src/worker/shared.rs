@@ -52,7 +52,11 @@ pub(crate) fn serve(arrivals: &mpsc::Receiver<Client>) -> ! {
             }
             match work {
                 Some(Work::Job) => client.run(source.latest(), &mut job, &mut done),
-                Some(Work::Stop) => client.progress.is_served.raise(),
+                Some(Work::Futures) => client.serve(Node::resume_futures),
+                Some(Work::Stop) => {
+                    client.serve(Node::drop_actors);
+                    client.progress.is_served.raise();
+                }
                 None => {}
             }
             work != Some(Work::Stop)
@@ -76,18 +80,28 @@ impl Client {
             job.payload.clear();
             return caller.answer_now(0, &job.header, Ok(&mut reply));
         }
-        self.node.catch_up();
-        heap::switch_to(Some(self.node.endpoint.heap().clone()));
         serve_caller(Some(self.node.peer(caller.clone())));
-        self.progress.is_running.store(true, Relaxed);
-        let outcome = run_job((&self.node, caller), [0, 0], job, &mut reply, &mut None);
-        self.progress.is_running.store(false, Relaxed);
+        let outcome =
+            self.serve(|node| run_job((node, caller), [0, 0], job, &mut reply, &mut None));
         if is_init {
             done.remove(&task);
             done.extend(arguments.filter(|_| outcome.is_ok()).map(|it| (task, it)));
         }
+        // An error may need the heap.
+        heap::switch_to(Some(self.node.endpoint.heap().clone()));
         caller.answer_now(0, &job.header, outcome);
-        serve_caller(None);
         heap::switch_to(None);
+        serve_caller(None);
+    }
+
+    /// Runs the user's code for this client.
+    fn serve<R>(&self, run: impl FnOnce(&Node) -> R) -> R {
+        self.node.catch_up();
+        heap::switch_to(Some(self.node.endpoint.heap().clone()));
+        self.progress.is_running.store(true, Relaxed);
+        let output = run(&self.node);
+        self.progress.is_running.store(false, Relaxed);
+        heap::switch_to(None);
+        output
     }
 }

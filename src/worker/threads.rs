@@ -2,19 +2,20 @@
 
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::{Arc, Mutex, Once, OnceLock, mpsc};
+use std::sync::{Arc, Once, OnceLock, mpsc};
+use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use ringleader_shm::frame::{Frame, Payload};
-use ringleader_shm::lock;
 
 use super::exit_timer;
+use super::turn::Turn;
 use crate::base::{Error, Result, WorkerId, cannot, log};
 use crate::connection::{Connection, Taken};
 use crate::executor::{Retirement, STACK_BYTES, catch, install_panic_hook};
 use crate::protocol::{flag, reason};
 use crate::runtime::{JobSource, Node, Timer, Work, run_job, serve_caller};
-use crate::task::state;
+use crate::task::{actors, state};
 
 /// How often a worker that has been told to stop looks whether it is still needed.
 const FIRST_LOOK: Duration = Duration::from_millis(1);
@@ -23,8 +24,7 @@ const SLOWEST_LOOK: Duration = Duration::from_millis(100);
 pub(crate) struct Executor {
     node: Arc<Node>,
     retirement: Retirement,
-    /// Filled by the one idle thread that waits on the rings.
-    turn: Mutex<()>,
+    turn: Arc<Turn>,
     /// The threads beside the first that have not ended. Until they have, it does not leave.
     other_threads: AtomicUsize,
     /// Those of them that still take jobs, and so have not begun to drop their state.
@@ -46,7 +46,7 @@ impl Executor {
         Self {
             node,
             retirement,
-            turn: Mutex::new(()),
+            turn: Arc::default(),
             other_threads: others.into(),
             serving_threads: others.into(),
             grace,
@@ -141,7 +141,11 @@ impl Executor {
             serve_caller(None);
         }
         let (mut last_task, mut last_caller, mut is_stopped) = (None, std::ptr::null(), false);
-        while self.wait(&mut source, thread, &mut job, &mut is_stopped) {
+        while let Some(work) = self.wait(&mut source, thread, &mut job, &mut is_stopped) {
+            if work == Work::Futures {
+                node.resume_futures();
+                continue;
+            }
             let caller = source.latest();
             if last_caller != Arc::as_ptr(caller) {
                 self.turn_to(caller, &job);
@@ -178,6 +182,7 @@ impl Executor {
 
     /// A panic is kept for the end, because others may still need this process.
     fn drop_state(&self) {
+        self.node.drop_actors();
         let dropped = catch(|| {
             state::clear();
             Ok(())
@@ -209,7 +214,7 @@ impl Executor {
         }
     }
 
-    /// Returns false when the thread is done.
+    /// `None` when the thread is done.
     #[inline]
     fn wait(
         &self,
@@ -217,20 +222,44 @@ impl Executor {
         thread: usize,
         job: &mut Frame,
         is_stopped: &mut bool,
-    ) -> bool {
-        let turn = (self.node.config.threads > 1).then(|| lock(&self.turn));
-        *is_stopped = *is_stopped || self.node.next_work(source, thread, job) == Work::Stop;
-        drop(turn);
-        !*is_stopped || thread == 0 && self.linger(source, thread, job)
+    ) -> Option<Work> {
+        if !*is_stopped {
+            let work = match self.node.config.threads {
+                1 => self.node.next_work(source, thread, job),
+                _ => self.wait_in_turn(source, thread, job),
+            };
+            *is_stopped = work == Work::Stop;
+            if !*is_stopped {
+                return Some(work);
+            }
+        }
+        (thread == 0).then(|| self.linger(source, thread, job))?
+    }
+
+    #[inline(never)]
+    fn wait_in_turn(&self, source: &mut JobSource, thread: usize, job: &mut Frame) -> Work {
+        let _turn = loop {
+            if let Some(turn) = if thread == 0 { self.turn.try_take() } else { self.turn.take() } {
+                break turn;
+            }
+            let (waker, sleep) = (Waker::from(self.turn.clone()), || self.turn.wait_as_first());
+            if let Some(work) = self.node.work_or_sleep((source, job), &waker, sleep) {
+                return work;
+            }
+        };
+        self.node.next_work(source, thread, job)
     }
 
     /// A worker that leaves while the cluster goes on first sees its own calls answered. One that is
-    /// recycled also stays for as long as others hold its references and channels.
+    /// recycled also stays for as long as others hold its references, channels and actors.
     #[cold]
-    fn linger(&self, source: &mut JobSource, thread: usize, job: &mut Frame) -> bool {
+    fn linger(&self, source: &mut JobSource, thread: usize, job: &mut Frame) -> Option<Work> {
         let node = &self.node;
         let (mut pause, mut others_timer) = (Duration::ZERO, None);
-        while !node.late_job(source, thread, job, Instant::now() + pause) {
+        loop {
+            if let Some(work) = node.late_work(source, thread, job, Instant::now() + pause) {
+                return Some(work);
+            }
             node.catch_up();
             // Acquire: [thread ended]
             let has_threads = self.other_threads.load(Acquire) > 0;
@@ -240,19 +269,22 @@ impl Executor {
                 false => None,
             };
             let is_closing = node.members(|it| it.is_closing);
-            if is_closing || !(has_threads || node.has_open_calls(|_| true)) {
+            let is_retiring = node.local.is_retiring.load(Relaxed);
+            let is_needed = || {
+                has_threads || is_retiring && !actors::is_empty() || node.has_open_calls(|_| true)
+            };
+            if !node.local.wakeups.has_jobs() && (is_closing || !is_needed()) {
                 // Its state may hold handles.
-                if !state::is_empty() {
+                if !(state::is_empty() && actors::is_empty()) {
                     let _timer = self.time_state_drop();
                     self.drop_state();
                 }
                 node.local.is_spent.store(true, Relaxed);
-                if is_closing || !(node.local.is_retiring.load(Relaxed) && node.holds_data()) {
-                    return false;
+                if is_closing || !(is_retiring && node.holds_data()) {
+                    return None;
                 }
             }
             pause = (pause * 2).clamp(FIRST_LOOK, SLOWEST_LOOK);
         }
-        true
     }
 }

@@ -31,12 +31,15 @@ mod terminal;
 
 #[path = "../cluster"]
 mod behaviour {
+    pub mod actors;
     pub mod archives;
+    pub mod async_tasks;
     pub mod asynchronous;
     pub mod buffers;
     pub mod calls;
     pub mod channels;
     pub mod checkpoints;
+    pub mod closures;
     pub mod crash_points;
     pub mod descriptors;
     pub mod errors;
@@ -53,11 +56,13 @@ mod behaviour {
     pub mod pipelines;
     pub mod pools;
     pub mod random_graphs;
+    pub mod ranges;
     pub mod recycled_stages;
     pub mod references;
     pub mod slow_peers;
     pub mod state;
     pub mod stopping;
+    pub mod streams;
     pub mod thread_limits;
     pub mod topics;
     pub mod values;

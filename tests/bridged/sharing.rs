@@ -33,6 +33,21 @@ fn ways(stand: &Stand) -> [Host; 2] {
 }
 
 #[test]
+fn its_actors_futures_and_streams_belong_to_their_client() {
+    use crate::behaviour::actors::CounterActor;
+    let (stand, log) = (Stand::new(&["socket"]), Log::new());
+    let clients = ways(&stand).map(|host| with_worker(local(0).connect(host)));
+    let counters =
+        clients.each_ref().map(|it| it.1.create(CounterActor::logging(log.path())).unwrap());
+    let slow = counters.each_ref().map(|it| it.add_slowly(3, BRIEF).spawn());
+    assert_eq!(slow.map(|it| it.wait().unwrap()), [3, 3]);
+    let [(first, _), _second] = clients;
+    drop(first);
+    until(|| log.lines() == [3]);
+    assert_eq!(counters[1].seen().collect::<Result<Vec<_>>>().unwrap(), [3]);
+}
+
+#[test]
 fn successive_and_simultaneous_clients_share_its_state() {
     let stand = Stand::new(&["socket"]);
     assert!(children_of(stand.pid()).is_empty());

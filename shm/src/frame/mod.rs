@@ -5,6 +5,7 @@
 
 mod writer;
 
+use std::cell::Cell;
 use std::num::NonZeroUsize;
 use std::os::fd::OwnedFd;
 
@@ -115,6 +116,30 @@ struct Extra {
     attachments: Vec<Attachment>,
 }
 
+/// A list with room for more attachments is not kept for the next payload.
+const MOST_SPARE: usize = 16;
+
+thread_local! {
+    /// An empty one, so that a call with a buffer need not allocate.
+    static SPARE: Cell<Option<Box<Extra>>> = const { Cell::new(None) };
+}
+
+impl Extra {
+    #[inline(never)]
+    fn take_spare() -> Box<Self> {
+        SPARE.try_with(Cell::take).ok().flatten().unwrap_or_default()
+    }
+
+    #[inline(never)]
+    fn recycle(mut self: Box<Self>) {
+        self.attachments.clear();
+        self.body = LongBody::None;
+        if self.attachments.capacity() <= MOST_SPARE {
+            let _ = SPARE.try_with(|spare| spare.set(Some(self)));
+        }
+    }
+}
+
 #[derive(Debug, Default, Clone)]
 enum LongBody {
     #[default]
@@ -167,13 +192,14 @@ impl Payload {
     /// Gives it attachments.
     pub fn attach(&mut self, attachments: Vec<Attachment>) {
         if !attachments.is_empty() {
-            self.extra.get_or_insert_default().attachments = attachments;
+            self.extra.get_or_insert_with(Extra::take_spare).attachments = attachments;
         }
     }
 
     /// Adds an attachment after those that the body refers to.
+    #[inline]
     pub fn push(&mut self, attachment: Attachment) {
-        self.extra.get_or_insert_default().attachments.push(attachment);
+        self.extra.get_or_insert_with(Extra::take_spare).attachments.push(attachment);
     }
 
     /// Removes the last attachment.
@@ -237,7 +263,9 @@ impl Payload {
     #[inline(always)]
     pub fn clear(&mut self) {
         self.len = PrivateLen::default();
-        self.extra.clear();
+        if let Some(extra) = self.extra.take() {
+            extra.recycle();
+        }
     }
 
     /// Like [`Self::clear`], but keeps private memory for the next body.
@@ -247,7 +275,7 @@ impl Payload {
         match self.extra.as_deref() {
             None => {}
             Some(Extra { body: LongBody::Private(_), attachments }) if attachments.is_empty() => {}
-            Some(_) => self.extra.clear(),
+            Some(_) => self.clear(),
         }
     }
 
@@ -361,7 +389,7 @@ impl Payload {
 
     #[inline(never)]
     fn make_room(&mut self, len: usize) {
-        let body = &mut self.extra.get_or_insert_default().body;
+        let body = &mut self.extra.get_or_insert_with(Extra::take_spare).body;
         let mut long =
             if let LongBody::Private(long) = std::mem::take(body) { long } else { Vec::new() };
         long.resize(len.max(256).next_power_of_two() / 16, 0);
@@ -381,6 +409,6 @@ impl Payload {
 
     fn set_long(&mut self, body: LongBody) {
         self.len = PrivateLen::default();
-        self.extra.get_or_insert_default().body = body;
+        self.extra.get_or_insert_with(Extra::take_spare).body = body;
     }
 }

@@ -1,10 +1,12 @@
 //! Safe views of a block's bytes.
 
+use std::any::TypeId;
 use std::fmt;
 use std::ops::{Deref, DerefMut, Range};
 use std::sync::Arc;
 
 use super::Block;
+use crate::sync::lock;
 use crate::sys::Generation;
 use crate::{Error, Result};
 
@@ -70,6 +72,23 @@ impl Bytes {
     #[inline]
     pub fn check(&self) -> Result<()> {
         self.0.generation.check()
+    }
+
+    /// Calls `validate`, unless this process has found these very bytes valid as that type.
+    #[inline]
+    pub fn validate_once<E>(
+        &self,
+        as_type: TypeId,
+        validate: impl FnOnce(&[u8]) -> std::result::Result<(), E>,
+    ) -> std::result::Result<(), E> {
+        let Span { block, offset, len, .. } = &self.0;
+        let (segment, entry) = (&block.segment, block.entry());
+        let verdict = (segment.refcounts.epoch_of(entry).0, *offset..offset + len, as_type);
+        if lock(&segment.validated).get(&entry) != Some(&verdict) {
+            validate(self)?;
+            lock(&segment.validated).insert(entry, verdict);
+        }
+        Ok(())
     }
 
     /// A part of these bytes, in constant time. Panics if the range is out of bounds.

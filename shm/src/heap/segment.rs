@@ -1,5 +1,7 @@
 //! One memfd of a heap: a refcount table, then the bytes of its blocks.
 
+use std::any::TypeId;
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::atomic::{
     AtomicBool,
@@ -54,6 +56,8 @@ pub struct Segment {
     file: Mutex<Option<Arc<MemoryFile>>>,
     data: OnceLock<Mapping>,
     writable: AtomicBool,
+    /// For a block that this process has validated: its epoch, those bytes, and as which type.
+    pub(super) validated: Mutex<BTreeMap<BlockEntry, (u64, Range<usize>, TypeId)>>,
 }
 
 impl Segment {
@@ -94,6 +98,7 @@ impl Segment {
             file: Mutex::new(Some(file)),
             data: OnceLock::new(),
             writable: AtomicBool::new(false),
+            validated: Mutex::default(),
         })
     }
 

@@ -21,7 +21,7 @@ pub use lane::Lane;
 use lane::SendOptions;
 pub use offer::{Addressing, LinkOffer, pop_file};
 use port::Leave;
-pub use port::{JOB_SLOTS, Port, RunningJob};
+pub use port::{JOB_SLOTS, Port, RunningJob, STACK_SLOTS};
 pub use relay::{RelayEnd, Relayed, RelayedJob};
 use sender::Sender;
 pub use setup::{Endpoint, HalfLink, Introduction};

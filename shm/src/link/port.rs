@@ -27,8 +27,10 @@ use crate::ring::{LINE, Probe};
 use crate::sync::{AtomicU64, Atomics, fence};
 use crate::sys::MemoryFile;
 
-/// The most jobs that a process can be running for one peer, on all threads and at all depths.
-pub const JOB_SLOTS: usize = 1024;
+/// The first slots are for the jobs on the threads' stacks.
+pub const STACK_SLOTS: usize = 1024;
+/// The most jobs that a process can be running. The other slots are for jobs that can be suspended.
+pub const JOB_SLOTS: usize = STACK_SLOTS + 4096;
 
 /// The length of a status block. It is an even number of lines, which CPUs fetch in pairs.
 pub(super) const STATUS_WORDS: usize = CURSORS_AT + 2 * CURSORS;
@@ -42,33 +44,47 @@ const TRANSFERS: usize = 2;
 const REACH: usize = LINE;
 /// The words of [`Files`](super::files::Files).
 pub(super) const FILES: usize = LINE + 1;
-/// Two words for each slot: the call with the two flags below, and its start.
+/// Two words for each slot: the call with the flags below, and its start.
 const RECORDS: usize = 2 * LINE;
 pub(super) const CURSORS_AT: usize = RECORDS + 2 * JOB_SLOTS;
 
 const KILL_ORDER: u64 = 1 << 63;
 const PAUSED: u64 = 1 << 61;
+const SUSPENDED: u64 = 1 << 60;
+const FLAGS: u64 = KILL_ORDER | PAUSED | SUSPENDED;
 
 /// The record of a job that has started, and whose reply is not in the ring.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct RunningJob {
-    /// The call. It is above zero, and bits 61 and 63 are clear.
+    /// The call. It is above zero, and bits 60, 61 and 63 are clear.
     pub call: u64,
     /// When it started, in nanoseconds of `CLOCK_MONOTONIC`, or zero if nobody asked.
     pub started: u64,
     /// Its thread is busy with something else, so it can neither time out nor get a kill order.
     pub is_paused: bool,
+    /// It waits without a thread. Its time runs, but it cannot get a kill order.
+    pub is_suspended: bool,
 }
 
 impl RunningJob {
+    /// The record of a job that has its thread.
+    #[inline(always)]
+    pub fn new(call: u64, started: u64) -> Self {
+        Self { call, started, is_paused: false, is_suspended: false }
+    }
+
     /// The record as it lies in a status block.
+    #[inline(always)]
     pub fn to_words(self) -> [u64; 2] {
-        [self.call | if self.is_paused { PAUSED } else { 0 }, self.started]
+        let flag = |is_set, flag| if is_set { flag } else { 0 };
+        let flags = flag(self.is_paused, PAUSED) | flag(self.is_suspended, SUSPENDED);
+        [self.call | flags, self.started]
     }
 
     /// The other way round.
     pub fn from_words([call, started]: [u64; 2]) -> Self {
-        Self { call: call & !(KILL_ORDER | PAUSED), started, is_paused: call & PAUSED != 0 }
+        let (is_paused, is_suspended) = (call & PAUSED != 0, call & SUSPENDED != 0);
+        Self { call: call & !FLAGS, started, is_paused, is_suspended }
     }
 }
 
@@ -239,6 +255,22 @@ impl Port {
         self.record_start(slot, RunningJob { started, is_paused: false, ..job });
     }
 
+    /// Gives the job of slot `from` a [suspended](RunningJob::is_suspended) record in the higher slot
+    /// `to`. Its old record must be [removed](Self::record_end) after that.
+    pub fn copy_record(&self, from: usize, to: usize) {
+        let words = [0, 1].map(|word| self.status[RECORDS + 2 * from + word].load(Relaxed));
+        self.set_record(to, RunningJob { is_suspended: true, ..RunningJob::from_words(words) });
+    }
+
+    /// Says whether the job is suspended from now on. It fails as [`Self::record_end`] does.
+    #[must_use]
+    pub fn record_suspension(&self, slot: usize, is_suspended: bool) -> bool {
+        let flag = if is_suspended { SUSPENDED } else { 0 };
+        let change = |call| (call & KILL_ORDER == 0).then_some(call & !SUSPENDED | flag);
+        // Release: [record] as it may replace the store that published the record.
+        self.status[RECORDS + 2 * slot].fetch_update(Release, Relaxed, change).is_ok()
+    }
+
     /// Removes the record. False if the peer has [ordered a kill](Self::order_kill) for the job: the
     /// process is about to end, and the thread must not start another.
     #[inline]
@@ -252,7 +284,7 @@ impl Port {
     /// The slots and calls that this process has records for.
     pub fn own_jobs(&self) -> impl Iterator<Item = (usize, u64)> {
         let words = used_records(&self.status).iter().step_by(2);
-        let calls = words.map(|call| call.load(Relaxed) & !(KILL_ORDER | PAUSED));
+        let calls = words.map(|call| call.load(Relaxed) & !FLAGS);
         calls.enumerate().filter(|&(_, call)| call != 0)
     }
 
@@ -260,7 +292,9 @@ impl Port {
     pub fn peer_jobs(&self) -> impl Iterator<Item = RunningJob> {
         // SeqCst: [revoke]
         fence(SeqCst);
-        used_records(&self.peer_status).chunks(2).filter_map(|record| {
+        // The reach is read each time: a job whose record has gone may have got a higher one.
+        let record_of = |slot: usize| used_records(&self.peer_status).get(2 * slot..2 * slot + 2);
+        (0..).map_while(record_of).filter_map(|record| {
             // Acquire: [record]
             let mut call = record[0].load(Acquire);
             // A record that changes is read again. To skip it would say that a job which has only

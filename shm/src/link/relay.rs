@@ -193,12 +193,20 @@ impl RelayEnd {
     pub fn send_status(&mut self, jobs: &[RelayedJob], is_kill_ordered: bool) {
         self.show(jobs);
         let records = jobs.iter().map(|job| by_local_clock(job).to_words());
-        let records: Vec<_> = records.take(INLINE_LIMIT / 16).collect();
-        let flags = if is_kill_ordered { kind::KILL_ORDERED } else { 0 }
-            | if records.len() < jobs.len() { kind::TRUNCATED } else { 0 };
-        let header = Header { kind: kind::STATUS_REPLY, flags, ..Header::default() };
-        let mut payload = Payload::default();
-        payload.set_body(bytemuck::cast_slice(&records));
+        let records = records.collect::<Vec<_>>();
+        let (body, mut payload) = (bytemuck::cast_slice(&records), Payload::default());
+        let flags = if is_kill_ordered { kind::KILL_ORDERED } else { 0 };
+        let mut header = Header { kind: kind::STATUS_REPLY, flags, ..Header::default() };
+        if body.len() > INLINE_LIMIT {
+            if let Ok(block) = self.link.transfer.heap().copy(body) {
+                payload.set_block(block.freeze());
+                if self.tell(&header, &payload, Urgency::Urgent).is_ok() {
+                    return;
+                }
+            }
+            header.flags |= kind::TRUNCATED;
+        }
+        payload.set_body(&body[..body.len().min(INLINE_LIMIT)]);
         let _ = self.tell(&header, &payload, Urgency::Urgent);
     }
 

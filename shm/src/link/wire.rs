@@ -204,38 +204,37 @@ fn read_blocks(
         return Err(Error::from_bytes(payload.body()));
     }
     let load = |words: &[AtomicU64; 4]| words.each_ref().map(|word| word.load(Relaxed));
-    let mut attachments = accept_all(words.as_chunks().0.iter().map(load), transfer)?;
-    if shape & LIST_IN_BLOCK != 0 {
-        let list = take_first_block(&mut attachments)?;
-        let descriptors = bytemuck::try_cast_slice::<u8, Descriptor>(&list)
-            .map_err(|_| Error::malformed("a list of attachments is cut short"))?;
-        attachments = accept_all(descriptors.iter().copied(), transfer)?;
+    let mut descriptors = words.as_chunks().0.iter().map(load);
+    let has_block_body = shape & BODY_IN_BLOCK != 0;
+    if shape & LIST_IN_BLOCK == 0 {
+        return accept_all(descriptors, has_block_body, payload, transfer);
     }
-    if shape & BODY_IN_BLOCK != 0 {
-        payload.set_block(take_first_block(&mut attachments)?);
-    }
-    payload.attach(attachments);
-    Ok(())
+    let list = block_of(descriptors.next().map(|it| transfer.accept(it)).transpose()?)?;
+    let descriptors = bytemuck::try_cast_slice::<u8, Descriptor>(&list)
+        .map_err(|_| Error::malformed("a list of attachments is cut short"))?;
+    accept_all(descriptors.iter().copied(), has_block_body, payload, transfer)
 }
 
 /// Goes on after a failure, because each reference must be taken over in order to be released.
+#[inline(always)]
 fn accept_all(
-    descriptors: impl ExactSizeIterator<Item = Descriptor>,
+    descriptors: impl Iterator<Item = Descriptor>,
+    has_block_body: bool,
+    payload: &mut Payload,
     transfer: &mut DescriptorTransfer,
-) -> Result<Vec<Attachment>> {
-    let mut attachments = Vec::with_capacity(descriptors.len());
-    let mut failure = None;
-    for descriptor in descriptors {
-        match transfer.accept(descriptor) {
-            Ok(attachment) => attachments.push(attachment),
-            Err(error) => failure = failure.or(Some(error)),
-        }
+) -> Result<()> {
+    let (mut accepted, mut outcome) = (descriptors.map(|it| transfer.accept(it)), Ok(()));
+    if has_block_body {
+        outcome = accepted.next().transpose().and_then(block_of).map(|it| payload.set_block(it));
     }
-    failure.map_or(Ok(attachments), Err)
+    for attachment in accepted {
+        outcome = outcome.and(attachment.map(|it| payload.push(it)));
+    }
+    outcome
 }
 
-fn take_first_block(attachments: &mut Vec<Attachment>) -> Result<crate::heap::Bytes> {
-    match (!attachments.is_empty()).then(|| attachments.remove(0)) {
+fn block_of(attachment: Option<Attachment>) -> Result<crate::heap::Bytes> {
+    match attachment {
         Some(Attachment::Shared(bytes)) => Ok(bytes),
         _ => Err(Error::malformed("a frame lacks the block that its header announces")),
     }

@@ -21,7 +21,7 @@ mod spawn;
 mod thread;
 
 pub use build_id::gnu_build_id;
-pub use closures::{ClosureList, list_at_load};
+pub use closures::{AtLoad, captures_nothing, closure_of, run_at_load};
 pub use cpu::{allowed_cpus, load_average, pin_main_thread_alike, pin_thread};
 pub(crate) use cpu::{current_cpu, leave_cpu};
 pub use epoll::{Epoll, EventFlags};

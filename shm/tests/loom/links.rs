@@ -72,7 +72,7 @@ fn serve(bells: &Bells, mut is_done: impl FnMut() -> bool) {
 }
 
 fn record(call: u64) -> RunningJob {
-    RunningJob { call, started: 10 * call, is_paused: false }
+    RunningJob::new(call, 10 * call)
 }
 
 #[test]

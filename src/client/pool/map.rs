@@ -7,7 +7,7 @@ use futures_core::Stream;
 
 use super::handle::Pool;
 use super::stream::{FromIter, MapStream, MapUnorderedStream};
-use super::window::{IntoJob, MapWindow};
+use super::window::{IntoJob, Jobs, MapWindow};
 use crate::base::Result;
 
 impl Pool {
@@ -28,7 +28,7 @@ impl Pool {
     /// ```
     pub fn map<'a, I, T>(&self, jobs: I) -> Map<I::IntoIter, T>
     where
-        I: IntoIterator<Item: IntoJob<'a, Output = T>>,
+        I: Jobs<'a, T>,
     {
         Map(Runner::new(self, jobs.into_iter(), true))
     }
@@ -36,7 +36,7 @@ impl Pool {
     /// Like [`map`](Self::map), but yields each result as it comes, with its job's index.
     pub fn map_unordered<'a, I, T>(&self, jobs: I) -> MapUnordered<I::IntoIter, T>
     where
-        I: IntoIterator<Item: IntoJob<'a, Output = T>>,
+        I: Jobs<'a, T>,
     {
         MapUnordered(Runner::new(self, jobs.into_iter(), false))
     }

@@ -3,16 +3,21 @@
 mod handle;
 
 mod broadcast;
+mod range_part;
 mod window;
 
 mod stream;
 
 mod map;
 
+mod chunks;
+mod range;
 mod reduce;
 
 pub(crate) use broadcast::Broadcast;
 pub use handle::Pool;
 pub use map::{Map, MapUnordered};
+pub use range::MapRange;
+pub use range_part::RangeIndex;
 pub use stream::{MapStream, MapUnorderedStream};
-pub use window::IntoJob;
+pub use window::{IntoJob, Jobs};

@@ -22,7 +22,24 @@ const HELD_BYTES: usize = 64 << 20;
 /// How many jobs are read ahead of the results, for each worker.
 const READ_AHEAD: usize = 4096;
 
-/// What [`Pool::map`](crate::Pool::map) takes: a [`Job`], or a `Result` of one.
+/// What [`Pool::map`](crate::Pool::map) takes: anything that can be iterated over, and yields
+/// [jobs](IntoJob).
+#[diagnostic::on_unimplemented(
+    message = "`map` takes an iterator of jobs, and `{Self}` is none",
+    label = "not an iterator of jobs",
+    note = "make a job of a closure and its argument: `pool.map(items.map(|item| ringleader::job(item, |item| ..)))`",
+    note = "for a range of integers there is `pool.map_range(range, shared, |shared, index| ..)`"
+)]
+pub trait Jobs<'a, T>: IntoIterator<Item: IntoJob<'a, Output = T>> {}
+
+#[diagnostic::do_not_recommend]
+impl<'a, T, I: IntoIterator<Item: IntoJob<'a, Output = T>>> Jobs<'a, T> for I {}
+
+/// A [`Job`], or a `Result` of one.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a job",
+    note = "make one with `name::job(..)` for a `#[task]`, or with `ringleader::job(argument, closure)`"
+)]
 pub trait IntoJob<'a>: sealed::Sealed {
     /// The job's result.
     type Output;
@@ -140,20 +157,47 @@ impl<T> MapWindow<T> {
     }
 
     #[inline]
-    pub fn push(&mut self, mut job: Result<Job<'_, T>>) {
-        let slot = self.slots.vacant_key();
-        let state = job.as_mut().map_err(|error| error.clone()).and_then(|job| {
-            let mut encoded = EncodedJob::blank(job.task());
-            write(&self.node, job, &mut encoded)?;
-            self.calls.submit(&mut encoded, slot)?;
-            self.running += 1;
-            Ok(State::Running(job.task(), job.decoder()))
-        });
+    pub fn push(&mut self, job: Result<Job<'_, T>>) {
+        match job {
+            Ok(mut job) => {
+                self.push_with(job.task(), job.decoder(), |node, it| write(node, &mut job, it))
+            }
+            Err(error) => self.add(Err(error)),
+        }
+    }
+
+    /// Adds a job that `write` writes.
+    #[inline(always)]
+    pub fn push_with(
+        &mut self,
+        task: &'static Task,
+        decode: Decode<T>,
+        write: impl FnOnce(&Node, &mut EncodedJob) -> Result<()>,
+    ) {
+        let (slot, mut encoded) = (self.slots.vacant_key(), EncodedJob::blank(task));
+        let sent =
+            write(&self.node, &mut encoded).and_then(|()| self.calls.submit(&mut encoded, slot));
+        self.running += usize::from(sent.is_ok());
+        self.add(sent.map(|()| State::Running(task, decode)));
+    }
+
+    #[inline(always)]
+    fn add(&mut self, state: Result<State<T>>) {
         if self.is_ordered || state.is_err() {
-            self.order.push_back(slot);
+            self.order.push_back(self.slots.vacant_key());
         }
         self.slots.insert((self.read, state.unwrap_or_else(State::Failed)));
         self.read += 1;
+    }
+
+    /// The place in the source that the next job gets.
+    pub fn next_place(&self) -> usize {
+        self.read
+    }
+
+    /// Whether the task that was iterating over it has been cancelled.
+    pub fn is_cancelled(&self) -> bool {
+        self.is_cancelled
     }
 
     /// Sends the deferred jobs that there is room for, and the one that nothing can be yielded without.
@@ -183,6 +227,11 @@ impl<T> MapWindow<T> {
         }
     }
 
+    pub fn look_now(&mut self) {
+        self.yields_until_look = 0;
+        self.look_if_due();
+    }
+
     #[cold]
     fn fail_running(&mut self, error: &Error) {
         let running = self.slots.iter().filter(|it| matches!(it.1.1, State::Running(..)));
@@ -201,10 +250,15 @@ impl<T> MapWindow<T> {
         }
     }
 
-    /// The next result, if it is here.
+    /// Whether the next result is here.
+    #[inline]
+    pub fn has_outcome(&self) -> bool {
+        self.order.front().is_some_and(|&slot| !matches!(self.slots[slot].1, State::Running(..)))
+    }
+
     #[inline]
     pub fn pop(&mut self) -> Option<(usize, Result<T>)> {
-        self.order.front().filter(|&&slot| !matches!(self.slots[slot].1, State::Running(..)))?;
+        self.has_outcome().then_some(())?;
         let (index, state) = self.slots.remove(self.order.pop_front()?);
         self.yields_until_look = self.yields_until_look.saturating_sub(1);
         match state {

@@ -81,7 +81,7 @@ impl Pool {
             let in_task = |error: Error| error.in_task(job.task.name());
             members.check().map_err(in_task)?;
             let Some(worker) = node.least_busy(&members, &job, &route, |_| true) else {
-                node.wait_for_membership_after(members.version).map_err(in_task)?;
+                node.wait_for(node.membership_after(members.version)).map_err(in_task)?;
                 continue;
             };
             match submit(&Worker(node.peer(worker.clone())), &mut job) {

@@ -9,6 +9,7 @@ use bytemuck::Pod;
 use ringleader_shm::heap::BytesMut;
 use ringleader_shm::lock;
 
+use super::element::Element;
 use crate::base::{Error, ErrorKind, Result, heap};
 use crate::codec::attachments::MoveSlot;
 
@@ -31,7 +32,7 @@ pub struct BufferMut<T> {
     element: PhantomData<T>,
 }
 
-impl<T: Pod> BufferMut<T> {
+impl<T: Element> BufferMut<T> {
     /// `bytes` must be aligned for `T`, and a whole number of them.
     pub(super) fn new(bytes: BytesMut) -> Self {
         Self { bytes: Some(bytes), move_slot: OnceLock::new(), element: PhantomData }

@@ -8,6 +8,7 @@ use bytemuck::Pod;
 use ringleader_shm::heap::Bytes;
 
 use super::BufferMut;
+use super::element::Element;
 use crate::base::Result;
 
 /// An immutable array in shared memory. Cloning it, slicing it and sending it copy nothing.
@@ -21,13 +22,13 @@ use crate::base::Result;
 /// # Ok::<(), ringleader::Error>(())
 /// ```
 pub struct Buffer<T> {
-    pub(super) bytes: Bytes,
+    pub(in crate::codec) bytes: Bytes,
     element: PhantomData<T>,
 }
 
-impl<T: Pod> Buffer<T> {
+impl<T: Element> Buffer<T> {
     /// `bytes` must be aligned for `T`, and a whole number of them.
-    pub(super) fn new(bytes: Bytes) -> Self {
+    pub(in crate::codec) fn new(bytes: Bytes) -> Self {
         Self { bytes, element: PhantomData }
     }
 

@@ -44,7 +44,7 @@ impl<'a> Record<'a> {
     #[inline(always)]
     fn set(&self, call: u64, started: u64, is_paused: bool) {
         if let Some(port) = self.leader.port() {
-            port.set_record(self.slot, RunningJob { call, started, is_paused });
+            port.set_record(self.slot, RunningJob { is_paused, ..RunningJob::new(call, started) });
         }
     }
 
@@ -54,9 +54,10 @@ impl<'a> Record<'a> {
         catch(
             #[inline(always)]
             || {
-                let _measured = self.node.is_measuring().then(|| {
-                    self.node.measure(self.slot, task, WorkerId::LEADER, self.header.call)
-                });
+                let _measured = self
+                    .node
+                    .is_measuring()
+                    .then(|| self.node.measure(task, WorkerId::LEADER, self.header.call));
                 let _current = self.node.job_in(self.slot, task, &self.header).enter();
                 call()
             },

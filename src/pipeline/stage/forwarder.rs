@@ -13,7 +13,7 @@ use super::frames::{ANNOUNCE_EVERY, EnvelopeId, NO_LANE, Sample, command, mark, 
 use super::neighbours::{Neighbours, Side};
 use super::router::{Lane, Router, Target, Targets};
 use crate::base::{Error, Result, WorkerId};
-use crate::protocol::{compatibility, failure, kind};
+use crate::protocol::{failure, kind};
 use crate::runtime::Node;
 use crate::task::Task;
 use crate::task::results::Results;
@@ -48,7 +48,7 @@ fn urgency_of(lane: &Lane) -> (u8, Urgency) {
 
 impl<'a> Forwarder<'a> {
     pub fn new(node: &'a Node, task: &'static Task, assignment: &Assignment) -> Result<Self> {
-        if assignment.build.as_ref().is_some_and(|build| *build != compatibility::build()) {
+        if assignment.build.as_ref().is_some_and(|build| *build != crate::base::build::identity()) {
             return Err(Error::invalid(
                 "the closure of `route_by` runs in the stage before, which must have the leader's build",
             ));

@@ -10,7 +10,7 @@ use super::forwarder::Forwarder;
 use super::frames::{Activity, EnvelopeId, command, mark, stage_header};
 use super::neighbours::Side;
 use super::sampling::Sampler;
-use crate::base::{Error, Result};
+use crate::base::{Error, ErrorKind, Result};
 use crate::executor::find_task;
 use crate::protocol::failure;
 use crate::runtime::Node;
@@ -76,7 +76,10 @@ pub(super) fn run(
         let outcome = record.run(task, || stream(&mut arguments, &mut source));
         record.end();
         source.failure.take().map_or(Ok(()), Err)?;
-        if outcome.is_err() {
+        source.read()?;
+        // A stream that was waiting when it was stopped has only been dropped.
+        let is_cut_off = |error: &Error| source.is_stopped && error.kind() == ErrorKind::Cancelled;
+        if outcome.as_ref().is_err_and(|error| !is_cut_off(error)) {
             source.send_item(outcome)?;
         }
     }

@@ -57,6 +57,8 @@ pub(crate) struct Calls {
     /// For each depth, how many calls are open, and how many of those are a pool's.
     by_depth: Vec<(usize, usize)>,
     pub(super) movable: usize,
+    /// How many pool jobs have been suspended, and so are no longer movable.
+    suspended: usize,
     unattended: usize,
     pub(super) window: Window,
     pub(super) limits: TimeLimits,
@@ -85,6 +87,7 @@ impl Calls {
             table: CallTable::default(),
             by_depth: vec![(0, 0)],
             movable: 0,
+            suspended: 0,
             unattended: 0,
             window: Window::new(threads),
             limits: TimeLimits::default(),
@@ -124,7 +127,9 @@ impl Calls {
     /// shallower calls may wait for the deeper.
     #[inline]
     pub fn capacity(&self, depth: u8, queue_limit: usize) -> usize {
-        self.window.size().min(queue_limit).saturating_sub(self.open_at(depth).1)
+        let most =
+            if depth == 0 { queue_limit.saturating_sub(self.suspended) } else { queue_limit };
+        self.window.size().min(most).saturating_sub(self.open_at(depth).1)
     }
 
     /// Whether replies must be read although no thread waits for them.
@@ -191,6 +196,17 @@ impl Calls {
         }
     }
 
+    /// The job waits without a thread, so it takes no place in the window and cannot be taken back.
+    pub fn on_suspended(&mut self, id: CallId) {
+        if let Some(open) = self.table.get(id).filter(|open| open.call.is_movable()) {
+            (open.call.route.flags, open.is_suspended) =
+                (open.call.route.flags & !flag::MOVABLE, true);
+            self.by_depth[usize::from(open.call.route.depth)].1 -= 1;
+            (self.movable, self.suspended) = (self.movable - 1, self.suspended + 1);
+            self.window.finished(self.movable);
+        }
+    }
+
     /// Removes a call, once `end` has had it and the list of events.
     #[inline(always)]
     fn close_with<R>(
@@ -207,6 +223,7 @@ impl Calls {
                 let counts = &mut self.by_depth[usize::from(depth)];
                 *counts = (counts.0 - 1, counts.1 - is_movable);
                 self.movable -= is_movable;
+                self.suspended -= usize::from(open.is_suspended);
                 self.unattended -= usize::from(open.is_unattended);
                 if let Some(timeout) = open.call.job.options.timeout {
                     self.limits.remove_timeout(timeout);
@@ -222,7 +239,11 @@ impl Calls {
     /// Removes a call, and returns it with the reason why it was stopped.
     #[inline(never)]
     fn close(&mut self, id: CallId) -> Option<(Call, Option<Stop>)> {
-        self.close_with(id, |open, _| (open.call.take(), open.stop))
+        self.close_with(id, |open, _| {
+            // It may be retried.
+            open.call.route.flags |= if open.is_suspended { flag::MOVABLE } else { 0 };
+            (open.call.take(), open.stop)
+        })
     }
 
     /// Notes that a job has run, or that one which was never opened has.

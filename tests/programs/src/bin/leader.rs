@@ -117,6 +117,7 @@ fn main() -> Result<()> {
             let cluster = one_worker().program(program).allow_other_builds().start()?;
             println!("{}", cluster.pool().call(only_here::job()).unwrap_err());
             println!("{}", cluster.pool().call(whose::job())?);
+            println!("{:?}", cluster.pool().call(ringleader::job(1, |n: u8| n)).unwrap_err());
         }
         ["connect", address, key_file, how] => {
             let builder =

@@ -125,7 +125,10 @@ fn other_builds_can_agree_on_tasks_and_a_missing_one_fails_only_its_call() {
     let (_, stdout, _) = run(&mut command(LEADER, &["other-build", AGREEING]));
     assert_mentions(
         stdout,
-        &["only_here` on worker 2: the worker's program has no such task\nanother build\n"],
+        &[
+            "only_here` on worker 2: the worker's program has no such task\nanother build\nRefused: ",
+            "a closure or a generic task needs the same build on both sides",
+        ],
     );
     let (_, _, stderr) = run(&mut command(LEADER, &["other-build", DISAGREEING]));
     assert_mentions(
