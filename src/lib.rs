@@ -186,7 +186,9 @@ pub mod __private {
 #[doc = concat!(include_str!("../README.md"), include_str!("../docs/tasks.md"))]
 #[doc = concat!(include_str!("../docs/pools.md"), include_str!("../docs/failures.md"))]
 #[doc = concat!(include_str!("../docs/peers.md"), include_str!("../docs/pipelines.md"))]
-#[doc = include_str!("../docs/graphs.md")]
+#[doc = concat!(include_str!("../docs/graphs.md"), include_str!("../docs/actors.md"))]
+#[doc = include_str!("../docs/migrating.md")]
+#[cfg_attr(feature = "tokio", doc = include_str!("../docs/async.md"))]
 #[cfg_attr(feature = "bridge", doc = include_str!("../docs/bridge.md"))]
 struct Manual;
 

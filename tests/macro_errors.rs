@@ -11,8 +11,23 @@ fn unsupported_signatures_are_explained() {
     support::watchdog_for(std::time::Duration::from_secs(1200));
     let cases = trybuild::TestCases::new();
     cases.compile_fail("ui/*.rs");
+    // With a case that passes, all are built and not only checked. Some errors come no earlier.
+    cases.pass("ui/passing/*.rs");
     let version = std::process::Command::new("rustc").arg("--version").output().unwrap().stdout;
     if version.starts_with(RECORDED_WITH.as_bytes()) {
         cases.compile_fail("ui/compiler/*.rs");
+    }
+}
+
+#[test]
+fn no_recorded_error_appears_twice() {
+    for folder in ["ui", "ui/compiler"] {
+        let files = std::fs::read_dir(folder).unwrap().map(|it| it.unwrap().path());
+        for file in files.filter(|it| it.extension().is_some_and(|it| it == "stderr")) {
+            let text = std::fs::read_to_string(&file).unwrap();
+            let errors: Vec<_> = text.lines().filter(|it| it.starts_with("error")).collect();
+            let distinct: std::collections::HashSet<_> = errors.iter().collect();
+            assert!(!errors.is_empty() && distinct.len() == errors.len(), "{file:?}: {errors:#?}");
+        }
     }
 }

@@ -1,4 +1,4 @@
-//! An HTTP server that parses uploads in worker processes, and stays up when the parser does not.
+//! An HTTP server that keeps a parser and SQLite in worker processes, and stays up when they do not.
 //!
 //! `cargo run --example service -- [PORT]` listens on loopback; without a port it picks one.
 //!
@@ -7,7 +7,13 @@
 //! curl -d 'crash' ADDRESS/parse      # the parser segfaults: 500
 //! curl -d 'hang' ADDRESS/parse       # it hangs: 504
 //! curl ADDRESS/health                # answers at once, whatever the parser does
+//!
+//! curl -X PUT ADDRESS/sessions/a                       # a database of its own
+//! curl -d 'create table t(n)' ADDRESS/sessions/a       # one statement; after 2 s, 504
+//! curl -X DELETE ADDRESS/sessions/a
 //! ```
+
+mod sessions;
 
 use std::error::Error;
 use std::net::Ipv4Addr;
@@ -15,6 +21,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ringleader::{Buffer, BufferMut, Cluster, ErrorKind, data, task};
+use sessions::Sessions;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
@@ -54,8 +61,22 @@ fn parse(upload: Buffer<u8>) -> Result<Summary, Box<dyn Error>> {
 
 type Response = (&'static str, String);
 
+fn failure(error: ringleader::Error) -> Response {
+    let status = match error.kind() {
+        ErrorKind::Failed => "422 Unprocessable Content",
+        ErrorKind::TimedOut => "504 Gateway Timeout",
+        _ => "500 Internal Server Error",
+    };
+    (status, error.to_string())
+}
+
+struct Server {
+    cluster: Cluster,
+    sessions: Sessions,
+}
+
 async fn respond(
-    cluster: &Cluster,
+    Server { cluster, sessions }: &Server,
     stream: &mut BufReader<TcpStream>,
 ) -> std::io::Result<Response> {
     let mut lines = (&mut *stream).take(MAX_HEAD).lines();
@@ -68,18 +89,24 @@ async fn respond(
             length = value.trim().parse::<usize>().ok();
         }
     }
-    let length = match (&request.split(' ').take(2).collect::<Vec<_>>()[..], length) {
-        (["GET", "/health"], _) => {
+    let (method, rest) = request.split_once(' ').unwrap_or_default();
+    let path = rest.split(' ').next().unwrap_or_default();
+    let session = path.strip_prefix("/sessions/");
+    match (method, path, session) {
+        ("GET", "/health", _) => {
             return Ok(("200 OK", format!("{} workers", cluster.workers().len())));
         }
-        (["POST", "/parse"], Some(length @ ..=MAX_UPLOAD)) => length,
-        (["POST", "/parse"], Some(_)) => {
+        ("PUT", _, Some(name)) => return Ok(sessions.open(cluster, name).await),
+        ("DELETE", _, Some(name)) => return Ok(sessions.close(name)),
+        ("POST", "/parse", _) | ("POST", _, Some(_)) => {}
+        _ => return Ok(("404 Not Found", "try /parse, /sessions/NAME or /health".into())),
+    }
+    let length = match length {
+        Some(length @ ..=MAX_UPLOAD) => length,
+        Some(_) => {
             return Ok(("413 Content Too Large", format!("the limit is {MAX_UPLOAD} bytes")));
         }
-        (["POST", "/parse"], None) => {
-            return Ok(("411 Length Required", "send a Content-Length".into()));
-        }
-        _ => return Ok(("404 Not Found", "try POST /parse or GET /health".into())),
+        None => return Ok(("411 Length Required", "send a Content-Length".into())),
     };
     if waits_to_send {
         stream.write_all(b"HTTP/1.1 100 Continue\r\n\r\n").await?;
@@ -87,21 +114,22 @@ async fn respond(
     // From the socket straight into memory that the worker can read.
     let mut upload = BufferMut::for_overwrite(length).map_err(std::io::Error::other)?;
     stream.read_exact(&mut upload).await?;
-    Ok(match cluster.pool().call_async(parse::job(upload.freeze()).timeout(PARSE_TIMEOUT)).await {
+    if let Some(name) = session {
+        let sql = std::str::from_utf8(&upload).map_err(std::io::Error::other)?;
+        return Ok(sessions.query(name, sql).await);
+    }
+    // Only its timeout may stop the job: a connection that ends is no reason to kill a worker.
+    let job = parse::job(upload.freeze()).timeout(PARSE_TIMEOUT).finish_on_drop();
+    Ok(match cluster.pool().call_async(job).await {
         Ok(Summary { count, sum }) => ("200 OK", format!("count {count}, sum {sum}")),
-        Err(error) => match error.kind() {
-            ErrorKind::Failed => ("422 Unprocessable Content", error.to_string()),
-            ErrorKind::TimedOut => ("504 Gateway Timeout", error.to_string()),
-            _ => ("500 Internal Server Error", error.to_string()),
-        },
+        Err(error) => failure(error),
     })
 }
 
-async fn serve(cluster: &Cluster, stream: TcpStream) -> std::io::Result<()> {
+async fn serve(server: &Server, stream: TcpStream) -> std::io::Result<()> {
     let mut stream = BufReader::new(stream);
-    let (status, text) = respond(cluster, &mut stream)
-        .await
-        .unwrap_or_else(|it| ("400 Bad Request", it.to_string()));
+    let (status, text) =
+        respond(server, &mut stream).await.unwrap_or_else(|it| ("400 Bad Request", it.to_string()));
     let head = format!(
         "Content-Type: text/plain\r\nContent-Length: {}\r\nConnection: close",
         text.len() + 1
@@ -115,16 +143,17 @@ async fn main() -> Result<(), Box<dyn Error>> {
     let port = std::env::args_os().nth(1).unwrap_or("0".into());
     let port: u16 =
         port.to_string_lossy().parse().map_err(|_| "the port must be from 0 to 65535")?;
-    let cluster = Arc::new(Cluster::builder().workers(2).start()?);
+    let cluster = Cluster::builder().workers(2).start()?;
+    let server = Arc::new(Server { cluster, sessions: Sessions::default() });
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, port)).await?;
     println!("listening on http://{}", listener.local_addr()?);
     let seats = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     loop {
         let seat = seats.clone().acquire_owned().await?;
-        let (cluster, (stream, _)) = (cluster.clone(), listener.accept().await?);
+        let (server, (stream, _)) = (server.clone(), listener.accept().await?);
         tokio::spawn(async move {
             // A client that is slow, or gone, concerns nobody else.
-            let _ = tokio::time::timeout(CONNECTION_TIMEOUT, serve(&cluster, stream)).await;
+            let _ = tokio::time::timeout(CONNECTION_TIMEOUT, serve(&server, stream)).await;
             drop(seat);
         });
     }

@@ -11,10 +11,14 @@ use crate::tasks::*;
 
 type Load = fn(&Cluster, &mut Rng) -> Option<()>;
 
-pub const ALL: [(&str, Load); 12] = [
+pub const ALL: [(&str, Load); 16] = [
     ("calls", calls),
     ("async calls", async_calls),
     ("maps", maps),
+    ("ranges", ranges),
+    ("actors", crate::actors::round),
+    ("async tasks", crate::yielding::async_tasks),
+    ("streams", crate::yielding::streams),
     ("buffers", buffers),
     ("references", references),
     ("channels", channels),
@@ -76,6 +80,21 @@ fn maps(cluster: &Cluster, random: &mut Rng) -> Option<()> {
     for (at, result) in results {
         TALLY.expect("a map", result, mix(first + at as u64));
     }
+    Some(())
+}
+
+/// Parts of a range are sent only to a pool whose workers are all on this host.
+fn ranges(cluster: &Cluster, random: &mut Rng) -> Option<()> {
+    let workers = cluster.workers().into_iter().filter(Worker::is_local);
+    let pool = if random.bool() { cluster.pool_of(workers).ok()? } else { cluster.pool() };
+    let (count, mut resolved) = (random.u64(1..500), 0);
+    let first = numbers(count);
+    let offset = ringleader::Shared::new(&first).unwrap();
+    for result in pool.map_range(0..count, offset, |first, at| mix_once(**first + at)) {
+        TALLY.expect("an item of a range", result, mix(first + resolved));
+        resolved += 1;
+    }
+    TALLY.expect("the count of a range's items", Ok(resolved), count);
     Some(())
 }
 

@@ -5,6 +5,7 @@
 //!
 //! The seed fixes the choices, but not how they interleave.
 
+mod actors;
 mod bridges;
 mod chaos;
 mod levels;
@@ -15,6 +16,7 @@ mod streams;
 mod tally;
 mod tasks;
 mod watchdog;
+mod yielding;
 
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};

@@ -21,7 +21,10 @@ static DROPPED: AtomicUsize = AtomicUsize::new(0);
 #[task]
 async fn meet(count: usize) -> u32 {
     let not_send = Rc::new(std::process::id());
-    ARRIVED.send_modify(|it| *it += 1);
+    ARRIVED.send_if_modified(|it| {
+        *it += 1;
+        *it >= count
+    });
     ARRIVED.subscribe().wait_for(|&it| it >= count).await.unwrap();
     *not_send
 }

@@ -1,12 +1,6 @@
 use ringleader::{data, task};
 
 #[task]
-async fn asynchronous() {}
-
-#[task]
-fn generic<T>(_value: T) {}
-
-#[task]
 unsafe fn dangerous() {}
 
 #[task(typed_errors)]

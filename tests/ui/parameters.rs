@@ -15,6 +15,12 @@ fn vector(_numbers: &Vec<u8>) {}
 fn other(_fine: u8, _settings: &Settings) {}
 
 #[task]
+fn lookup(_prices: &std::collections::HashMap<String, u32>) {}
+
+#[task(state)]
+async fn shared_state(#[state] _settings: &mut Settings) {}
+
+#[task]
 fn inner_reference(_text: Option<&str>) {}
 
 #[task]

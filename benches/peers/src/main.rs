@@ -13,6 +13,7 @@ mod helper;
 mod iceoryx;
 mod ipc;
 mod measure;
+mod ordinary;
 mod ours;
 mod processes;
 mod rows;

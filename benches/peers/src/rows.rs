@@ -8,7 +8,7 @@ use crate::rpc::Load;
 use crate::scripted::{JULIA, PYTHON};
 use crate::table::Figure::{self, Cpu, P50, P99, Rate};
 use crate::table::Row;
-use crate::{graphs, growth, iceoryx, ipc, ours, rpc, streams};
+use crate::{graphs, growth, iceoryx, ipc, ordinary, ours, rpc, streams};
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
@@ -104,6 +104,13 @@ pub fn all() -> Vec<Row> {
         beside_plain_call("call with a buffer", || ours::buffer(KIB), 2.0),
         beside_plain_call("call that fails", ours::failing_call, 4.0),
         beside_plain_call("keep, then fetch", ours::keep_and_fetch, 8.0),
+        beside_plain_call("actor's method", ordinary::method, 1.25),
+        beside_plain_call("closure", ordinary::closure, 1.25),
+        Row::new("call with a shared map of 10,000 entries", ordinary::shared_map).against(
+            "a call with a buffer",
+            || ours::buffer(KIB),
+            &[(P50, 1.25)],
+        ),
         Row::new("256 calls in flight", || ours::pipelined(256)).against(
             "iceoryx2, 4 in flight",
             || iceoryx::add(4),
@@ -152,6 +159,10 @@ pub fn all() -> Vec<Row> {
             || processes::rayon_map(1),
             &[(Rate, 0.8)],
         ),
+        Row::new("map_range of 1,000,000 items of 20 ns", ordinary::map_range)
+            .against("rayon", ordinary::rayon_range, &[(P50, 1.5)]),
+        Row::new("for_each_chunk over 64 MiB", ordinary::for_each_chunk)
+            .against("rayon", ordinary::rayon_chunks, &[(P50, 1.1)]),
         Row::new("channel that its consumer owns", || streams::channel(true))
             .against("crossbeam, between threads", streams::crossbeam, &[(Rate, 1.0)])
             .beside(&[JULIA], "channel"),

@@ -26,19 +26,19 @@ impl Pool {
     /// assert_eq!(squares.collect::<Result<Vec<_>, _>>()?, [1, 4, 9, 16]);
     /// # Ok(()) }
     /// ```
-    pub fn map<'a, I, T>(&self, jobs: I) -> Map<I::IntoIter, T>
+    pub fn map<'a, I, T>(&self, jobs: I) -> Map<I::Iter, T>
     where
-        I: Jobs<'a, T>,
+        I: Jobs<Iter: Iterator<Item: IntoJob<'a, Output = T>>>,
     {
-        Map(Runner::new(self, jobs.into_iter(), true))
+        Map(Runner::new(self, jobs.__iter(), true))
     }
 
     /// Like [`map`](Self::map), but yields each result as it comes, with its job's index.
-    pub fn map_unordered<'a, I, T>(&self, jobs: I) -> MapUnordered<I::IntoIter, T>
+    pub fn map_unordered<'a, I, T>(&self, jobs: I) -> MapUnordered<I::Iter, T>
     where
-        I: Jobs<'a, T>,
+        I: Jobs<Iter: Iterator<Item: IntoJob<'a, Output = T>>>,
     {
-        MapUnordered(Runner::new(self, jobs.into_iter(), false))
+        MapUnordered(Runner::new(self, jobs.__iter(), false))
     }
 }
 

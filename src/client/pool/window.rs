@@ -22,18 +22,30 @@ const HELD_BYTES: usize = 64 << 20;
 /// How many jobs are read ahead of the results, for each worker.
 const READ_AHEAD: usize = 4096;
 
-/// What [`Pool::map`](crate::Pool::map) takes: anything that can be iterated over, and yields
-/// [jobs](IntoJob).
+/// What [`Pool::map`](crate::Pool::map) takes: any `IntoIterator`, of [jobs](IntoJob). It is there for
+/// the error that a closure gets.
 #[diagnostic::on_unimplemented(
     message = "`map` takes an iterator of jobs, and `{Self}` is none",
     label = "not an iterator of jobs",
     note = "make a job of a closure and its argument: `pool.map(items.map(|item| ringleader::job(item, |item| ..)))`",
     note = "for a range of integers there is `pool.map_range(range, shared, |shared, index| ..)`"
 )]
-pub trait Jobs<'a, T>: IntoIterator<Item: IntoJob<'a, Output = T>> {}
+pub trait Jobs: Sized {
+    /// Its `IntoIterator::IntoIter`.
+    type Iter: Iterator;
+
+    #[doc(hidden)]
+    fn __iter(self) -> Self::Iter;
+}
 
 #[diagnostic::do_not_recommend]
-impl<'a, T, I: IntoIterator<Item: IntoJob<'a, Output = T>>> Jobs<'a, T> for I {}
+impl<I: IntoIterator> Jobs for I {
+    type Iter = I::IntoIter;
+
+    fn __iter(self) -> I::IntoIter {
+        self.into_iter()
+    }
+}
 
 /// A [`Job`], or a `Result` of one.
 #[diagnostic::on_unimplemented(

@@ -1,6 +1,7 @@
 use ringleader::{Archived, BufferMut, data, task};
 
 struct Plain;
+struct Other;
 
 #[data]
 struct Holder {
@@ -22,8 +23,8 @@ fn not_an_error() -> Result<u8, Plain> {
 }
 
 #[task]
-fn result_not_data() -> Plain {
-    Plain
+fn result_not_data() -> Other {
+    Other
 }
 
 fn main() {}

@@ -1,6 +1,6 @@
 //! The examples, run as their users would.
 
-use std::io::{Read, Write};
+use std::io::Write;
 use std::net::TcpStream;
 
 use crate::support::*;
@@ -65,19 +65,76 @@ fn the_test_runner_reports_each_failure_with_its_output() {
     assert_eq!([runner(&["passing"]).0, runner(&["nothing"]).0], [Some(0), Some(2)]);
 }
 
-#[test]
-fn the_service_answers_while_its_parser_crashes_and_hangs() {
-    let (_service, mut lines) = Running::start(&mut command(env!("CARGO_BIN_EXE_service"), &[]));
+/// Returns the service, and a function that sends a request and returns one that reads the response.
+fn service() -> (Running, impl Fn(String) -> Box<dyn FnMut() -> String>) {
+    let (service, mut lines) = Running::start(&mut command(env!("CARGO_BIN_EXE_service"), &[]));
     let address = lines.next().unwrap().split_once("//").unwrap().1.to_owned();
-    let send = |request: String| {
+    let send = move |request: String| {
         let mut stream = TcpStream::connect(&address).unwrap();
         stream.write_all(request.as_bytes()).unwrap();
-        move || {
-            let mut response = String::new();
-            stream.read_to_string(&mut response).unwrap();
-            response
-        }
+        Box::new(move || std::io::read_to_string(&mut stream).unwrap()) as Box<dyn FnMut() -> _>
     };
+    (service, send)
+}
+
+#[test]
+fn a_session_of_the_service_outlives_clients_that_hang_up_and_other_sessions() {
+    let (_service, send) = service();
+    let ask = |method: &str, name: &str, sql: &str| {
+        send(format!(
+            "{method} /sessions/{name} HTTP/1.1\r\nContent-Length: {}\r\n\r\n{sql}",
+            sql.len()
+        ))
+    };
+    let names = ["a", "b", "c", "d"];
+    for name in names {
+        assert_mentions(ask("PUT", name, "")(), &["201"]);
+        assert_mentions(
+            ask("POST", name, &format!("create table t as select '{name}'"))(),
+            &["200 OK"],
+        );
+    }
+    let count = |limit| {
+        format!(
+            "with recursive n(i) as (values(1) union all select i + 1 from n limit {limit}) select count(*) from n"
+        )
+    };
+    drop(ask("POST", "a", &count(100_000)));
+    let mut endless = ask("POST", "d", &count(-1));
+    assert_mentions(ask("PUT", "a", "")(), &["409"]);
+    assert_mentions(ask("POST", "b", "select nothing")(), &["422", "syntax error"]);
+    assert_mentions(
+        ask("POST", "b", "attach ':memory:' as other")(),
+        &["422", "too many attached"],
+    );
+    assert_mentions(endless(), &["504"]);
+    assert_mentions(ask("POST", "d", "select 1")(), &["404"]);
+    for name in &names[..3] {
+        assert_mentions(
+            ask("POST", name, "select *, 1.5, null from t")(),
+            &[&format!("\n{name}|1.5|\n")],
+        );
+        assert_mentions(ask("DELETE", name, "")(), &["200 OK"]);
+        assert_mentions(ask("POST", name, "select 1")(), &["404"]);
+    }
+}
+
+/// Both are run as examples of the manual.
+#[test]
+fn the_port_of_the_rayon_program_changes_at_most_a_fifth_of_its_lines() {
+    let programs = include_str!("../../../../docs/migrating.md").split("```rust\n").skip(1);
+    let lines =
+        |text: &'static str| text.lines().take_while(|&it| it != "```").filter(|it| !it.is_empty());
+    let [rayon, port] = &programs.map(|it| lines(it).collect()).collect::<Vec<Vec<_>>>()[..] else {
+        panic!("the page has not two programs");
+    };
+    let changed = port.iter().filter(|it| !rayon.contains(it)).count();
+    assert!(changed > 0 && changed * 5 <= rayon.len(), "{changed} of {}", rayon.len());
+}
+
+#[test]
+fn the_service_answers_while_its_parser_crashes_and_hangs() {
+    let (_service, send) = service();
     let upload = |body: &str| {
         send(format!("POST /parse HTTP/1.1\r\nContent-Length: {}\r\n\r\n{body}", body.len()))
     };
