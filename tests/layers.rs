@@ -83,6 +83,9 @@ impl Visit<'_> for Names {
         }
     }
 
+    /// They name only the macros, which are another crate's.
+    fn visit_attribute(&mut self, _: &syn::Attribute) {}
+
     fn visit_visibility(&mut self, _: &syn::Visibility) {}
 
     fn visit_path(&mut self, path: &syn::Path) {

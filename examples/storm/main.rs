@@ -40,8 +40,9 @@ fn start(bridges: &Bridges) -> Result<Cluster> {
 
 fn storm(length: Duration, mut random: Rng) -> Result {
     let mut bridges = Bridges::start()?;
-    // What a process makes once and keeps: a heap that is large enough, and its open executable.
-    drop((BufferMut::<u8>::zeroed(256 << 20)?, start(&bridges)?));
+    // What a process makes once and keeps: a heap that is large enough, its open executable, and tokio.
+    drop(BufferMut::<u8>::zeroed(256 << 20)?);
+    start(&bridges)?.leader().call(yielding::mix_later::job(tasks::numbers(1), 0, 0))?;
     let before = Levels::settled()?;
 
     let cluster = Arc::new(start(&bridges)?);

@@ -11,7 +11,7 @@ use crate::tally::TALLY;
 use crate::tasks::*;
 
 #[task]
-async fn mix_later(number: u64, micros: u64, hops: u8, context: &Context) -> Result<u64> {
+pub async fn mix_later(number: u64, micros: u64, hops: u8, context: &Context) -> Result<u64> {
     tokio::time::sleep(Duration::from_micros(micros)).await;
     match hops.checked_sub(1) {
         None => Ok(mix_once(number)),

@@ -77,7 +77,7 @@ impl Target for Worker {
     }
 
     fn room(&self) -> impl Condition<Output = ()> + Send {
-        LinkWait::for_room(&self.0)
+        LinkWait::for_room(&self.0, false)
     }
 
     #[inline]

@@ -42,15 +42,16 @@ fn flags_of(job: &EncodedJob, route: &Route) -> u16 {
         | when(job.options.rare.as_ref().is_some_and(|it| it.reporter.is_some()), flag::REPORTED)
 }
 
-/// Each record, with the time that its job has run.
+/// Each record, with the time that its job has run, and whether that is suspended.
 pub(super) fn running_times(
     jobs: impl Iterator<Item = RunningJob>,
-) -> Vec<(CallId, Option<Duration>)> {
+) -> Vec<(CallId, Option<Duration>, bool)> {
     let ran = |job: &RunningJob| match job.started {
         0 => Duration::ZERO,
         started => Duration::from_nanos(monotonic_nanos().saturating_sub(started)),
     };
-    jobs.map(|job| (CallId(job.call), (!job.is_paused).then(|| ran(&job)))).collect()
+    jobs.map(|job| (CallId(job.call), (!job.is_paused).then(|| ran(&job)), job.is_suspended))
+        .collect()
 }
 
 impl Locked<'_> {
@@ -64,7 +65,7 @@ impl Locked<'_> {
             self.signal(Lane::Jobs, header, Urgency::Silent);
         }
         let connection = self.connection;
-        let is_refused = self.refusal.is_some() && !self.takes_method(job);
+        let is_refused = self.refusal.is_some() && !(job.task.is_method && self.takes_methods());
         let (State { link: Some(link), calls, is_first_call, .. }, false) =
             (&mut **self, is_refused)
         else {
@@ -86,8 +87,8 @@ impl Locked<'_> {
 
     /// A worker that has been recycled takes no more jobs, but stays for its actors.
     #[cold]
-    fn takes_method(&self, job: &EncodedJob) -> bool {
-        job.task.is_method && self.end.is_none() && self.kill_reason.is_none()
+    pub fn takes_methods(&self) -> bool {
+        self.end.is_none() && self.kill_reason.is_none()
     }
 
     #[inline(always)]

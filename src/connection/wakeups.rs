@@ -10,7 +10,7 @@ use ringleader_shm::link::{JOB_SLOTS, STACK_SLOTS};
 use ringleader_shm::lock;
 use slab::Slab;
 
-use crate::task::actors::ActorKey;
+use crate::task::actors::LifeKey;
 
 /// The most jobs that one process runs as futures.
 pub(crate) const MAX_FUTURES: usize = JOB_SLOTS - STACK_SLOTS;
@@ -20,7 +20,7 @@ pub(crate) enum Wakeup {
     /// The future of the job in this slot must be polled.
     Job(usize),
     /// No handle on this actor is left.
-    Released(ActorKey),
+    Released(LifeKey),
 }
 
 pub(crate) struct Wakeups {

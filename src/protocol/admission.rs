@@ -1,7 +1,9 @@
 //! Decides which job may start above a task that is waiting.
 //!
 //! A call is one deeper than the task that makes it, and only a deeper job may start above a task.
-//! So the deepest call can always start, and no stack holds more tasks than there are depths.
+//! So the deepest call can always start, and no stack holds more tasks than there are depths. The
+//! deepest may be a method that waits for its actor, though. So what the actor's running method has
+//! called counts as deep enough anywhere.
 //!
 //! But the task cannot go on until that job has ended, and may hold a lock that the job wants. So a
 //! deeper job starts only if the task's wait may depend on it. That is known at once for the task's
@@ -101,7 +103,7 @@ impl Admission {
         };
         let mut choice = Choice::Nothing;
         for (at, job) in queued.iter().enumerate().filter(|it| may_take(it.1)) {
-            let is_deep = job.header.depth >= self.floor;
+            let is_deep = job.header.depth >= self.floor || job.header.flags & flag::FOR_ACTOR != 0;
             let is_needed = Some(job.header.depth) == needed_depth;
             if !(is_deep || is_needed || job.header.flags & flag::KEPT != 0) {
                 continue;
@@ -111,10 +113,14 @@ impl Admission {
                 continue;
             }
             if is_needed || is_deep && self.may_depend_on(caller, job) {
-                // One caller's jobs of one depth keep their order.
+                // One caller's jobs of one depth keep their order. So do the methods that its tasks
+                // call: the depth of an actor or a future varies with where it runs.
+                let is_nested_method =
+                    |it: &Frame| it.header.flags & flag::PINNED != 0 && it.header.depth > 0;
                 let is_before = |other: &Frame| {
                     may_take(other)
-                        && other.header.depth == job.header.depth
+                        && (other.header.depth == job.header.depth
+                            || is_nested_method(job) && is_nested_method(other))
                         && !Label::all_in(&other.payload)
                             .any(|it| self.promises.contains(&it.object))
                 };

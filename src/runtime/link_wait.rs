@@ -17,7 +17,7 @@ use crate::protocol::placement::Candidate;
 enum Goal {
     /// Room in the queue of calls. Each depth has a queue to itself, because the shallower calls may
     /// wait for the deeper.
-    Room { depth: u8 },
+    Room { depth: u8, is_for_method: bool },
     /// All that has been sent is in the ring.
     Sent,
     /// The peer has its end of the link.
@@ -40,8 +40,8 @@ impl<'a> LinkWait<'a> {
         Self { node, connection, goal, seen: (0, 0), place: Place::default() }
     }
 
-    pub fn for_room(Peer { node, connection }: &'a Peer) -> Self {
-        Self::new(node, connection, Goal::Room { depth: node.depth() })
+    pub fn for_room(Peer { node, connection }: &'a Peer, is_for_method: bool) -> Self {
+        Self::new(node, connection, Goal::Room { depth: node.depth(), is_for_method })
     }
 
     pub fn until_sent(node: &'a Node, connection: &'a Arc<Connection>) -> Self {
@@ -62,8 +62,9 @@ impl Condition for LinkWait<'_> {
         let mut locked = connection.lock();
         self.seen = (connection.version(), connection.load());
         let is_met = match self.goal {
-            Goal::Room { depth } => {
-                locked.calls.open_at(depth).0 < node.config.queue_limit || !connection.accepts()
+            Goal::Room { depth, is_for_method } => {
+                let accepts = connection.accepts() || is_for_method && locked.takes_methods();
+                locked.calls.open_at(depth).0 < node.config.queue_limit || !accepts
             }
             Goal::Sent => !locked.has_backlog(),
             Goal::Linked => !locked.has_link() || connection.is_linked(),

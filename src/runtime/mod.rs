@@ -42,6 +42,8 @@ mod futures;
 
 mod running;
 
+mod actor_drop;
+
 mod resuming;
 
 mod task_wait;
@@ -72,6 +74,7 @@ pub(crate) use running::{calling_peer, run_job, serve_caller};
 pub(crate) use scheduler::PoolMembers;
 pub(crate) use stream_call::{Next, StreamCall};
 pub(crate) use stream_wait::{Signal, StreamWait};
+pub(crate) use task_wait::is_beneath;
 pub(crate) use telemetry::this_thread;
 pub(crate) use timers::Timer;
 pub(crate) use topics::SubscriptionWait;

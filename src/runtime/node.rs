@@ -28,7 +28,7 @@ use crate::executor::metrics::Meter;
 use crate::protocol::call::Route;
 use crate::protocol::membership::{Availability, Members};
 use crate::protocol::probes::Waits;
-use crate::protocol::{ClusterId, Label, MemberInfo, Selection, TraceEvent};
+use crate::protocol::{ClusterId, Label, MemberInfo, Selection, TraceEvent, flag};
 use crate::task::current::CurrentJob;
 
 const MAX_DEPTH: usize = 128;
@@ -296,8 +296,11 @@ impl Node {
     /// The route of a job that this thread submits now.
     #[inline(always)]
     pub fn route_from_here(&self, flags: u16, pool: Option<Selection>) -> Route {
-        let (depth, parent) = self.current_job().map_or((0, 0), |job| (job.floor, job.key()));
-        Route { flags, depth, parent, pool, stalls: 0 }
+        let (inherited, depth, parent) = self.current_job().map_or((0, 0, 0), |job| {
+            let inherited = if job.task.is_method { flag::FOR_ACTOR } else { job.flags };
+            (inherited & flag::FOR_ACTOR, job.floor, job.key())
+        });
+        Route { flags: flags | inherited, depth, parent, pool, stalls: 0 }
     }
 
     /// A thread needs a slot for each depth, one for depth zero and one to spare. The worker of a stage

@@ -13,7 +13,7 @@ use crate::protocol::ObjectId;
 use crate::protocol::channel::Channel;
 use crate::protocol::reference::Reference;
 use crate::protocol::topic::Topic;
-use crate::task::actors::ActorKey;
+use crate::task::actors::LifeKey;
 
 #[derive(Clone)]
 pub(super) enum Object {
@@ -27,7 +27,7 @@ pub(super) struct OwnedReference {
     pub token: Token,
     pub state: Mutex<Reference<Arc<Connection>>>,
     /// The actor that lives for as long as this reference, and who must then be told.
-    pub actor: OnceLock<(ActorKey, Arc<Wakeups>)>,
+    pub actor: OnceLock<(LifeKey, Arc<Wakeups>)>,
 }
 
 impl Drop for OwnedReference {

@@ -14,10 +14,8 @@ use super::running::serve_caller;
 use crate::base::Result;
 use crate::connection::Wakeup;
 use crate::executor::catch;
-use crate::executor::reactor::drop_on_runtime;
 use crate::protocol::call::Stop;
 use crate::protocol::{flag, kind};
-use crate::task::actors::{self, ActorKey};
 use crate::task::current::CurrentJob;
 use crate::task::glue::exit_if_forked;
 
@@ -49,7 +47,7 @@ impl Node {
     ) {
         for wakeup in self.local.wakeups.take_round() {
             match wakeup {
-                Wakeup::Released(key) => around(0, &mut || self.drop_actor(key)),
+                Wakeup::Released(key) => self.release_actor(key),
                 Wakeup::Job(slot) => match self.take_future(slot) {
                     Some(job) => {
                         let (depth, mut job) = (job.header.depth, Some(job));
@@ -112,18 +110,5 @@ impl Node {
         let poll = || job.future.as_mut().poll(&mut Context::from_waker(&waker));
         catch(|| Ok(exit_if_forked(poll, |it| matches!(it, Poll::Ready(Err(_))))))
             .unwrap_or_else(|panic| Poll::Ready(Err(panic)))
-    }
-
-    fn drop_actor(&self, key: ActorKey) {
-        let dropped = catch(|| {
-            drop_on_runtime(actors::remove(key));
-            Ok(())
-        });
-        dropped.unwrap_or_else(|error| self.warn(error.during("cannot drop an actor")));
-    }
-
-    /// For the first executor thread, when it serves this node no longer.
-    pub fn drop_actors(&self) {
-        actors::keys_of(self.address()).into_iter().for_each(|key| self.drop_actor(key));
     }
 }

@@ -61,13 +61,14 @@ impl Node {
 
     /// Adds an actor to this thread. It lives for as long as the reference that the running job is for.
     pub fn add_actor(&self, key: ActorKey, on_end: OnEnd) -> Result<()> {
-        let reference =
-            PROMISES.with_borrow(|it| it.last().copied()).and_then(|id| self.object(id));
-        let Some(Object::Reference(reference)) = reference else {
+        let id = PROMISES.with_borrow(|it| it.last().copied());
+        let (Some(id), Some(Object::Reference(reference))) =
+            (id, id.and_then(|id| self.object(id)))
+        else {
             return Err(Error::invalid("an actor needs a reference"));
         };
-        actors::add(key, self.address(), on_end);
-        reference.actor.get_or_init(|| (key, self.local.wakeups.clone()));
+        actors::add([key, id.0], self.address(), on_end);
+        reference.actor.get_or_init(|| ([key, id.0], self.local.wakeups.clone()));
         Ok(())
     }
 

@@ -389,6 +389,11 @@ impl<'a, T> TaskWait<'a, T> {
     }
 }
 
+/// Whether the job with this [key](CurrentJob::key) waits lower on this thread's stack.
+pub(crate) fn is_beneath(job: u64) -> bool {
+    STACK.try_with(|stack| stack.borrow().iter().any(|it| it.job.key() == job)) == Ok(true)
+}
+
 /// Does something above the waiting task `below`, whose time does not count meanwhile if it `is_paused`.
 fn set_aside(below: CurrentJob, admission: &Admission, is_paused: bool, run: &mut dyn FnMut()) {
     let Some(caller) = calling_peer().map(|it| it.connection.clone()) else { return run() };

@@ -17,6 +17,9 @@ use crate::codec::parameters::Parameter;
 /// Names an actor in all its lives. It is random, and is the first argument of every method.
 pub(crate) type ActorKey = u64;
 
+/// An actor's key, and the id of the reference that keeps one of its lives.
+pub(crate) type LifeKey = [u64; 2];
+
 /// Runs once an actor's value has been dropped.
 pub(crate) struct OnEnd(pub Option<Box<dyn FnOnce()>>);
 
@@ -32,13 +35,13 @@ pub(crate) struct Mailbox {
     value: Cell<Option<Box<dyn Any>>>,
     /// The [key](CurrentJob::key) of the job that has it.
     holder: Cell<Option<u64>>,
-    /// That job is no future, so it is on this thread's stack.
-    is_holder_beneath: Cell<bool>,
     /// By their places in the line.
     waiting: RefCell<BTreeMap<u64, Option<Waker>>>,
     next_place: Cell<u64>,
     /// The address of the node that it was created through.
     node: usize,
+    /// The id of its reference. An earlier life with the same key had another.
+    life: u64,
     _on_end: OnEnd,
 }
 
@@ -47,48 +50,40 @@ thread_local! {
 }
 
 /// Makes room for an actor, whose constructor is the first of its methods.
-pub(crate) fn add(key: ActorKey, node: usize, on_end: OnEnd) {
+pub(crate) fn add([key, life]: LifeKey, node: usize, on_end: OnEnd) {
     let mailbox = Mailbox {
         value: Cell::new(None),
         holder: Cell::new(None),
-        is_holder_beneath: Cell::new(false),
         waiting: RefCell::default(),
         next_place: Cell::new(0),
         node,
+        life,
         _on_end: on_end,
     };
     let _old = ACTORS.with_borrow_mut(|actors| actors.insert(key, Rc::new(mailbox)));
 }
 
 /// The value is dropped with the result, or after the methods that have been accepted.
-pub(crate) fn remove(key: ActorKey) -> Option<Rc<Mailbox>> {
-    ACTORS.with_borrow_mut(|actors| actors.remove(&key))
+pub(crate) fn remove([key, life]: LifeKey) -> Option<Rc<Mailbox>> {
+    ACTORS.with_borrow_mut(|actors| {
+        actors.get(&key).filter(|it| it.life == life)?;
+        actors.remove(&key)
+    })
 }
 
 /// Those of one node.
-pub(crate) fn keys_of(node: usize) -> Vec<ActorKey> {
-    ACTORS.with_borrow(|all| all.iter().filter(|it| it.1.node == node).map(|it| *it.0).collect())
+pub(crate) fn keys_of(node: usize) -> Vec<LifeKey> {
+    let own = |(&key, it): (&ActorKey, &Rc<Mailbox>)| (it.node == node).then_some([key, it.life]);
+    ACTORS.with_borrow(|all| all.iter().filter_map(own).collect())
 }
 
 pub(crate) fn is_empty() -> bool {
     ACTORS.with_borrow(BTreeMap::is_empty)
 }
 
-/// Fails if this thread's job would wait for an actor that cannot be free before that wait has ended.
-#[inline]
-pub(crate) fn check_not_held(key: ActorKey, blocks: bool) -> Result<()> {
-    let is_held = |job: CurrentJob| {
-        let is_holder = |it: &Rc<Mailbox>| {
-            it.holder.get() == Some(job.key()) || blocks && it.is_holder_beneath.get()
-        };
-        ACTORS.try_with(|actors| actors.borrow().get(&key).is_some_and(is_holder)) == Ok(true)
-    };
-    match CurrentJob::get().is_some_and(is_held) {
-        false => Ok(()),
-        true => Err(Error::invalid(
-            "deadlock: an actor runs one method at a time, and the one that it is running waits for this",
-        )),
-    }
+/// The [key](CurrentJob::key) of the job that has the actor, if that lives on this thread.
+pub(crate) fn holder_of(key: ActorKey) -> Option<u64> {
+    ACTORS.try_with(|actors| actors.borrow().get(&key)?.holder.get()).ok()?
 }
 
 /// The actor of a method whose parameters are `P`. The key is read before the rest is validated.
@@ -133,12 +128,6 @@ impl ActorLoan {
     pub fn set<A: 'static>(&mut self, value: A) {
         self.value = Some(Box::new(value));
     }
-
-    #[inline(always)]
-    fn while_beneath<R>(&mut self, call: impl FnOnce(&mut Self) -> R) -> R {
-        self.mailbox.is_holder_beneath.set(true);
-        call(self)
-    }
 }
 
 impl Drop for ActorLoan {
@@ -147,7 +136,6 @@ impl Drop for ActorLoan {
         let mailbox = &self.mailbox;
         mailbox.value.set(self.value.take());
         mailbox.holder.set(None);
-        mailbox.is_holder_beneath.set(false);
         if !mailbox.waiting.borrow().is_empty() {
             mailbox.wake_next();
         }
@@ -197,12 +185,11 @@ pub fn start_method<P: Parameter>(
 ) -> Result<Option<JobFuture>> {
     let mailbox = find::<P>(arguments)?;
     if mailbox.holder.get().is_none() && mailbox.waiting.borrow().is_empty() {
-        let mut actor = ActorLoan::new(mailbox);
-        return actor.while_beneath(|actor| run(actor, arguments, reply)).map(|()| None);
+        return run(&mut ActorLoan::new(mailbox), arguments, reply).map(|()| None);
     }
     start_async_method::<P, _>(arguments, async |mut actor, mut arguments| {
         let mut reply = Payload::default();
-        actor.while_beneath(|actor| run(actor, &mut arguments, &mut reply)).map(|()| reply)
+        run(&mut actor, &mut arguments, &mut reply).map(|()| reply)
     })
 }
 

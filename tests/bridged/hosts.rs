@@ -188,7 +188,7 @@ pub fn first_records(ring: u64) -> Vec<Vec<u8>> {
     let read = |line: &str| {
         let start = u64::from_str_radix(line.split('-').next().unwrap(), 16).unwrap();
         let mut record = vec![0; 256];
-        memory.read_exact_at(&mut record, start + 8 * (4608 + 16384 * ring + 1)).unwrap();
+        memory.read_exact_at(&mut record, start + 8 * (20992 + 16384 * ring + 1)).unwrap();
         // The header and the body's length, the bytes that concern only the ring, and the body.
         let len = usize::from(u16::from_le_bytes([record[20], record[21]]));
         [&record[..22], &record[24..24 + len]].concat()

@@ -95,6 +95,47 @@ impl Counter {
     async fn add_to_async(&self, other: CounterActor) -> Result<u64> {
         other.add(self.count).await
     }
+
+    fn wait_for_own(&self, me: CounterActor, is_stream: bool) -> Result<u64> {
+        if is_stream { me.seen().sum() } else { me.add(1).spawn().wait() }
+    }
+
+    async fn call_back(&self, me: CounterActor, other: CounterActor) -> Result<u64> {
+        other.add_to(me).call()
+    }
+
+    fn add_to_at_gate(&self, other: CounterActor, gate: &Path) -> Result<u64> {
+        pass(gate);
+        self.add_to(other)
+    }
+
+    /// From its second life on, it is slow.
+    fn at_gate(runs: &Path, gate: &Path) -> Self {
+        if append(runs, 0) > 1 {
+            pass(gate);
+        }
+        Self::new(0)
+    }
+
+    fn failing_once(runs: &Path) -> Result<Self, &'static str> {
+        if append(runs, 0) == 2 { Err("not now") } else { Ok(Self::new(0)) }
+    }
+}
+
+/// It signs off when it is dropped.
+struct Guest(CounterActor);
+
+impl Drop for Guest {
+    fn drop(&mut self) {
+        self.0.add(1).call().unwrap();
+    }
+}
+
+#[actor]
+impl Guest {
+    fn new(host: CounterActor) -> Self {
+        Self(host)
+    }
 }
 
 fn seen(counter: &CounterActor) -> Vec<u64> {
@@ -314,10 +355,85 @@ fn actors_call_each_other_and_one_that_calls_itself_is_told() {
     assert_eq!(first.add_to(second.clone()).call().unwrap(), 11);
     assert_eq!(first.add_to_async(second.clone()).call().unwrap(), 12);
     let busy = second.add_slowly(0, BRIEF).spawn();
-    assert_eq!(first.add_to(second).call().unwrap(), 13);
+    assert_eq!(first.add_to(second.clone()).call().unwrap(), 13);
     assert_eq!(busy.wait().unwrap(), 12);
     fails(first.add_to(first.clone()).call(), ErrorKind::Failed, &["deadlock"]);
     fails(first.add_to_async(first.clone()).call(), ErrorKind::Failed, &["deadlock"]);
+    for is_stream in [false, true] {
+        fails(
+            first.wait_for_own(first.clone(), is_stream).call(),
+            ErrorKind::Failed,
+            &["deadlock"],
+        );
+    }
+    fails(first.call_back(first.clone(), second).call(), ErrorKind::Failed, &["deadlock"]);
+}
+
+#[test]
+fn a_destructor_calls_a_neighbour() {
+    let (_cluster, worker) = one_worker();
+    let host = worker.create(CounterActor::new(0)).unwrap();
+    drop(worker.create(GuestActor::new(host.clone())).unwrap());
+    until(|| host.add(0).call().unwrap() == 1);
+}
+
+#[task]
+fn add_from_below(counter: CounterActor, depth: u8, sent: &Path, context: &Context) -> Result<u64> {
+    let Some(depth) = depth.checked_sub(1) else {
+        let pending = counter.add(1).spawn();
+        append(sent, 0);
+        return pending.wait();
+    };
+    context.this_worker()?.call(add_from_below::job(counter, depth, sent))
+}
+
+#[test]
+fn a_deep_call_that_waits_for_an_actor_lets_that_ones_shallower_call_start() {
+    let ((_cluster, [near, far]), gate, sent) = (workers(), Gate::new(), Log::new());
+    let [inner, outer] = [&near, &far].map(|it| it.create(CounterActor::new(5)).unwrap());
+    let first = outer.add_to_at_gate(inner, gate.path()).spawn();
+    let arrival = gate.arrival();
+    let second = near.spawn(add_from_below::job(outer, 3, sent.path()));
+    until(|| sent.lines().len() == 1);
+    drop(arrival);
+    assert_eq!((first.wait().unwrap(), second.wait().unwrap()), (10, 6));
+}
+
+#[test]
+fn a_restart_outlasts_a_caller_that_gives_up_and_one_that_has_failed() {
+    let (cluster, runs, gate) = (start(1), Log::new(), Gate::new());
+    let new = CounterActor::at_gate(runs.path(), gate.path()).restart(1);
+    let counter = cluster.pool().create(new).unwrap();
+    kill(&counter.worker());
+    fails(counter.add(1).timeout(BRIEF).call(), ErrorKind::TimedOut, &[]);
+    let end = std::time::Instant::now() + BRIEF;
+    fails(block_on(counter.add(1).deadline(end)), ErrorKind::TimedOut, &[]);
+    std::thread::scope(|scope| {
+        scope.spawn(|| drop(gate.arrival()));
+        assert_eq!((counter.add(1).call().unwrap(), runs.lines().len()), (1, 2));
+    });
+
+    let runs = Log::new();
+    let counter =
+        cluster.pool().create(CounterActor::failing_once(runs.path()).restart(2)).unwrap();
+    kill(&counter.worker());
+    fails(counter.add(1).call(), ErrorKind::Failed, &["not now"]);
+    for count in 1..=20 {
+        assert_eq!(counter.add_slowly(1, Duration::from_millis(1)).call().unwrap(), count);
+    }
+}
+
+#[test]
+fn on_a_recycled_worker_methods_still_wait_for_room() {
+    let cluster = builder(1).recycle_after(5).start().unwrap();
+    let counter = cluster.pool().create(CounterActor::new(0)).unwrap();
+    until(|| {
+        counter.add(0).call().is_ok()
+            && cluster.pool().call(pid::job()).unwrap() != counter.worker().pid()
+    });
+    counter.add_slowly(0, Duration::from_secs(1)).cast().unwrap();
+    (0..5000).for_each(|_| counter.add(1).cast().unwrap());
+    assert_eq!(counter.add(0).call().unwrap(), 5000);
 }
 
 #[test]

@@ -170,6 +170,52 @@ fn past_the_limit_a_job_is_refused_at_once() {
 }
 
 #[task]
+async fn doze() {
+    tokio::time::sleep(Duration::from_millis(700)).await;
+}
+
+#[task]
+fn map_dozing(other: Worker) -> Result<()> {
+    ringleader::Pool::from(other).map((0..4200).map(|_| doze::job())).collect()
+}
+
+#[test]
+fn a_task_that_maps_them_stays_under_the_limit() {
+    let (_cluster, [caller, other]) = workers();
+    let _waiting: Vec<_> = (0..500).map(|_| other.spawn(for_ever::job().timeout(NEVER))).collect();
+    caller.call(map_dozing::job(other.clone())).unwrap();
+    kill(&other);
+}
+
+#[task]
+async fn slow_to_drop() {
+    struct Slow;
+    impl Drop for Slow {
+        fn drop(&mut self) {
+            std::thread::sleep(Duration::from_millis(100));
+        }
+    }
+    let _slow = Slow;
+    std::future::pending().await
+}
+
+#[test]
+fn the_grace_of_one_that_waits_for_the_thread_begins_when_it_has_that() {
+    let grace = Duration::from_secs(1);
+    let ((_cluster, worker), gate) = (with_worker(builder(1).cancel_grace(grace)), Gate::new());
+    let waiting = started(|it| worker.spawn(it), slow_to_drop::job());
+    worker.call(meet::job(0)).unwrap();
+    let busy = worker
+        .spawn(ringleader::job(gate.path().to_str().unwrap().to_owned(), |it| pass(it.as_ref())));
+    let arrival = gate.arrival();
+    waiting.cancel();
+    fails(waiting.wait(), ErrorKind::Cancelled, &[]);
+    drop(arrival);
+    busy.wait().unwrap();
+    worker.call(doze::job()).unwrap();
+}
+
+#[task]
 async fn fibonacci(n: u64, context: &Context) -> Result<u64> {
     if n < 2 {
         return Ok(n);

@@ -7,12 +7,15 @@ use arc_swap::{ArcSwap, Guard};
 
 use super::life::{Life, passed_on};
 use super::restarter::RestarterActor;
-use crate::base::Result;
+use crate::base::{Error, Result};
 use crate::client::archived::{Handle, Words, archive_handle, malformed};
 use crate::client::remote::Remote;
 use crate::client::waiting::{Waiting, blocking};
 use crate::client::worker::Worker;
-use crate::task::actors::ActorKey;
+use crate::runtime::is_beneath;
+use crate::task::Options;
+use crate::task::actors::{ActorKey, holder_of};
+use crate::task::current::CurrentJob;
 
 /// What the handles that [`actor`](macro@crate::actor) writes have in common.
 ///
@@ -69,12 +72,30 @@ impl ActorHandle {
         self.known_life().map(|it| it.worker.clone())
     }
 
-    /// The worker that its methods go to.
-    pub(crate) async fn worker(&self, waiting: Waiting) -> Result<Worker> {
+    /// Fails if this thread's job would wait for an actor that cannot be free before that wait has ended.
+    #[inline]
+    pub(crate) fn check_not_held(&self, waiting: Waiting) -> Result<()> {
+        let is_stuck = |job: CurrentJob| {
+            holder_of(self.0.key)
+                .is_some_and(|it| it == job.key() || waiting == Waiting::Blocking && is_beneath(it))
+        };
+        match CurrentJob::get().is_some_and(is_stuck) {
+            false => Ok(()),
+            true => Err(Error::invalid(
+                "deadlock: an actor runs one method at a time, and the one that it is running would wait for this",
+            )),
+        }
+    }
+
+    /// The worker that its methods go to. The wait for a restart has the time limits of `options`.
+    pub(crate) async fn worker(&self, options: &Options, waiting: Waiting) -> Result<Worker> {
         if let (None, Some(restarter)) = (self.known_life(), &self.0.restarter) {
+            let latest =
+                options.timeout.into_iter().fold(restarter.latest(), |it, time| it.timeout(time));
+            let latest = options.deadline().into_iter().fold(latest, |it, end| it.deadline(end));
             let latest = match waiting {
-                Waiting::Blocking => restarter.latest().call(),
-                Waiting::Async => restarter.latest().await,
+                Waiting::Blocking => latest.call(),
+                Waiting::Async => latest.await,
             };
             let (reference, restarts) = latest.map_err(passed_on)?;
             let new = Arc::new(Life::new(reference, restarts));
@@ -87,7 +108,7 @@ impl ActorHandle {
 
     fn latest(&self) -> Arc<Life> {
         self.0.life.load().worker.0.node.catch_up();
-        let _ = blocking(self.worker(Waiting::Blocking));
+        let _ = blocking(self.worker(&Options::default(), Waiting::Blocking));
         self.0.life.load_full()
     }
 }

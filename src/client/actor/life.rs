@@ -29,6 +29,7 @@ use crate::task::{EncodedJob, Job, Task};
 
 /// Where an actor may live.
 #[crate::data]
+#[derive(Clone)]
 pub(super) enum Placement {
     On(Worker),
     In(Pool),

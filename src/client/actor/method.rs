@@ -11,8 +11,8 @@ use crate::client::pending::Pending;
 use crate::client::verbs::{self, Target};
 use crate::client::waiting::{Waiting, blocking};
 use crate::client::worker::Worker;
-use crate::task::actors::check_not_held;
-use crate::task::{Job, Task};
+use crate::runtime::LinkWait;
+use crate::task::{Job, Options, Task};
 
 /// A method of an [actor](macro@crate::actor) with its arguments. [`call`](Self::call) it, or `.await`
 /// it on any runtime.
@@ -70,7 +70,7 @@ impl<'a, T> MethodCall<'a, T> {
     #[inline(always)]
     pub fn call(mut self) -> Result<T> {
         let Some(job) = &mut self.job else { return Err(already_polled()) };
-        in_task(check_not_held(self.actor.key(), true), job.task())?;
+        in_task(self.actor.check_not_held(Waiting::Blocking), job.task())?;
         match self.actor.known_life() {
             Some(life) if job.options().retries == 0 => verbs::call(&life.worker, job),
             _ => blocking(run(&self.actor, job, Waiting::Blocking)),
@@ -80,7 +80,7 @@ impl<'a, T> MethodCall<'a, T> {
     fn submit<R>(&mut self, submit: impl FnOnce(&Worker, &mut Job<'a, T>) -> R) -> Result<R> {
         let job = self.job.as_mut().ok_or_else(already_polled)?;
         let worker = match job.options().retries {
-            0 => blocking(self.actor.worker(Waiting::Blocking)),
+            0 => blocking(worker_with_room(&self.actor, job.options(), Waiting::Blocking)),
             _ => Err(Error::invalid("a method with retries must be called or awaited")),
         };
         in_task(worker, job.task()).map(|worker| submit(&worker, job))
@@ -95,7 +95,10 @@ impl<'a, T> MethodCall<'a, T> {
     pub fn spawn(mut self) -> Pending<T> {
         let job = self.job.as_ref().expect("a call that has been polled cannot be spawned");
         let (task, decode) = (job.task(), job.decoder());
-        self.submit(verbs::spawn).unwrap_or_else(|error| Pending::new(task, decode, Err(error)))
+        let is_free = in_task(self.actor.check_not_held(Waiting::Async), task);
+        is_free
+            .and_then(|()| self.submit(verbs::spawn))
+            .unwrap_or_else(|error| Pending::new(task, decode, Err(error)))
     }
 
     /// Submits it as [`Worker::cast`] does.
@@ -104,13 +107,25 @@ impl<'a, T> MethodCall<'a, T> {
     }
 }
 
+async fn worker_with_room(
+    actor: &ActorHandle,
+    options: &Options,
+    waiting: Waiting,
+) -> Result<Worker> {
+    let worker = actor.worker(options, waiting).await?;
+    worker.node().check_open()?;
+    if !worker.seems_to_have_room() {
+        waiting.until(worker.node(), LinkWait::for_room(&worker.0, true)).await?;
+    }
+    Ok(worker)
+}
+
 async fn run<T>(actor: &ActorHandle, job: &mut Job<'_, T>, waiting: Waiting) -> Result<T> {
     let (task, decode) = (job.task(), job.decoder());
     let mut encoded = crate::task::EncodedJob::blank(task);
     job.write(&mut encoded)?;
     loop {
-        let worker = in_task(actor.worker(waiting).await, task)?;
-        in_task(waiting.for_room(&worker).await, task)?;
+        let worker = in_task(worker_with_room(actor, &encoded.options, waiting).await, task)?;
         let call = worker.submit(&mut encoded.next_attempt());
         match waiting.for_result(Pending::new(task, decode, call)).await {
             Err(error) if encoded.options.retry_after(&error).is_some() => {}
@@ -128,7 +143,7 @@ impl<'a, T: 'a> Future for MethodCall<'a, T> {
         if let Some(mut job) = self.job.take() {
             let actor = self.actor.clone();
             self.running = Some(Box::pin(async move {
-                in_task(check_not_held(actor.key(), false), job.task())?;
+                in_task(actor.check_not_held(Waiting::Async), job.task())?;
                 run(&actor, &mut job, Waiting::Async).await
             }));
         }

@@ -2,6 +2,7 @@
 //!
 //! The restarter is an actor itself. It lives in the leader, which outlasts every worker.
 
+use std::pin::Pin;
 use std::time::Duration;
 
 use ringleader_shm::frame::{Attachment, Payload};
@@ -12,6 +13,7 @@ use crate::client::archived::{Handle, Words, archive_handle, malformed};
 use crate::client::context::Context;
 use crate::client::remote::Remote;
 use crate::client::waiting::Waiting;
+use crate::client::worker::Worker;
 use crate::codec::attachments::{Outgoing, attach};
 use crate::task::{EncodedJob, registry};
 
@@ -56,28 +58,41 @@ pub(super) struct Blueprint {
     pub restarts_left: u32,
 }
 
+impl Blueprint {
+    fn begin(&self, leader: Worker) -> Result<impl Future<Output = Result<Life>> + use<>> {
+        let mut constructor = EncodedJob::blank(registry::find(self.task)?);
+        constructor.payload = self.arguments.0.share();
+        constructor.options.timeout = self.timeout;
+        let (key, at) = (self.key, self.placement.clone());
+        Ok(
+            async move { Life::begin((key, &mut constructor), (&at, &leader), Waiting::Async).await },
+        )
+    }
+}
+
 struct Restarter {
     blueprint: Blueprint,
     latest: Life,
+    /// It outlasts a caller that gives up, and the next one waits for the same.
+    next: Option<Pin<Box<dyn Future<Output = Result<Life>>>>>,
 }
 
 #[crate::actor]
 impl Restarter {
     pub(super) fn new(blueprint: Blueprint, first: Remote<()>) -> Self {
-        Self { blueprint, latest: Life::new(first, 0) }
+        Self { blueprint, latest: Life::new(first, 0), next: None }
     }
 
     /// The reference of the latest life, and how many came before it. If that one has ended and no
     /// restart is left, its calls tell why.
     pub(super) async fn latest(&mut self, context: &Context) -> Result<(Remote<()>, u32)> {
-        let Self { blueprint, latest } = self;
+        let Self { blueprint, latest, next } = self;
         while !latest.worker.is_alive() && blueprint.restarts_left > 0 {
-            blueprint.restarts_left -= 1;
-            let mut constructor = EncodedJob::blank(registry::find(blueprint.task)?);
-            constructor.payload = blueprint.arguments.0.share();
-            constructor.options.timeout = blueprint.timeout;
-            let (job, leader) = ((blueprint.key, &mut constructor), context.leader()?);
-            let begun = Life::begin(job, (&blueprint.placement, &leader), Waiting::Async).await;
+            let begun = match next {
+                Some(life) => life.await,
+                None => next.insert(Box::pin(blueprint.begin(context.leader()?)?)).await,
+            };
+            (*next, blueprint.restarts_left) = (None, blueprint.restarts_left - 1);
             let restarts = latest.restarts + 1;
             *latest = begun.map_err(|error: Error| error.during("cannot restart the actor"))?;
             latest.restarts = restarts;

@@ -87,7 +87,11 @@ fn start(target: &impl Target, job: &mut EncodedJob, skipped: u64) -> Result<Str
 impl<T> Streamed<T> {
     fn new(source: Source, StreamingJob(job): StreamingJob<'_, T>) -> Self {
         let (task, decode) = (job.task(), job.decoder());
-        let job = Some(job.encode());
+        let is_free = match &source {
+            Source::Actor(actor) => actor.check_not_held(Waiting::Blocking),
+            _ => Ok(()),
+        };
+        let job = Some(is_free.map_err(|it| it.in_task(task.name())).and_then(|()| job.encode()));
         let mut this = Self { task, decode, source, job, attempt: None, items_read: 0 };
         // An actor that must be restarted first is waited for with the first item.
         if !matches!(&this.source, Source::Actor(actor) if actor.known_worker().is_none()) {
@@ -102,7 +106,7 @@ impl<T> Streamed<T> {
             Source::Worker(worker) => start(worker, job, skipped),
             Source::Pool(pool) => start(pool, job, skipped),
             Source::Actor(actor) => {
-                actor.worker(waiting).await.and_then(|it| start(&it, job, skipped))
+                actor.worker(&job.options, waiting).await.and_then(|it| start(&it, job, skipped))
             }
         };
         match started {

@@ -54,11 +54,10 @@ pub(crate) struct Calls {
     pub(super) threads: usize,
     pub(super) grace: Duration,
     pub(super) table: CallTable,
-    /// For each depth, how many calls are open, and how many of those are a pool's.
-    by_depth: Vec<(usize, usize)>,
+    /// For each depth, how many calls are open, how many of those are movable, and how many were until
+    /// they were suspended.
+    by_depth: Vec<(usize, usize, usize)>,
     pub(super) movable: usize,
-    /// How many pool jobs have been suspended, and so are no longer movable.
-    suspended: usize,
     unattended: usize,
     pub(super) window: Window,
     pub(super) limits: TimeLimits,
@@ -85,9 +84,8 @@ impl Calls {
             threads,
             grace,
             table: CallTable::default(),
-            by_depth: vec![(0, 0)],
+            by_depth: vec![(0, 0, 0)],
             movable: 0,
-            suspended: 0,
             unattended: 0,
             window: Window::new(threads),
             limits: TimeLimits::default(),
@@ -113,9 +111,9 @@ impl Calls {
         self.len() >= STREAM
     }
 
-    /// How many calls of this depth are open, and how many of those are a pool's.
+    /// How many calls of this depth are open, how many of those are movable, and how many suspended.
     #[inline]
-    pub fn open_at(&self, depth: u8) -> (usize, usize) {
+    pub fn open_at(&self, depth: u8) -> (usize, usize, usize) {
         self.by_depth.get(usize::from(depth)).copied().unwrap_or_default()
     }
 
@@ -127,9 +125,8 @@ impl Calls {
     /// shallower calls may wait for the deeper.
     #[inline]
     pub fn capacity(&self, depth: u8, queue_limit: usize) -> usize {
-        let most =
-            if depth == 0 { queue_limit.saturating_sub(self.suspended) } else { queue_limit };
-        self.window.size().min(most).saturating_sub(self.open_at(depth).1)
+        let (_, movable, suspended) = self.open_at(depth);
+        self.window.size().min(queue_limit.saturating_sub(suspended)).saturating_sub(movable)
     }
 
     /// Whether replies must be read although no thread waits for them.
@@ -157,7 +154,7 @@ impl Calls {
         let (depth, is_movable) = (usize::from(call.route.depth), usize::from(call.is_movable()));
         let (timeout, deadline) = (call.job.options.timeout, call.job.options.deadline());
         if depth >= self.by_depth.len() {
-            self.by_depth.resize(depth + 1, (0, 0));
+            self.by_depth.resize(depth + 1, (0, 0, 0));
         }
         self.by_depth[depth].0 += 1;
         self.by_depth[depth].1 += is_movable;
@@ -201,8 +198,8 @@ impl Calls {
         if let Some(open) = self.table.get(id).filter(|open| open.call.is_movable()) {
             (open.call.route.flags, open.is_suspended) =
                 (open.call.route.flags & !flag::MOVABLE, true);
-            self.by_depth[usize::from(open.call.route.depth)].1 -= 1;
-            (self.movable, self.suspended) = (self.movable - 1, self.suspended + 1);
+            let counts = &mut self.by_depth[usize::from(open.call.route.depth)];
+            (counts.1, counts.2, self.movable) = (counts.1 - 1, counts.2 + 1, self.movable - 1);
             self.window.finished(self.movable);
         }
     }
@@ -221,9 +218,12 @@ impl Calls {
                 let (depth, is_movable) =
                     (open.call.route.depth, usize::from(open.call.is_movable()));
                 let counts = &mut self.by_depth[usize::from(depth)];
-                *counts = (counts.0 - 1, counts.1 - is_movable);
+                *counts = (
+                    counts.0 - 1,
+                    counts.1 - is_movable,
+                    counts.2 - usize::from(open.is_suspended),
+                );
                 self.movable -= is_movable;
-                self.suspended -= usize::from(open.is_suspended);
                 self.unattended -= usize::from(open.is_unattended);
                 if let Some(timeout) = open.call.job.options.timeout {
                     self.limits.remove_timeout(timeout);

@@ -33,8 +33,9 @@ const SUSPICIOUS_SILENCE: Duration = Duration::from_millis(50);
 /// The answer to a status request. Every reply that the worker had sent by then has been handled.
 #[derive(Default)]
 pub(crate) struct Status {
-    /// The calls that have records, each with the time that it has run, or `None` if it is paused.
-    pub running: Vec<(CallId, Option<Duration>)>,
+    /// The calls that have records, each with the time that it has run, or `None` if it is paused,
+    /// and whether it is suspended.
+    pub running: Vec<(CallId, Option<Duration>, bool)>,
     pub is_kill_ordered: bool,
     /// The worker has been given every earlier revocation, and `running` lacks no record.
     pub is_complete: bool,
@@ -130,10 +131,12 @@ impl Calls {
                 self.on_returned(id, &Stop::Cancel.error());
             }
         }
-        for &(id, ran) in &status.running {
+        for &(id, ran, is_suspended) in &status.running {
+            // A job cannot stop while another has its thread, so its grace begins anew after that.
+            let lacks_thread = ran.is_none() || is_suspended;
             if let Some(open) = self.table.get(id).filter(|open| open.stop.is_some())
-                && std::mem::replace(&mut open.is_paused, ran.is_none())
-                && ran.is_some()
+                && std::mem::replace(&mut open.is_paused, lacks_thread)
+                && !lacks_thread
             {
                 self.limits.set(id, Timer::Grace, now.checked_add(self.grace));
             }

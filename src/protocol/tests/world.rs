@@ -218,7 +218,7 @@ impl World {
                     continue;
                 };
                 let running = Vec::from_iter(
-                    worker.running.iter().map(|it| (it.call, Some(now - it.started))),
+                    worker.running.iter().map(|it| (it.call, Some(now - it.started), false)),
                 );
                 let is_kill_ordered = running.iter().any(|it| Some(it.0) == kill);
                 worker

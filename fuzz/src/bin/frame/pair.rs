@@ -15,7 +15,7 @@ use ringleader_shm::ring::LINE;
 use ringleader_shm::sys::{Flag, MemoryFile, Socket};
 
 // As in `docs/protocol.md`.
-const RINGS_AT: usize = 4608;
+const RINGS_AT: usize = 20992;
 const LINES: usize = 2048;
 
 pub enum Reader {
