@@ -46,7 +46,8 @@ pub fn closure() -> Sample {
 
 pub fn shared_map() -> Sample {
     let (_cluster, worker) = start(1);
-    let map = Shared::new(&(0..10_000).map(|n| (format!("key {n}"), n)).collect()).unwrap();
+    let map: HashMap<_, _> = (0..10_000).map(|n| (format!("key {n}"), n)).collect();
+    let map = Shared::new(&map).unwrap();
     measure::latency(|| assert_eq!(worker.call(entries::job(map.clone())).unwrap(), 10_000))
 }
 

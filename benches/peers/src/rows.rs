@@ -159,10 +159,16 @@ pub fn all() -> Vec<Row> {
             || processes::rayon_map(1),
             &[(Rate, 0.8)],
         ),
-        Row::new("map_range of 1,000,000 items of 20 ns", ordinary::map_range)
-            .against("rayon", ordinary::rayon_range, &[(P50, 1.5)]),
-        Row::new("for_each_chunk over 64 MiB", ordinary::for_each_chunk)
-            .against("rayon", ordinary::rayon_chunks, &[(P50, 1.1)]),
+        Row::new("map_range of 1,000,000 items of 20 ns", ordinary::map_range).against(
+            "rayon",
+            ordinary::rayon_range,
+            &[(P50, 1.5)],
+        ),
+        Row::new("for_each_chunk over 64 MiB", ordinary::for_each_chunk).against(
+            "rayon",
+            ordinary::rayon_chunks,
+            &[(P50, 1.1)],
+        ),
         Row::new("channel that its consumer owns", || streams::channel(true))
             .against("crossbeam, between threads", streams::crossbeam, &[(Rate, 1.0)])
             .beside(&[JULIA], "channel"),

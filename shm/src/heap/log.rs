@@ -95,7 +95,6 @@ impl Log {
 
     /// Copies out the next of the bodies that have been [counted](Self::count). False if the writer
     /// has damaged it.
-    #[inline(always)]
     pub fn read(&mut self, into: &mut Payload) -> bool {
         let Some((len, rest)) = self.words.get().get(self.next..).and_then(<[_]>::split_first)
         else {
@@ -107,12 +106,21 @@ impl Log {
         };
         into.rewind();
         let words = bytemuck::cast_slice_mut::<_, u64>(into.grow_to(len));
-        match body {
-            [only] => words[0] = only.load(Relaxed),
-            _ => words.iter_mut().zip(body).for_each(|(word, it)| *word = it.load(Relaxed)),
-        }
+        words.iter_mut().zip(body).for_each(|(word, it)| *word = it.load(Relaxed));
         self.next += 1 + body.len();
         true
+    }
+
+    /// [Reads](Self::read) the next body if it has exactly `len` bytes, of at most 16.
+    #[inline(always)]
+    pub fn read_short(&mut self, len: usize) -> Option<[u64; 2]> {
+        let end = self.next + 1 + len.div_ceil(8);
+        let (found, body) = self.words.get().get(self.next..end)?.split_first()?;
+        if len > 16 || found.load(Relaxed) != len as u64 {
+            return None;
+        }
+        self.next = end;
+        Some([0, 1].map(|at| body.get(at).map_or(0, |it| it.load(Relaxed))))
     }
 }
 
@@ -133,13 +141,22 @@ impl LogWriter {
         is_fit.then_some(Self { words, count: 0, end: BODIES })
     }
 
-    /// False if the payload is more than a body in private memory, or there is no room.
+    /// False if the payload is more than a body in private memory, or there is no room. A body of
+    /// `usual_len` bytes takes no loop, if that is a constant.
     #[inline(always)]
-    pub fn append(&mut self, payload: &Payload) -> bool {
+    pub fn append(&mut self, payload: &Payload, usual_len: usize) -> bool {
         let (Err(body), true) = (payload.place(), payload.is_plain()) else { return false };
+        match payload.body().len() {
+            len if len == usual_len => self.append_words(&body[..usual_len.div_ceil(8)], usual_len),
+            len => self.append_words(body, len),
+        }
+    }
+
+    #[inline(always)]
+    fn append_words(&mut self, body: &[u64], body_len: usize) -> bool {
         let (words, end) = (self.words.get(), self.end + 1 + body.len());
         let Some([len, room @ ..]) = words.get(self.end..end) else { return false };
-        len.store(payload.body().len() as u64, Relaxed);
+        len.store(body_len as u64, Relaxed);
         room.iter().zip(body).for_each(|(word, &value)| word.store(value, Relaxed));
         (self.count, self.end) = (self.count + 1, end);
         // Release: [appended]

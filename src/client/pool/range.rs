@@ -314,23 +314,34 @@ impl Parts {
 }
 
 impl<T: Travels> MapRange<T> {
-    /// The next result, if it is in a log.
+    /// The next result, if it is in a log and is a number or as small.
     #[inline(always)]
+    fn next_short(&mut self) -> Option<Result<T>> {
+        let (logged, len) = (self.current.logged.checked_sub(1)?, size_of::<T::Wire>());
+        let body = rkyv::util::Align(self.current.log.as_mut()?.read_short(len)?);
+        (self.current.logged, self.left) = (logged, self.left - 1);
+        Some(
+            codec::decode_plain(&bytemuck::bytes_of(&*body)[..len])
+                .map_err(|it| self.undecodable(it)),
+        )
+    }
+
     fn next_logged(&mut self) -> Option<Result<T>> {
         self.current.logged = self.current.logged.checked_sub(1)?;
         self.left -= 1;
         Some(match self.current.log.as_mut().is_some_and(|log| log.read(&mut self.value)) {
             true => self.decode(),
-            false => {
-                Err(Error::invalid("its result cannot be read").in_task(self.parts.task.name()))
-            }
+            false => Err(self.undecodable(Error::invalid("its log is damaged"))),
         })
     }
 
-    #[inline(always)]
     fn decode(&mut self) -> Result<T> {
-        codec::decode_owned::<T, Identity>(&mut self.value)
-            .map_err(|it| it.during("cannot decode its result").in_task(self.parts.task.name()))
+        codec::decode_owned::<T, Identity>(&mut self.value).map_err(|it| self.undecodable(it))
+    }
+
+    #[cold]
+    fn undecodable(&self, error: Error) -> Error {
+        error.during("cannot decode its result").in_task(self.parts.task.name())
     }
 
     #[inline(never)]
@@ -371,9 +382,9 @@ impl<T: Travels> MapRange<T> {
 impl<T: Travels> Iterator for MapRange<T> {
     type Item = Result<T>;
 
-    #[inline]
+    #[inline(always)]
     fn next(&mut self) -> Option<Result<T>> {
-        self.next_logged().or_else(|| {
+        self.next_short().or_else(|| {
             let wait = |window: &mut MapWindow<_>| {
                 window.wait();
                 Poll::Ready(())

@@ -132,7 +132,7 @@ impl<S: Travels, N: RangeIndex, R, F: Fn(&S, N) -> R + Send, O: Outcome<R>>
                     stride = if is_quick { LONGEST_STRIDE.min(2 * stride) } else { 1 };
                     (next_look, looked) = (nth + stride, now);
                 }
-                if nth + 1 >= len || !log.append(result) {
+                if nth + 1 >= len || !log.append(result, size_of::<<O::Value as Travels>::Wire>()) {
                     break;
                 }
                 result.rewind();
