@@ -10,8 +10,8 @@ use crate::worker::boot;
 use crate::worker::readiness::IS_INITIALISED;
 
 /// Must be the first line of `main`. In a worker process it serves jobs and never returns, and so
-/// it does if `RINGLEADER_BRIDGE` makes the program stand as a bridge. In any other process it
-/// returns at once.
+/// it does if `RINGLEADER_BRIDGE` makes the program stand as a bridge. With `RINGLEADER_REPLAY` it
+/// [replays](crate::replay) that file and exits. In any other process it returns at once.
 ///
 /// [`#[ringleader::main]`](macro@crate::main) does the same, and
 /// [`init_tests!`](crate::init_tests) does it for tests.
@@ -39,6 +39,7 @@ fn play_part() {
         #[cfg(not(feature = "bridge"))]
         None => {}
     }
+    crate::cluster::replay_if_asked();
 }
 
 fn serve(socket: Socket) -> Result<()> {

@@ -11,7 +11,7 @@ use crate::hosts::launchers::{MachineFile, MachineFormat};
 use crate::observe::status::{ClusterStatus, page};
 use crate::pipeline::stage;
 use crate::protocol::membership::MembershipEvent;
-use crate::protocol::{Label, TraceEvent, failure};
+use crate::protocol::{Label, TraceEvent, failure, saved_job};
 use crate::worker::forwarding;
 
 pub fn machine_file(bytes: &[u8], format: Option<MachineFormat>) -> Result<MachineFile> {
@@ -20,6 +20,17 @@ pub fn machine_file(bytes: &[u8], format: Option<MachineFormat>) -> Result<Machi
 
 pub fn status_page(bytes: &[u8]) -> Option<ClusterStatus> {
     page::decode(bytes)
+}
+
+/// How many jobs the file has.
+pub fn saved_job(bytes: &[u8]) -> Result<usize> {
+    saved_job::parse(bytes).map(|it| it.0.len() + 1)
+}
+
+/// The file that `job` would be saved in.
+pub fn save_job<T>(job: crate::Job<'_, T>) -> Result<Vec<u8>> {
+    let (job, error) = (job.encode()?, Error::invalid("a seed"));
+    Ok(saved_job::Contents::new(&error, &[&job, &job]).map_err(Error::invalid)?.0.concat())
 }
 
 /// Reads it as a task's arguments.

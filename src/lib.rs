@@ -74,10 +74,11 @@ mod supervisor;
 mod hosts;
 mod pipeline;
 
-mod entry;
 mod observe;
 
 mod cluster;
+
+mod entry;
 
 #[cfg(feature = "_fuzzing")]
 #[doc(hidden)]
@@ -98,7 +99,7 @@ pub use client::stream::Streamed;
 pub use client::{
     ArchivedHandle, Context, Full, Pending, Pool, Remote, Select, Selectable, View, Worker,
 };
-pub use cluster::{Cluster, ClusterBuilder, Removal};
+pub use cluster::{Cluster, ClusterBuilder, Removal, replay};
 pub use codec::buffer::{ArchivedBuffer, ArchivedBufferMut, Buffer, BufferMut, Element};
 pub use codec::foreign::{Codec, Coded};
 #[cfg(feature = "serde")]

@@ -20,9 +20,9 @@ const LAYERS: [&str; 16] = [
     "supervisor",
     "hosts",
     "pipeline",
-    "entry",
     "observe",
     "cluster",
+    "entry",
     "fuzzing",
 ];
 

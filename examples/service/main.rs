@@ -12,6 +12,9 @@
 //! curl -d 'create table t(n)' ADDRESS/sessions/a       # one statement; after 2 s, 504
 //! curl -X DELETE ADDRESS/sessions/a
 //! ```
+//!
+//! After a crash a standby answers the next request, and the job is in the folder `failures`. This
+//! stops at the faulty line: `RINGLEADER_REPLAY=failures/FILE gdb -ex run target/debug/examples/service`
 
 mod sessions;
 
@@ -67,6 +70,7 @@ fn failure(error: ringleader::Error) -> Response {
         ErrorKind::TimedOut => "504 Gateway Timeout",
         _ => "500 Internal Server Error",
     };
+    eprintln!("{error}");
     (status, error.to_string())
 }
 
@@ -143,7 +147,7 @@ async fn main() -> Result<(), Box<dyn Error>> {
     let port = std::env::args_os().nth(1).unwrap_or("0".into());
     let port: u16 =
         port.to_string_lossy().parse().map_err(|_| "the port must be from 0 to 65535")?;
-    let cluster = Cluster::builder().workers(2).start()?;
+    let cluster = Cluster::builder().workers(2).standby(1).save_failed_jobs("failures").start()?;
     let server = Arc::new(Server { cluster, sessions: Sessions::default() });
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, port)).await?;
     println!("listening on http://{}", listener.local_addr()?);

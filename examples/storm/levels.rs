@@ -26,7 +26,8 @@ impl Levels {
             |pid| std::fs::read_dir(format!("/proc/{pid}/fd")).map_or(0, Iterator::count);
         let mappings = |pid| {
             let all = std::fs::read_to_string(format!("/proc/{pid}/maps")).unwrap_or_default();
-            all.matches("/memfd:").count()
+            // Guard pages split a mapping, so only those that begin a file are counted.
+            all.lines().filter(|it| it.contains("/memfd:") && it.contains(" 00000000 ")).count()
         };
         Ok(Self {
             processes: pids.len(),

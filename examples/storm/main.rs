@@ -34,7 +34,7 @@ const USAGE: &str = "usage: storm [--seconds N] [--seed S]";
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 fn start(bridges: &Bridges) -> Result<Cluster> {
-    let builder = Cluster::builder().workers(3).cancel_grace(stopping::GRACE);
+    let builder = Cluster::builder().workers(3).standby(1).cancel_grace(stopping::GRACE);
     Ok(builder.connect_all(bridges.hosts()).start()?)
 }
 

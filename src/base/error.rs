@@ -4,6 +4,7 @@ use std::backtrace::{Backtrace, BacktraceStatus};
 use std::borrow::Cow;
 use std::cell::Cell;
 use std::fmt::{self, Write};
+use std::path::Path;
 use std::process::ExitStatus;
 use std::sync::LazyLock;
 
@@ -63,6 +64,7 @@ struct Details {
     exit_status: Option<ExitStatus>,
     stderr: Option<String>,
     origin: Option<Error>,
+    saved_job: Option<Box<Path>>,
     is_outcome_unknown: bool,
 }
 
@@ -110,6 +112,12 @@ impl Error {
     /// had been told to stop.
     pub fn is_outcome_unknown(&self) -> bool {
         self.0.is_outcome_unknown
+    }
+
+    /// The file that the job was [saved](crate::ClusterBuilder::save_failed_jobs) in. If it could not
+    /// be, the error's text says why.
+    pub fn saved_job(&self) -> Option<&Path> {
+        self.0.saved_job.as_deref()
     }
 
     /// Where the trouble began. If a task failed by passing on an `Error`, from a nested call or a
@@ -188,6 +196,7 @@ impl Error {
             exit_status: None,
             stderr: None,
             origin: None,
+            saved_job: None,
             is_outcome_unknown: false,
         }))
     }
@@ -257,6 +266,11 @@ impl Error {
         self.0.exit_status = status;
         self.0.stderr = Some(stderr);
         self
+    }
+
+    pub(crate) fn with_saved_job(mut self, file: &Path) -> Self {
+        self.0.saved_job = Some(file.into());
+        self.followed_by(&format!("; the job is saved in {file:?}"))
     }
 
     pub(crate) fn with_unknown_outcome(mut self, is_unknown: bool) -> Self {

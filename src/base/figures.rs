@@ -65,6 +65,8 @@ pub enum WorkerState {
     Leaving,
     /// Its process has ended, and its replacement has not come up.
     Dead,
+    /// It is prepared, and waits to take [another's place](crate::ClusterBuilder::standby).
+    Standby,
 }
 
 impl fmt::Display for WorkerState {

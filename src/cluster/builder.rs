@@ -21,7 +21,9 @@ use crate::observe::status::{Publisher, Sampler};
 use crate::pipeline::Pipelines;
 use crate::protocol::Selection;
 use crate::protocol::compatibility::Compatibility;
-use crate::supervisor::{Command, ConnectedHost, Destination, OutputLine, Plan, Supervisor};
+use crate::supervisor::{
+    Command, ConnectedHost, Destination, Folder, OutputLine, Plan, Standbys, Supervisor,
+};
 use crate::task::{EncodedJob, Job};
 use crate::worker::WorkerSettings;
 
@@ -50,9 +52,12 @@ pub struct ClusterBuilder {
     environment: Vec<(OsString, Option<OsString>)>,
     folder: Option<PathBuf>,
     cpus: Vec<usize>,
-    init_jobs: Vec<Result<EncodedJob>>,
+    pub(super) init_jobs: Vec<Result<EncodedJob>>,
     startup_timeout: Option<Duration>,
     leaves_the_dead: bool,
+    standbys: usize,
+    failed_jobs: Option<PathBuf>,
+    failed_jobs_limit: Option<u64>,
     output: Option<Destination>,
     artifacts: Vec<(String, PathBuf)>,
     name: Option<String>,
@@ -242,6 +247,30 @@ impl ClusterBuilder {
         self
     }
 
+    /// Keeps this many more workers, at most 64, on each host that has any. They run the init jobs and
+    /// the replayed broadcasts, and then sleep. One takes the place of a worker that dies or is
+    /// recycled at once, and is replaced in the background. They start after the others.
+    pub fn standby(mut self, count: usize) -> Self {
+        self.standbys = count;
+        self
+    }
+
+    /// Writes each job of this process that crashes, panics or times out to a file in `folder`, with
+    /// its buffers and the init jobs. [`Error::saved_job`] names the file, and
+    /// [`replay`](crate::replay) or `RINGLEADER_REPLAY` runs it again. Arguments are kept until their
+    /// job has ended, as with retries.
+    pub fn save_failed_jobs(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.failed_jobs = Some(folder.into());
+        self
+    }
+
+    /// How many bytes the [saved jobs](Self::save_failed_jobs) in the folder may take. Past that, or
+    /// past 1,000 files, no more are saved. The default is 1 GiB.
+    pub fn saved_jobs_limit(mut self, bytes: u64) -> Self {
+        self.failed_jobs_limit = Some(bytes);
+        self
+    }
+
     /// How long workers may take to come up, init jobs included. The default is the number of
     /// seconds in `RINGLEADER_STARTUP_TIMEOUT`, or else 60.
     pub fn startup_timeout(mut self, timeout: Duration) -> Self {
@@ -280,6 +309,11 @@ impl ClusterBuilder {
         check_range("queue_limit", config.queue_limit as u64, MAX_QUEUE_LIMIT as u64)?;
         check_range("recycle_after", self.settings.recycle_after.unwrap_or(1), u64::MAX)?;
         self.settings.topology.validate()?;
+        if self.standbys > 0 && matches!(self.settings.topology, Topology::Pairs(_)) {
+            return Err(Error::invalid(
+                "a standby cannot have each worker's links in `Topology::Pairs`",
+            ));
+        }
         let name = self
             .name
             .or_else(|| Some(defaults::variable(defaults::NAME)?.to_string_lossy().into()));
@@ -348,6 +382,11 @@ impl ClusterBuilder {
             init_jobs: self.init_jobs.into_iter().collect::<Result<_>>()?,
             startup_timeout: self.startup_timeout.map_or_else(defaults::startup_timeout, Ok)?,
             replaces_the_dead: !self.leaves_the_dead,
+            standbys: Standbys::new(self.standbys)?,
+            failed_jobs: self
+                .failed_jobs
+                .map(|it| Folder::new(&it, self.failed_jobs_limit))
+                .transpose()?,
         };
         let supervisor =
             Supervisor::start(plan, self.output.unwrap_or(Destination::Prefixed), dispatch)?;

@@ -17,7 +17,7 @@ use super::stage::frames::NO_LANE;
 use super::stage::intake::MAX_BATCH;
 use crate::base::{Error, Result, WorkerId};
 use crate::protocol::WorkerSlot;
-use crate::supervisor::{Role, Supervisor};
+use crate::supervisor::{Role, Standbys, Supervisor};
 use crate::task::{EncodedJob, Task};
 
 const MAX_BOUND: usize = 1 << 16;
@@ -97,6 +97,7 @@ pub(super) struct StagePlan {
     workers: usize,
     bound: usize,
     cpus: Vec<usize>,
+    standbys: Option<Arc<Standbys>>,
     hosts: Vec<String>,
     init_jobs: Arc<[EncodedJob]>,
 }
@@ -205,6 +206,7 @@ impl StagePlan {
             workers,
             bound,
             cpus: settings.cpus,
+            standbys: Standbys::new(settings.standbys)?,
             hosts: settings.hosts,
             init_jobs,
         })
@@ -368,7 +370,8 @@ impl Layout {
                 let host = nth.checked_rem(stage.hosts.len()).map(|at| stage.hosts[at].as_str());
                 let cpu = nth.checked_rem(stage.cpus.len()).map(|at| stage.cpus[at]);
                 let site = supervisor.site(host).map_err(|it| it.in_task(stage.task.name()))?;
-                Ok((site, Some(Role { is_stage: true, cpu, init_jobs: stage.init_jobs.clone() })))
+                let (init_jobs, standbys) = (stage.init_jobs.clone(), stage.standbys.clone());
+                Ok((site, Some(Role { is_stage: true, cpu, init_jobs, standbys })))
             })
         });
         let mut workers = supervisor.add_slots(slots.collect::<Result<_>>()?)?.into_iter();

@@ -31,6 +31,7 @@ pub(super) struct Settings {
     pub workers: usize,
     pub bound: usize,
     pub cpus: Vec<usize>,
+    pub standbys: usize,
     pub hosts: Vec<String>,
     pub timeout: Option<Duration>,
     pub init_jobs: Vec<Result<EncodedJob>>,
@@ -51,6 +52,7 @@ impl Settings {
             workers: 1,
             bound: 8,
             cpus: Vec::new(),
+            standbys: 0,
             hosts: Vec::new(),
             timeout: None,
             init_jobs: Vec::new(),
@@ -140,6 +142,13 @@ impl<I, O> Stage<I, O> {
     /// gets a copy of each `BufferMut`.
     pub fn checkpoint_every(mut self, items: u64) -> Self {
         self.settings.checkpoint_every = Some(items);
+        self
+    }
+
+    /// Keeps this many more workers on each of its hosts, which have run its init jobs, as
+    /// [`ClusterBuilder::standby`](crate::ClusterBuilder::standby) does for the pool.
+    pub fn standby(mut self, count: usize) -> Self {
+        self.settings.standbys = count;
         self
     }
 

@@ -29,7 +29,7 @@ pub(crate) struct Route {
 
 /// A call is owned by one place at a time: the table of a connection, or the pools' queue.
 pub(crate) struct Call {
-    /// Its payload is kept only while it may have to be sent again. Otherwise that is empty, or
+    /// Its payload is kept only while it may have to be sent again, or saved. Otherwise that is empty, or
     /// holds only the token of the reference that the result is for.
     pub job: EncodedJob,
     pub route: Route,
@@ -52,6 +52,8 @@ pub(crate) enum CallEvent {
     Returned(Box<Call>, Error),
     /// A job that has retries left has failed.
     Failed(Box<Call>, Error),
+    /// A job has failed for good, and is to be saved before its caller is told.
+    Save(Box<Call>, Error),
     /// The worker must be killed, for this reason.
     Kill(Error),
 }
@@ -78,7 +80,7 @@ impl Call {
         (self.job.task, self.job.options, self.target) = (job.task, job.options.take(), target);
         (self.route.flags, self.route.depth, self.route.stalls) =
             (route.flags, route.depth, route.stalls);
-        if route.pool.is_some() {
+        if route.pool.is_some() || route.flags & flag::SAVED != 0 {
             self.route.pool.clone_from(&route.pool);
             self.job.payload.take_from(&mut job.payload);
         } else if route.flags & flag::KEPT != 0 {
@@ -136,6 +138,20 @@ impl Call {
             }
             None => Some(CallEvent::Warn(error)),
         });
+    }
+
+    /// [Fails](Self::fail) a job that has run, or may have.
+    #[cold]
+    pub fn fail_after_running(self, error: Error, events: &mut Vec<CallEvent>) {
+        use ErrorKind::{Panicked, TimedOut, WorkerDied};
+        match error.kind() {
+            Panicked | TimedOut | WorkerDied
+                if self.route.flags & (flag::SAVED | flag::SETUP) == flag::SAVED =>
+            {
+                events.push(CallEvent::Save(Box::new(self), error));
+            }
+            _ => self.fail(error, events),
+        }
     }
 
     /// Gives the job back to the map that it came from.

@@ -101,7 +101,7 @@ fn read_table(fd: OwnedFd) -> io::Result<String> {
 }
 
 /// Rkyv's cargo features choose these, for the whole program.
-fn rkyv_format() -> String {
+pub(super) fn rkyv_format() -> String {
     let order = match rkyv::to_bytes::<rkyv::rancor::Failure>(&1_u16) {
         Ok(bytes) if bytes[0] == 1 => "little",
         _ => "big",

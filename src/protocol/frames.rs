@@ -193,6 +193,8 @@ pub(crate) mod flag {
     pub const DETACHED: u16 = 1 << 12;
     /// On a job: a method of an actor has made it, or a job that one has made.
     pub const FOR_ACTOR: u16 = 1 << 13;
+    /// On a job: its caller keeps it, to save it if it fails.
+    pub const SAVED: u16 = 1 << 14;
     /// On a yielded item: the body is an error.
     pub const FAILED: u16 = 1;
     /// On a failure: the body is only the text of the error that the task has returned.

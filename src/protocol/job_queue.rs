@@ -85,7 +85,7 @@ impl JobQueue {
         let has_time = call.job.options.deadline().is_none_or(|deadline| now < deadline);
         let may_retry = has_time && !call.is_cancelled();
         let Some(pause) = may_retry.then(|| call.job.options.retry_after(&error)).flatten() else {
-            return call.fail(error, &mut self.events);
+            return call.fail_after_running(error, &mut self.events);
         };
         let Some(key) = self.insert(call, Some(worker), 0) else { return };
         if pause.is_zero() {

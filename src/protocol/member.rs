@@ -29,6 +29,7 @@ pub(crate) enum Selection {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct MemberInfo {
     pub id: WorkerId,
+    /// The one that it was started for. A standby moves on to [another](super::membership::Members::slot_of).
     pub slot: WorkerSlot,
     /// How many members were announced before it. Whoever has heard of more, and does not know
     /// this one, knows that it has ended.

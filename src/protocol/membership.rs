@@ -78,6 +78,8 @@ pub(crate) struct Members {
     ended: VecDeque<(MemberInfo, Error)>,
     /// Maps each slot to the process that fills it now, so that a pool follows replacements.
     pub slots: BTreeMap<WorkerSlot, (SlotState, bool)>,
+    /// The slot that each living worker has filled last.
+    filled: BTreeMap<WorkerId, WorkerSlot>,
     pub leader_works: bool,
     pub is_closing: bool,
 }
@@ -89,6 +91,7 @@ impl Members {
             announced: 1,
             ended: VecDeque::new(),
             slots: BTreeMap::new(),
+            filled: BTreeMap::new(),
             leader_works: false,
             is_closing: false,
         }
@@ -102,10 +105,16 @@ impl Members {
                 self.add(member);
             }
             MembershipEvent::Ended(id, why) => {
+                self.filled.remove(&id);
                 self.ended.truncate(REMEMBERED - 1);
                 self.living.remove(&id).inspect(|&it| self.ended.push_front((it, why)));
             }
-            MembershipEvent::Slot(slot, Some(state)) => drop(self.slots.insert(slot, state)),
+            MembershipEvent::Slot(slot, Some(state)) => {
+                if let SlotState::Filled(worker) = state.0 {
+                    self.filled.insert(worker, slot);
+                }
+                self.slots.insert(slot, state);
+            }
             MembershipEvent::Slot(slot, None) => drop(self.slots.remove(&slot)),
             MembershipEvent::LeaderWorks => self.leader_works = true,
             MembershipEvent::Closing => self.is_closing = true,
@@ -176,6 +185,11 @@ impl Members {
             }
         };
         (!self.living().any(|it| is_it(&it))).then(|| self.cause_of_end(is_it))
+    }
+
+    /// The one that it was started for, unless it was a standby and has taken over another.
+    pub fn slot_of(&self, member: &MemberInfo) -> WorkerSlot {
+        self.filled.get(&member.id).copied().unwrap_or(member.slot)
     }
 
     pub fn state_of(&self, slot: WorkerSlot) -> Option<SlotState> {

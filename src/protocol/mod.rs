@@ -21,6 +21,7 @@ pub(crate) mod message;
 pub(crate) mod placement;
 pub(crate) mod probes;
 pub(crate) mod reference;
+pub(crate) mod saved_job;
 mod time_limits;
 pub(crate) mod topic;
 mod trace_event;

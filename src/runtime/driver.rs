@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
+use std::time::{Duration, Instant};
 
 use ringleader_shm::doorbell::Urgency;
 use ringleader_shm::frame::{Attachment, Frame, Header, Payload};
@@ -12,6 +13,7 @@ use ringleader_shm::link::kind::DROPPED;
 use ringleader_shm::lock;
 
 use super::effects::{Action, Effects};
+use super::failed_job::{Caller, FailedJob};
 use super::node::{Command, Control, Node, Role};
 use super::object_table::Object;
 use crate::base::{Error, Result, WorkerId, log};
@@ -20,7 +22,11 @@ use crate::protocol::call::{Call, CallEvent};
 use crate::protocol::calls::Calls;
 use crate::protocol::message::{Message, Response};
 use crate::protocol::probes::Probe;
-use crate::protocol::{Label, ObjectId, TraceEvent, code, failure, kind, opcode};
+use crate::protocol::{Label, ObjectId, TraceEvent, code, failure, flag, kind, opcode, saved_job};
+use crate::task::EncodedJob;
+
+/// The longest that an error waits for its job to be saved.
+const SAVING_TIME: Duration = Duration::from_secs(10);
 
 thread_local! {
     /// How many requests from other processes this thread has handled.
@@ -234,7 +240,34 @@ impl Node {
                 self.fail_reference(&token, &error)
             }
             Action::Call(CallEvent::Dispose(options)) => drop(options),
+            Action::Call(CallEvent::Save(call, error)) => self.save(*call, error),
             Action::Call(_) => {}
+        }
+    }
+
+    /// Hands a failed job to the saving thread, which ends its call.
+    #[cold]
+    fn save(&self, mut call: Call, error: Error) {
+        let reference = (call.route.flags & flag::KEPT != 0).then(|| call.job.payload.pop());
+        let obstacle = saved_job::obstacle(&call.job);
+        let payload = std::mem::take(&mut call.job.payload);
+        let job = EncodedJob { payload, ..EncodedJob::blank(call.job.task) };
+        reference.flatten().into_iter().for_each(|it| call.job.payload.push(it));
+        let node = self.to_arc();
+        let caller = Caller::new(error.clone(), move |error| {
+            let mut events = Vec::new();
+            call.fail(error, &mut events);
+            node.with_effects(|effects| events.into_iter().for_each(|it| effects.add(it)));
+        });
+        if let Some(why) = obstacle {
+            drop(job);
+            return caller.tell(Err(&format!("it {why}")));
+        }
+        let (late, why) = (caller.clone(), format!("that takes more than {SAVING_TIME:?}"));
+        let _timer = self.schedule(Instant::now() + SAVING_TIME, move |_| late.tell(Err(&why)));
+        let failed = FailedJob { job, error, caller: caller.clone(), _timer };
+        if self.saver.get().is_none_or(|saver| saver.try_send(failed).is_err()) {
+            caller.tell(Err("too many others wait for that"));
         }
     }
 

@@ -17,6 +17,8 @@ mod parkers;
 mod scheduler;
 mod timers;
 
+mod failed_job;
+
 mod node;
 
 // What a node does. Each uses only those before it.
@@ -63,6 +65,7 @@ mod topics;
 
 pub(crate) use async_wait::AsyncWait;
 pub(crate) use call_handle::{CallHandle, Ended, Reply};
+pub(crate) use failed_job::FailedJob;
 pub(crate) use job_source::{JobSource, Work};
 pub(crate) use link_wait::LinkWait;
 pub(crate) use map_calls::MapCalls;

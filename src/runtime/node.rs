@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::mpsc::SyncSender;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, Weak};
 use std::task::Waker;
 use std::thread::JoinHandle;
@@ -14,6 +15,7 @@ use ringleader_shm::sys::{Generation, PerProcess};
 use ringleader_shm::{Changes, lock};
 
 use super::directory::Directory;
+use super::failed_job::FailedJob;
 use super::object_table::ObjectTable;
 use super::parkers::Parkers;
 use super::scheduler::{PoolMembers, Scheduler};
@@ -28,7 +30,7 @@ use crate::executor::metrics::Meter;
 use crate::protocol::call::Route;
 use crate::protocol::membership::{Availability, Members};
 use crate::protocol::probes::Waits;
-use crate::protocol::{ClusterId, Label, MemberInfo, Selection, TraceEvent, flag};
+use crate::protocol::{ClusterId, Label, MemberInfo, Selection, TraceEvent, WorkerSlot, flag};
 use crate::task::current::CurrentJob;
 
 const MAX_DEPTH: usize = 128;
@@ -105,6 +107,8 @@ pub(crate) struct Node {
     pub local: Arc<Local>,
     /// The leader's, if it writes a timeline.
     pub trace: OnceLock<Arc<EventQueue<TraceEntry>>>,
+    /// The leader's, if it saves failed jobs.
+    pub saver: OnceLock<SyncSender<FailedJob>>,
     pub(super) role: Role,
     pub(super) me: Weak<Self>,
     is_closed: AtomicBool,
@@ -161,6 +165,7 @@ impl Node {
             config,
             generation: local.generation,
             trace: OnceLock::new(),
+            saver: OnceLock::new(),
             me: me.clone(),
             is_closed: false.into(),
             has_executor: (!matches!(role, Role::Leader { .. })).into(),
@@ -300,7 +305,8 @@ impl Node {
             let inherited = if job.task.is_method { flag::FOR_ACTOR } else { job.flags };
             (inherited & flag::FOR_ACTOR, job.floor, job.key())
         });
-        Route { flags: flags | inherited, depth, parent, pool, stalls: 0 }
+        let saved = if self.saver.get().is_some() { flag::SAVED } else { 0 };
+        Route { flags: flags | inherited | saved, depth, parent, pool, stalls: 0 }
     }
 
     /// A thread needs a slot for each depth, one for depth zero and one to spare. The worker of a stage
@@ -316,6 +322,10 @@ impl Node {
     /// Reads what is known of the members. `look` must take no lock.
     pub fn members<R>(&self, look: impl FnOnce(&Members) -> R) -> R {
         look(&self.directory().members)
+    }
+
+    pub fn slot_of(&self, member: &Connection) -> WorkerSlot {
+        self.members(|it| it.slot_of(&member.info))
     }
 
     /// The connections that have a link.

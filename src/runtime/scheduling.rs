@@ -60,7 +60,8 @@ impl Node {
         };
         if !worker.accepts() && error.kind() != ErrorKind::Closed && is_only_worker() {
             // The cause says more than that the pool has no workers.
-            call.fail(error, &mut state.queue.events);
+            let fail = if has_run { Call::fail_after_running } else { Call::fail };
+            fail(call, error, &mut state.queue.events);
         } else if has_run {
             state.queue.push_failed(call, worker.id, error, Instant::now());
         } else {

@@ -18,6 +18,8 @@ use crate::runtime::{Node, Timer};
 pub(super) struct Child {
     pub connection: Arc<Connection>,
     pub pipes: Arc<Pipes>,
+    /// Whether it has run its init jobs. A standby has, and has not joined.
+    pub is_prepared: AtomicBool,
     /// Whether users have been told of it.
     pub has_joined: AtomicBool,
     pub site: Arc<dyn WorkerHost>,
@@ -40,6 +42,7 @@ impl Child {
         Arc::new(Self {
             connection: node.add_linked(MemberInfo { serial, ..info }, link),
             pipes: Arc::new(pipes),
+            is_prepared: AtomicBool::new(false),
             has_joined: AtomicBool::new(false),
             site,
             grace: Mutex::default(),
@@ -61,6 +64,10 @@ impl Child {
 
     pub fn has_joined(&self) -> bool {
         self.has_joined.load(Relaxed)
+    }
+
+    pub fn is_prepared(&self) -> bool {
+        self.is_prepared.load(Relaxed)
     }
 
     /// Ends the process's group, reaps it, and fails the calls that it leaves.

@@ -46,7 +46,15 @@ impl Supervisor {
         let children = workers.iter().map(|id| state.children[id].clone()).collect();
         drop(state);
         self.send_away(children);
+        self.dismiss_needless_standbys();
         Ok(())
+    }
+
+    pub(super) fn dismiss_needless_standbys(&self) {
+        let slots = self.needless_standbys(&self.state());
+        if !slots.is_empty() {
+            self.abolish(&slots);
+        }
     }
 
     /// Abolishes a pipeline's slots, and begins to remove their holders.
@@ -56,18 +64,19 @@ impl Supervisor {
         let is_recycled =
             |it: &Child| it.has_joined() && state.policy.slot_of(it.connection.id).is_none();
         let holders = (state.children.values())
-            .filter(|child| slots.contains(&child.connection.info.slot) && !is_recycled(child))
+            .filter(|child| {
+                slots.contains(&self.node.slot_of(&child.connection)) && !is_recycled(child)
+            })
             .cloned()
             .collect();
         for slot in slots {
             state.policy.abolish(*slot);
-            state.roles.remove(slot);
-            state.site_of.remove(slot);
-            state.holders.remove(slot);
+            state.forget(*slot);
         }
         self.publish(&state, Vec::new());
         drop(state);
         self.send_away(holders);
+        self.dismiss_needless_standbys();
     }
 
     fn send_away(&self, children: Vec<Arc<Child>>) {
@@ -134,7 +143,7 @@ impl Supervisor {
         drop(state);
         self.abort.raise();
         for child in &children {
-            if child.has_joined() {
+            if child.is_prepared() {
                 self.ask_to_exit(child, shut_down());
             } else {
                 self.node.kill(&child.connection, shut_down());

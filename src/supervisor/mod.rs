@@ -2,6 +2,7 @@
 //! processes and no clock of its own; [`Supervisor`] carries its decisions out.
 
 mod command;
+mod folder;
 mod logs;
 mod pipes;
 mod poller;
@@ -21,6 +22,9 @@ mod state;
 mod hosts;
 mod worker_table;
 
+mod saving;
+mod standbys;
+
 mod spawning;
 
 mod leaving;
@@ -29,6 +33,7 @@ mod local;
 mod watching;
 
 pub(crate) use command::Command;
+pub(crate) use folder::Folder;
 pub(crate) use host::ConnectedHost;
 #[cfg(feature = "bridge")]
 pub(crate) use host::{End, Hook, LOCAL, LaunchLimit, ProcessHandle, WorkerHost};
@@ -41,5 +46,5 @@ pub use pipes::OutputStream;
 #[cfg(feature = "bridge")]
 pub(crate) use state::MAX_WORKERS;
 pub use state::Membership;
-pub(crate) use state::{Plan, Role, Supervisor};
+pub(crate) use state::{Plan, Role, Standbys, Supervisor};
 pub(crate) use worker_table::WorkerRow;

@@ -68,6 +68,20 @@ impl RestartPolicy {
         self.slots.iter().find(|(_, record)| holds(record)).map(|(&slot, _)| slot)
     }
 
+    pub fn holder_of(&self, slot: WorkerSlot) -> Option<WorkerId> {
+        Some(self.slots.get(&slot)?.holder?.0)
+    }
+
+    pub fn slots(&self) -> impl ExactSizeIterator<Item = WorkerSlot> {
+        self.slots.keys().copied()
+    }
+
+    /// Makes a slot vacant, or adds one that is.
+    pub fn vacate(&mut self, slot: WorkerSlot) -> Order {
+        self.slots.insert(slot, Record::default());
+        Order(slot, Duration::ZERO)
+    }
+
     /// A worker has come up. False if its slot no longer exists.
     pub fn joined(&mut self, slot: WorkerSlot, worker: WorkerId, now: Instant) -> bool {
         if slot == WorkerSlot(worker) {
@@ -83,9 +97,7 @@ impl RestartPolicy {
     }
 
     pub fn retired(&mut self, worker: WorkerId) -> Option<Order> {
-        let slot = self.slot_of(worker)?;
-        self.slots.insert(slot, Record::default());
-        Some(Order(slot, Duration::ZERO))
+        self.slot_of(worker).map(|slot| self.vacate(slot))
     }
 
     pub fn died(

@@ -9,7 +9,7 @@ use super::handshake::{Launched, launch};
 use super::host::{Hook, WorkerHost};
 use super::hosts::reach_all;
 use super::restart_policy::Order;
-use super::state::{MAX_WORKERS, Membership, Role, State, Supervisor};
+use super::state::{MAX_WORKERS, Role, State, Supervisor};
 use crate::base::topology::Topology;
 use crate::base::{Error, ErrorKind, Result, WorkerId, cannot, shut_down};
 use crate::client::pool::Broadcast;
@@ -30,6 +30,7 @@ struct NewWorker {
     slot: WorkerSlot,
     site: Arc<dyn WorkerHost>,
     role: Option<Arc<Role>>,
+    is_standby: bool,
 }
 
 /// A process that has yet to be prepared.
@@ -85,7 +86,8 @@ impl Supervisor {
                 None if near == Some(WorkerId::LEADER) => me.plan.local.clone(),
                 None => me.site(None)?,
             };
-            let role = Role { is_stage: false, cpu: None, init_jobs: Arc::default() };
+            let role =
+                Role { is_stage: false, cpu: None, init_jobs: Arc::default(), standbys: None };
             me.add_slots(vec![(site, Some(role))]).map(|workers| workers[0].0.clone())
         };
         // A thread that does not start would take the function with it.
@@ -113,8 +115,10 @@ impl Supervisor {
         self.state().check_room(count)
     }
 
-    /// Carries out an order of the policy, on a thread of its own.
+    /// Carries out an order of the policy: with a standby, or on a thread of its own.
     pub(super) fn fill(&self, order: Option<Order>, state: &mut State) {
+        let order = order.filter(|it| state.policy.has(it.0));
+        let order = order.map(|order| self.promote_standby(state, order));
         let (Some(Order(slot, pause)), Some(me)) = (order, self.me.upgrade()) else { return };
         if !pause.is_zero() {
             let now = Some(Order(slot, Duration::ZERO));
@@ -145,7 +149,9 @@ impl Supervisor {
             return Err(shut_down());
         }
         let new = |(id, opening)| match opening {
-            Opening::New(site, role) => Ok(NewWorker { id, slot: WorkerSlot(id), site, role }),
+            Opening::New(site, role) => {
+                Ok(NewWorker { id, slot: WorkerSlot(id), site, role, is_standby: false })
+            }
             Opening::Vacant(slot) => {
                 let site = state.site_of.get(&slot).filter(|_| state.policy.has(slot));
                 Ok(NewWorker {
@@ -153,6 +159,7 @@ impl Supervisor {
                     slot,
                     site: site.ok_or_else(abolished)?.clone(),
                     role: state.roles.get(&slot).cloned(),
+                    is_standby: state.standby_slots.contains(&slot),
                 })
             }
         };
@@ -203,39 +210,39 @@ impl Supervisor {
                 .during("it did not stay up")
                 .with_kind(ErrorKind::Launch));
         }
-        for (child, NewWorker { id, slot, site, role }) in children.iter().zip(new_workers) {
+        for (child, NewWorker { id, slot, site, role, .. }) in children.iter().zip(new_workers) {
             // Replacements are recruited one at a time.
             if !state.policy.joined(*slot, *id, Instant::now()) {
                 return Err(abolished());
             }
             state.roles.extend(role.clone().map(|role| (*slot, role)));
             state.site_of.insert(*slot, site.clone());
-            let before = state.holders.get(slot).map_or(0, |it| it.0);
-            state.holders.insert(*slot, (before + 1, *id));
-            child.has_joined.store(true, Relaxed);
-            self.hook(site, Hook::Registered(self.handle_on(child)));
+            child.is_prepared.store(true, Relaxed);
         }
+        let joining = || children.iter().zip(new_workers).filter(|it| !it.1.is_standby);
+        joining().for_each(|(it, new)| self.hook(&new.site, Hook::Registered(self.handle_on(it))));
         self.publish(&state, Vec::new());
-        newcomers.into_iter().for_each(|it| state.announce(&Membership::Joined(it.worker)));
+        joining().for_each(|(child, new)| self.welcome(&mut state, child, new.slot));
+        for order in self.add_standbys(&mut state) {
+            self.fill(Some(order), &mut state);
+        }
         Ok(())
     }
 
     fn settings_for(
         &self,
-        &NewWorker { id, slot, ref site, ref role }: &NewWorker,
+        &NewWorker { id, slot, ref site, ref role, is_standby }: &NewWorker,
     ) -> WorkerSettings {
-        let cpus = &self.plan.cpus;
-        let nth = (slot.0.get() - WorkerId::LEADER.get() - 1) as usize;
         let mut settings = WorkerSettings {
             id,
             slot,
             name: self.plan.command.short_name(id),
-            cpu: nth.checked_rem(cpus.len()).map(|at| cpus[at]),
+            cpu: self.cpu_of(slot, role.as_deref()).filter(|_| !is_standby && !site.is_shared()),
             init_jobs: self.plan.init_jobs.len(),
             ..self.plan.settings.clone()
         };
         if role.is_some() || site.is_shared() {
-            (settings.cpu, settings.config.threads) = (role.as_ref().and_then(|it| it.cpu), 1);
+            settings.config.threads = 1;
             // A stage gets these with its assignment, and counts items instead of jobs.
             (settings.recycle_after, settings.recycle_above) = (None, None);
         }
@@ -335,11 +342,20 @@ impl Supervisor {
             .into_iter()
             .map(|it| Worker(self.node.peer(it)))
             .collect();
+        let standbys: Vec<_> = Self::standbys(&state).map(|it| self.handle_on(it.1)).collect();
+        // Under the lock, so that one which is promoted has it before any other job.
+        let on_standbys = job.send(&standbys, flag::SETUP);
         drop(state);
         let results: Vec<_> =
             job.send(&workers, flag::SETUP).into_iter().map(Pending::wait).collect();
         if results.iter().any(Result::is_err) {
             self.state().replays.remove(&serial);
+            return results;
+        }
+        for (standby, pending) in standbys.iter().zip(on_standbys) {
+            if let Err(error) = pending.wait() {
+                self.node.kill(&standby.0.connection, not_prepared(error));
+            }
         }
         results
     }

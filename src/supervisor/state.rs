@@ -1,6 +1,7 @@
 //! A cluster's membership, and what happens when it changes.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, Weak, mpsc};
 use std::thread::JoinHandle;
 use std::time::Duration;
@@ -10,6 +11,7 @@ use ringleader_shm::sys::Flag;
 
 use super::child::Child;
 use super::command::Command;
+use super::folder::Folder;
 use super::host::WorkerHost;
 use super::output::Relay;
 use super::poller::Poller;
@@ -52,6 +54,25 @@ pub(crate) struct Plan {
     pub init_jobs: Vec<EncodedJob>,
     pub startup_timeout: Duration,
     pub replaces_the_dead: bool,
+    pub standbys: Option<Arc<Standbys>>,
+    pub failed_jobs: Option<Folder>,
+}
+
+/// How many standbys each host keeps for the workers that share this very value.
+pub(crate) struct Standbys(pub(super) usize);
+
+impl Standbys {
+    const MOST: usize = 64;
+
+    pub fn new(count: usize) -> Result<Option<Arc<Self>>> {
+        match count {
+            ..=Self::MOST => Ok((count > 0).then(|| Arc::new(Self(count)))),
+            _ => Err(Error::invalid(format!(
+                "`standby` must be at most {}, not {count}",
+                Self::MOST
+            ))),
+        }
+    }
 }
 
 /// What sets the worker of a stage, or of an actor that is alone, apart. It has one thread, and joins
@@ -61,6 +82,7 @@ pub(crate) struct Role {
     pub is_stage: bool,
     pub cpu: Option<usize>,
     pub init_jobs: Arc<[EncodedJob]>,
+    pub standbys: Option<Arc<Standbys>>,
 }
 
 pub(crate) struct Supervisor {
@@ -93,6 +115,8 @@ pub(super) struct State {
     /// Whether the executor of a cluster that was started with no workers is running.
     pub has_local_executor: bool,
     pub roles: BTreeMap<WorkerSlot, Arc<Role>>,
+    /// Their holders are prepared for the same role as others, and wait to take over one's slot.
+    pub standby_slots: BTreeSet<WorkerSlot>,
     /// The other hosts.
     pub sites: Vec<Arc<dyn WorkerHost>>,
     /// How many workers have been dealt out among those.
@@ -111,11 +135,22 @@ impl State {
         self.subscribers.retain(|subscriber| subscriber.send(change.clone()).is_ok());
     }
 
+    /// Drops what is known of a slot that the policy no longer has.
+    pub fn forget(&mut self, slot: WorkerSlot) {
+        self.roles.remove(&slot);
+        self.site_of.remove(&slot);
+        self.holders.remove(&slot);
+        self.standby_slots.remove(&slot);
+    }
+
     /// The slot of a worker that a user has named.
     pub fn find(&self, id: WorkerId) -> Result<WorkerSlot> {
         let is_alive = self.children.get(&id).is_some_and(|child| child.connection.is_alive());
         let (kind, why) = match self.policy.slot_of(id) {
             _ if self.is_closing => return Err(shut_down()),
+            Some(slot) if self.standby_slots.contains(&slot) => {
+                (ErrorKind::Closed, "it is a standby")
+            }
             Some(slot) if is_alive => return Ok(slot),
             _ if id == WorkerId::LEADER => (ErrorKind::Invalid, "that is the leader"),
             _ if !(2..self.next_id).contains(&id.get()) => {
@@ -138,10 +173,9 @@ impl Supervisor {
         let mut known = self.node.members(|it| it.slots.clone());
         for (slot, slot_state) in state.policy.slot_states() {
             if known.remove(&slot).is_none_or(|known| known.0 != slot_state) {
-                events.push(MembershipEvent::Slot(
-                    slot,
-                    Some((slot_state, !state.roles.contains_key(&slot))),
-                ));
+                let is_apart =
+                    state.roles.contains_key(&slot) || state.standby_slots.contains(&slot);
+                events.push(MembershipEvent::Slot(slot, Some((slot_state, !is_apart))));
             }
         }
         events.extend(known.into_keys().map(|slot| MembershipEvent::Slot(slot, None)));
@@ -164,6 +198,20 @@ impl Supervisor {
 
     pub(super) fn handle_on(&self, child: &Child) -> Worker {
         Worker(self.node.peer(child.connection.clone()))
+    }
+
+    /// Tells of a worker that has filled a slot. The slot's change must have been published.
+    pub(super) fn welcome(&self, state: &mut State, child: &Child, slot: WorkerSlot) {
+        let before = state.holders.get(&slot).map_or(0, |it| it.0);
+        state.holders.insert(slot, (before + 1, child.connection.id));
+        child.has_joined.store(true, Relaxed);
+        state.announce(&Membership::Joined(self.handle_on(child)));
+    }
+
+    /// The CPU that the holder of `slot` is pinned to.
+    pub(super) fn cpu_of(&self, slot: WorkerSlot, role: Option<&Role>) -> Option<usize> {
+        let (cpus, nth) = (&self.plan.cpus, (slot.0.get() - WorkerId::LEADER.get() - 1) as usize);
+        role.map_or(nth.checked_rem(cpus.len()).map(|at| cpus[at]), |role| role.cpu)
     }
 
     /// A pool of some workers and their replacements.

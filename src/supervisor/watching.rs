@@ -73,6 +73,7 @@ impl Supervisor {
             is_closing: false,
             has_local_executor: false,
             roles: BTreeMap::new(),
+            standby_slots: Default::default(),
             sites: Vec::new(),
             dealt: 0,
             site_of: BTreeMap::new(),
@@ -97,7 +98,10 @@ impl Supervisor {
         let watcher = supervisor.clone();
         let monitor = spawn_thread("rl-monitor", move || watcher.watch()).map_err(failed);
         let started = monitor.map(|thread| *lock(&supervisor.monitor) = Some(thread));
-        if let Err(error) = started.and_then(|()| supervisor.node.start_service()) {
+        if let Err(error) = started
+            .and_then(|()| supervisor.node.start_service())
+            .and_then(|()| supervisor.start_saving())
+        {
             return supervisor.shut_down(|| true).and(Err(error));
         }
         Ok(supervisor)
@@ -162,10 +166,9 @@ impl Supervisor {
         state.end_slot_of_actor(id);
         let order = state.policy.died(id, &exit_report, Instant::now());
         state.children.remove(&id);
-        if !state.policy.has(child.connection.info.slot) {
-            state.roles.remove(&child.connection.info.slot);
-            state.site_of.remove(&child.connection.info.slot);
-            state.holders.remove(&child.connection.info.slot);
+        let slot = self.node.slot_of(&child.connection);
+        if !state.policy.has(slot) {
+            state.forget(slot);
         }
         let left =
             Error::new(ErrorKind::Closed, "the worker has left").with_exit_of(&exit_report.error);
@@ -187,6 +190,9 @@ impl Supervisor {
         }
         self.fill(order, &mut state);
         drop(state);
+        if order.is_none() {
+            self.dismiss_needless_standbys();
+        }
         self.changed.notify_all();
         self.output.ask_for_round();
     }

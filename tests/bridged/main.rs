@@ -59,7 +59,9 @@ mod behaviour {
     pub mod ranges;
     pub mod recycled_stages;
     pub mod references;
+    pub mod saved_jobs;
     pub mod slow_peers;
+    pub mod standbys;
     pub mod state;
     pub mod stopping;
     pub mod streams;

@@ -62,7 +62,7 @@ impl Counter {
         self.add(1)
     }
 
-    fn take(&mut self, n: u64) -> Result<u64, String> {
+    pub fn take(&mut self, n: u64) -> Result<u64, String> {
         self.count = self.count.checked_sub(n).ok_or("too few")?;
         Ok(100 / self.count)
     }

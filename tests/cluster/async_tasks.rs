@@ -176,7 +176,7 @@ async fn doze() {
 
 #[task]
 fn map_dozing(other: Worker) -> Result<()> {
-    ringleader::Pool::from(other).map((0..4200).map(|_| doze::job())).collect()
+    ringleader::Pool::from(other).map((0..4200).map(|_| doze::job())).try_for_each(|it| it)
 }
 
 #[test]

@@ -146,3 +146,65 @@ fn a_buffer_stays_whole_until_the_last_of_many_holders_lets_go() {
         assert_eq!(ringleader::heap_usage().unwrap().held, 0);
     });
 }
+
+/// Writes `count` bytes from `start`, which is counted from the buffer's first byte.
+#[task]
+fn overrun(mut buffer: BufferMut<u8>, start: isize, count: usize) -> BufferMut<u8> {
+    for at in (start..).take(count) {
+        // SAFETY: none; the overrun is the point.
+        unsafe { buffer.as_mut_ptr().wrapping_offset(at).write_volatile(0xee) };
+    }
+    buffer
+}
+
+#[task]
+fn overrun_own(len: usize, start: isize, count: usize) -> ringleader::Result<()> {
+    BufferMut::zeroed(len).map(|it| drop(overrun(it, start, count)))
+}
+
+#[test]
+fn running_off_a_large_mutable_buffer_kills_that_worker_and_damages_nothing() {
+    let cluster = start(1);
+    let pool = cluster.pool();
+    for len in [64 << 10, 100_001, 3 * MIB] {
+        let end = len as isize;
+        for (start, count) in [(-1, 1), (-8192, 1), (end - 9, 1 << 17), (end + 8192, 1)] {
+            let neighbour = || [100, len].map(|len| new_buffer(len, 7).unwrap());
+            let (before, buffer, after) =
+                (neighbour(), BufferMut::zeroed(len).unwrap(), neighbour());
+            let buffer = pool.call(overrun::job(buffer, 0, len)).unwrap();
+            fails(
+                pool.call(overrun::job(buffer, start, count)),
+                ErrorKind::WorkerDied,
+                &["SIGSEGV"],
+            );
+            fails(
+                pool.call(overrun_own::job(len, start, count)),
+                ErrorKind::WorkerDied,
+                &["SIGSEGV"],
+            );
+            assert!(before.into_iter().chain(after).all(|it| is_all(it, 7)));
+        }
+    }
+}
+
+#[test]
+fn guards_make_way_for_other_buffers_and_stay_under_the_kernels_limit() {
+    let ((_cluster, worker), mut dice) = (one_worker(), Dice(18));
+    let mut kept = Vec::new();
+    for _ in 0..300 {
+        let len = 1 + dice.below(200_000);
+        kept.push(worker.call(overrun::job(BufferMut::zeroed(len).unwrap(), 0, len)).unwrap());
+        if kept.len() > 5 {
+            let buffer = kept.swap_remove(dice.below(5)).freeze();
+            assert!(worker.call(is_all::job(buffer, 0xee)).unwrap());
+        }
+    }
+    let mappings = ringleader::try_job((), |()| -> ringleader::Result<usize> {
+        let _many = (0..40_000)
+            .map(|_| BufferMut::<u8>::zeroed(64 << 10))
+            .collect::<Result<Vec<_>, _>>()?;
+        Ok(std::fs::read_to_string("/proc/self/maps").unwrap().lines().count())
+    });
+    assert!(worker.call(mappings).unwrap() < 17_000);
+}

@@ -5,7 +5,9 @@ use ringleader::heap_usage;
 use crate::common::*;
 
 fn mappings() -> usize {
-    std::fs::read_to_string("/proc/self/maps").unwrap().matches("ringleader-").count()
+    // Guard pages split a mapping, so only those that begin a file are counted.
+    let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+    maps.lines().filter(|it| it.contains("ringleader-") && it.contains(" 00000000 ")).count()
 }
 
 #[test]

@@ -50,7 +50,10 @@ fn numbers(
 #[task]
 async fn ticks(count: u64, then_waits: bool) -> impl Stream<Item = u64> {
     let end = futures::stream::pending().take(then_waits.into());
-    let tick = async |n| tokio::time::sleep(Duration::from_millis(1)).await.eq(&()).then_some(n);
+    let tick = async |n| {
+        tokio::time::sleep(Duration::from_millis(1)).await;
+        Some(n)
+    };
     futures::stream::iter(0..count).filter_map(tick).chain(end)
 }
 

@@ -60,10 +60,14 @@ pub fn latency(mut operation: impl FnMut()) -> Sample {
 }
 
 /// For an operation that times itself, because it needs setting up.
-pub fn durations(mut operation: impl FnMut() -> Duration) -> Sample {
+pub fn durations(operation: impl FnMut() -> Duration) -> Sample {
+    some_durations(30, operation)
+}
+
+pub fn some_durations(count: usize, mut operation: impl FnMut() -> Duration) -> Sample {
     let mut times = Times::new();
     operation();
-    (0..30).for_each(|_| times.record(operation()));
+    (0..count).for_each(|_| times.record(operation()));
     times.sample()
 }
 

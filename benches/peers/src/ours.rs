@@ -142,6 +142,40 @@ pub fn kill() -> Sample {
     })
 }
 
+#[task(state)]
+fn load_slowly() {
+    std::thread::sleep(Duration::from_millis(300));
+}
+
+#[task]
+fn crash() {
+    kill_process(rustix::process::getpid(), Signal::KILL).unwrap();
+}
+
+/// From submitting a job that crashes to the result of the next.
+pub fn recovery(has_state_and_standby: bool) -> Sample {
+    let builder = Cluster::builder().workers(1);
+    let builder =
+        if has_state_and_standby { builder.init(load_slowly::job()).standby(1) } else { builder };
+    let cluster = builder.start().unwrap();
+    let (pool, pause) = (cluster.pool(), if has_state_and_standby { 330 } else { 20 });
+    measure::some_durations(5, || {
+        std::thread::sleep(Duration::from_millis(pause));
+        assert_eq!(pool.call(add::job(1, 2)).unwrap(), 3);
+        let began = Instant::now();
+        assert_eq!(pool.call(crash::job()).unwrap_err().kind(), ErrorKind::WorkerDied);
+        assert_eq!(pool.call(add::job(1, 2)).unwrap(), 3);
+        began.elapsed()
+    })
+}
+
+pub fn saved_pool_call() -> Sample {
+    let folder = std::env::temp_dir();
+    let cluster = Cluster::builder().workers(1).save_failed_jobs(folder).start().unwrap();
+    let pool = cluster.pool();
+    measure::latency(|| assert_eq!(pool.call(add::job(1, 2).timeout(MINUTE)).unwrap(), 3))
+}
+
 pub fn map(micros: u64, has_timeouts: bool) -> Sample {
     let ((rounds, jobs), (cluster, _)) = (processes::job_size(micros), start(2));
     let pool = cluster.pool();

@@ -101,6 +101,11 @@ pub fn all() -> Vec<Row> {
             &[],
         ),
         beside_plain_call("pool call with a timeout and a retry", ours::guarded_pool_call, 1.5),
+        Row::new("pool call with a timeout, saved if it fails", ours::saved_pool_call).against(
+            "with a retry instead",
+            ours::guarded_pool_call,
+            &[],
+        ),
         beside_plain_call("call with a buffer", || ours::buffer(KIB), 2.0),
         beside_plain_call("call that fails", ours::failing_call, 4.0),
         beside_plain_call("keep, then fetch", ours::keep_and_fetch, 8.0),
@@ -152,6 +157,10 @@ pub fn all() -> Vec<Row> {
         Row::new("SIGKILL to error", ours::kill)
             .against("waitpid", processes::waitpid, &[(P50, 2.0)])
             .beside(&[JULIA, PYTHON], "kill"),
+        Row::new("crash to next result, with a state of 300 ms and a standby", || {
+            ours::recovery(true)
+        })
+        .against("with neither", || ours::recovery(false), &[(P50, 0.5)]),
         map(10, 0.9),
         map(1, 0.9),
         Row::new("map of 1 µs jobs with timeouts", || ours::map(1, true)).against(

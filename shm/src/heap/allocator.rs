@@ -8,6 +8,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::extents::{Extent, Extents};
+use super::guards::{block_start, padded};
 use super::refcounts::BlockEntry;
 use super::segment::{GRANULE, MAX_LEN, PAGE, Segment, SegmentId};
 use crate::liveness::{Key, LivenessTable};
@@ -20,13 +21,16 @@ const BYTES_PER_CHECK: usize = 128;
 /// The place of one block.
 #[derive(Debug, Clone, Copy)]
 pub struct Allocation {
-    pub extent: Extent,
+    /// It has room for the guards, which count against no limit.
+    extent: Extent,
+    len: usize,
     pub entry: BlockEntry,
 }
 
 pub struct NewBlock {
     pub segment: Arc<Segment>,
     pub allocation: Allocation,
+    pub start: usize,
     pub is_zeroed: bool,
 }
 
@@ -102,7 +106,7 @@ impl Allocator {
     }
 
     pub fn allocate(&mut self, bytes: usize) -> Result<NewBlock> {
-        let limit = self.limit().min(MAX_LEN) / GRANULE * GRANULE;
+        let limit = self.limit().min(MAX_LEN - 3 * PAGE) / GRANULE * GRANULE;
         if bytes > limit {
             return Err(Error::TooLarge(format!(
                 "{bytes} bytes are more than the shared heap's limit of {limit}"
@@ -125,9 +129,9 @@ impl Allocator {
                 self.taken_bytes
             )));
         }
-        let (extent, is_zeroed) = match self.take_warm(len) {
+        let (extent, is_zeroed) = match self.take_warm(padded(len)) {
             Some(extent) => (extent, false),
-            None => (self.take_cold(len)?, true),
+            None => (self.take_cold(padded(len))?, true),
         };
         self.taken_bytes += len;
         self.cool((self.taken_bytes + self.warm.bytes()).saturating_sub(limit));
@@ -138,21 +142,19 @@ impl Allocator {
             own.entries_used += 1;
             BlockEntry(own.entries_used - 1)
         });
-        own.segment.refcounts.assign(
-            entry,
-            (extent.start / GRANULE) as u32,
-            (len / GRANULE) as u32,
-        );
+        let start = block_start(extent.start, len);
+        own.segment.refcounts.assign(entry, (start / GRANULE) as u32, (len / GRANULE) as u32);
         Ok(NewBlock {
             segment: own.segment.clone(),
-            allocation: Allocation { extent, entry },
+            allocation: Allocation { extent, len, entry },
+            start,
             is_zeroed,
         })
     }
 
     /// This process has no more use for the block.
     pub fn free(&mut self, allocation: Allocation) {
-        self.lent_bytes += allocation.extent.len;
+        self.lent_bytes += allocation.len;
         self.segments[allocation.extent.segment as usize]
             .segment
             .refcounts
@@ -207,8 +209,8 @@ impl Allocator {
     }
 
     fn take_back(&mut self, allocation: Allocation) {
-        self.lent_bytes -= allocation.extent.len;
-        self.taken_bytes -= allocation.extent.len;
+        self.lent_bytes -= allocation.len;
+        self.taken_bytes -= allocation.len;
         self.segments[allocation.extent.segment as usize].free_entries.push(allocation.entry);
         self.warm.insert(allocation.extent);
     }

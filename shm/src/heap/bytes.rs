@@ -6,6 +6,7 @@ use std::ops::{Deref, DerefMut, Range};
 use std::sync::Arc;
 
 use super::Block;
+use super::guards::GUARDED;
 use crate::sync::lock;
 use crate::sys::Generation;
 use crate::{Error, Result};
@@ -32,7 +33,7 @@ impl Span {
         if offset.checked_add(len).is_none_or(|end| end > block.segment.len) {
             return Err(Error::malformed("a block lies outside its segment"));
         }
-        let address = block.segment.start(writable)?.wrapping_add(offset);
+        let address = block.segment.address(offset..offset + len, writable)?;
         Ok(Self {
             generation: block.segment.generation(),
             block: Arc::new(block),
@@ -116,6 +117,15 @@ impl BytesMut {
     #[inline]
     pub fn check(&self) -> Result<()> {
         self.0.generation.check()
+    }
+
+    /// If they are 64 KiB or more, makes running off the ends of their block a fault in this process.
+    #[inline]
+    pub fn guard(&self) {
+        let Span { block, offset, len, generation, .. } = &self.0;
+        if *len >= GUARDED && !generation.is_inherited() {
+            block.segment.guard(block.entry(), *offset..offset + len);
+        }
     }
 
     /// Gives up the right to write.

@@ -31,7 +31,12 @@ unsafe impl Sync for Words {}
 
 impl Words {
     fn new(bytes: Bytes) -> Result<Self> {
-        let start = bytes.0.block.segment.start(true)?.wrapping_add(bytes.0.offset).cast();
+        let start = bytes
+            .0
+            .block
+            .segment
+            .address(bytes.0.offset..bytes.0.offset + bytes.0.len, true)?
+            .cast();
         Ok(Self { bytes, start })
     }
 

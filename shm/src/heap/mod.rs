@@ -9,6 +9,7 @@ mod block;
 mod bytes;
 mod copies;
 mod extents;
+mod guards;
 mod imports;
 mod log;
 mod reclaimer;
@@ -103,7 +104,7 @@ impl Heap {
             self.has_lacked_descriptor.fetch_or(matches!(error, Error::NoDescriptors(_)), Relaxed);
         })?;
         let block = Block::made(self.clone(), new.segment, new.allocation);
-        let span = Span::new(block, new.allocation.extent.start, len, true)?;
+        let span = Span::new(block, new.start, len, true)?;
         // SAFETY: the allocator has just set these bytes aside, and they are mapped for writing.
         Ok((unsafe { BytesMut::assume_exclusive(span) }, new.is_zeroed))
     }

@@ -9,6 +9,7 @@ use std::sync::atomic::{
 };
 use std::sync::{Arc, Mutex, OnceLock};
 
+use super::guards::Guards;
 use super::refcounts::{BlockEntry, BlockRef, MAX_ENTRIES, RefcountTable};
 use crate::liveness::{Key, LivenessTable};
 use crate::sync::{Atomics, futex, lock};
@@ -56,9 +57,12 @@ pub struct Segment {
     file: Mutex<Option<Arc<MemoryFile>>>,
     data: OnceLock<Mapping>,
     writable: AtomicBool,
-    /// For a block that this process has validated: its epoch, those bytes, and as which type.
-    pub(super) validated: Mutex<BTreeMap<BlockEntry, (u64, Range<usize>, TypeId)>>,
+    guards: Guards,
+    pub(super) validated: Mutex<BTreeMap<BlockEntry, Validated>>,
 }
+
+/// For a block that this process has validated: its epoch, those bytes, and as which type.
+type Validated = (u64, Range<usize>, TypeId);
 
 impl Segment {
     /// How many blocks a segment of `len` bytes can hold at once.
@@ -78,7 +82,7 @@ impl Segment {
     pub fn create(id: SegmentId, len: usize, liveness: &LivenessTable) -> Result<Self> {
         let file = MemoryFile::create("ringleader-heap", Self::file_len(len))?;
         let segment = Self::open(id, len, Arc::new(file), liveness)?;
-        segment.start(true)?;
+        segment.address(0..0, true)?;
         Ok(segment)
     }
 
@@ -98,22 +102,33 @@ impl Segment {
             file: Mutex::new(Some(file)),
             data: OnceLock::new(),
             writable: AtomicBool::new(false),
+            guards: Guards::default(),
             validated: Mutex::default(),
         })
     }
 
-    /// The address of the first byte. It is mapped read-only until someone needs to write.
+    /// Makes bytes usable, and returns their address. The segment is mapped read-only until someone
+    /// needs to write.
     #[inline]
-    pub fn start(&self, writable: bool) -> Result<*mut u8> {
+    pub fn address(&self, bytes: Range<usize>, writable: bool) -> Result<*mut u8> {
         let data = match self.data.get() {
             Some(data) => data,
             None => self.map()?,
         };
         if writable && !self.writable.load(Relaxed) {
-            data.allow_writes()?;
+            data.allow_writes(0..self.len)?;
             self.writable.store(true, Relaxed);
         }
-        Ok(data.start())
+        self.guards.clear(data, bytes.clone())?;
+        Ok(data.start().wrapping_add(bytes.start))
+    }
+
+    /// Guards those ends of the large block on `entry` that are also ends of `bytes`, which are writable.
+    pub fn guard(&self, entry: BlockEntry, bytes: Range<usize>) {
+        let block = self.place(entry);
+        let end = Some(bytes.end.next_multiple_of(GRANULE)).filter(|&it| it == block.end);
+        let start = Some(bytes.start).filter(|&it| it == block.start);
+        self.data.get().inspect(|data| self.guards.set(data, start, end));
     }
 
     #[cold]

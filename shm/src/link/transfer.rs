@@ -217,12 +217,18 @@ impl DescriptorTransfer {
         }
         let block = Block::received(self.inbox.clone(), segment, reference);
         Point::BlockAccepted.pass();
+        if place & 0xff & !INTRODUCED == EXCLUSIVE {
+            let own = block.segment.place(reference.entry);
+            if offset < own.start as u64 || offset.saturating_add(len) > own.end as u64 {
+                return Err(Error::malformed("a mutable buffer lies outside its block"));
+            }
+        }
         let span = |writable| Span::new(block, offset as usize, len as usize, writable);
         match place & 0xff & !INTRODUCED {
             SHARED => Ok(Attachment::Shared(Bytes(span(false)?))),
             EXCLUSIVE => {
-                // SAFETY: it is mapped for writing. Its sender is trusted to have named bytes of its
-                // own block, and to have given them up as `Link::send` demands.
+                // SAFETY: it is mapped for writing. They are bytes of the block that was granted, and its
+                // sender is trusted to have given them up as `Link::send` demands.
                 Ok(Attachment::Exclusive(unsafe { BytesMut::assume_exclusive(span(true)?) }))
             }
             TOKEN => {

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use rustix::process::getpid;
+use rustix::process::{Pid, getpid};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
 
 /// The one that the calling thread runs on.
@@ -19,11 +19,29 @@ pub fn allowed_cpus() -> io::Result<Vec<usize>> {
 
 /// Lets the calling thread run only on `cpu`.
 pub fn pin_thread(cpu: usize) -> io::Result<()> {
+    Ok(sched_setaffinity(None, &only(cpu))?)
+}
+
+fn only(cpu: usize) -> CpuSet {
     let mut set = CpuSet::new();
     if cpu < CpuSet::MAX_CPU {
         set.set(cpu);
     }
-    Ok(sched_setaffinity(None, &set)?)
+    set
+}
+
+/// Lets this process's threads run only on `cpu`, except for those called `name`.
+pub fn pin_threads_but(name: &str, cpu: usize) -> io::Result<()> {
+    pin_thread(cpu)?;
+    for thread in std::fs::read_dir("/proc/self/task")?.flatten() {
+        let id = thread.file_name().to_str().and_then(|it| Pid::from_raw(it.parse().ok()?));
+        if std::fs::read_to_string(thread.path().join("comm")).is_ok_and(|it| it.trim_end() != name)
+        {
+            // It may have ended meanwhile.
+            let _ = sched_setaffinity(id, &only(cpu));
+        }
+    }
+    Ok(())
 }
 
 /// Gives the main thread, which is the one that `taskset` shows, the calling thread's CPUs.

@@ -53,7 +53,7 @@ pub fn limit_data_size(bytes: u64) -> io::Result<()> {
 }
 
 /// The size of the largest file that this process may make.
-pub(super) fn file_size_limit() -> u64 {
+pub fn file_size_limit() -> u64 {
     getrlimit(Resource::RLIMIT_FSIZE).map_or(RLIM_INFINITY, |(soft, _)| soft)
 }
 

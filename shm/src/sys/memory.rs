@@ -1,6 +1,7 @@
 //! Nameless shared memory: sealed memfds and their mappings.
 
 use std::fs::File;
+use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use memmap2::{Advice, MmapOptions, MmapRaw};
@@ -105,10 +106,25 @@ impl Mapping {
         self.0.len()
     }
 
-    pub(crate) fn allow_writes(&self) -> Result<()> {
-        let access = MprotectFlags::READ | MprotectFlags::WRITE;
-        // SAFETY: the range is this mapping, and widening its access invalidates no reference.
-        unsafe { mprotect(self.start().cast(), self.len(), access) }
+    /// `pages` must lie in the mapping.
+    pub(crate) fn allow_writes(&self, pages: Range<usize>) -> Result<()> {
+        assert!(pages.end <= self.len());
+        let (start, access) =
+            (self.start().wrapping_add(pages.start), MprotectFlags::READ | MprotectFlags::WRITE);
+        // SAFETY: the range is in this mapping, and widening its access invalidates no reference.
+        unsafe { mprotect(start.cast(), pages.len(), access) }
             .map_err(|cause| Error::denied("make shared memory writable", cause))
+    }
+
+    /// Makes any access to `pages` a fault. False if they are not whole pages of the mapping.
+    ///
+    /// # Safety
+    ///
+    /// Nothing may use them until writes are [allowed](Self::allow_writes) again.
+    pub(crate) unsafe fn forbid(&self, pages: Range<usize>) -> bool {
+        let start = self.start().wrapping_add(pages.start);
+        // SAFETY: the range is in this mapping, and the caller says that it is unused.
+        pages.end <= self.len()
+            && unsafe { mprotect(start.cast(), pages.len(), MprotectFlags::empty()) }.is_ok()
     }
 }

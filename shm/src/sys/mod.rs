@@ -22,12 +22,14 @@ mod thread;
 
 pub use build_id::gnu_build_id;
 pub use closures::{AtLoad, captures_nothing, closure_of, run_at_load};
-pub use cpu::{allowed_cpus, load_average, pin_main_thread_alike, pin_thread};
+pub use cpu::{allowed_cpus, load_average, pin_main_thread_alike, pin_thread, pin_threads_but};
 pub(crate) use cpu::{current_cpu, leave_cpu};
 pub use epoll::{Epoll, EventFlags};
 pub use flag::Flag;
 pub use fork::{CloseOnFork, ForkGuard, Generation, PerProcess, exit_forked_child};
-pub use limits::{allow_descriptors, descriptor_limit, limit_data_size, memory_limit};
+pub use limits::{
+    allow_descriptors, descriptor_limit, file_size_limit, limit_data_size, memory_limit,
+};
 pub use mapped_file::MappedFile;
 pub(crate) use memory::is_memory_file;
 pub use memory::{Mapping, MemoryFile, nameless_file};

@@ -86,7 +86,7 @@ impl<A: Actor> NewActor<'_, A> {
         let placement = match at {
             // Its next life is on that worker's replacement.
             Placement::On(worker) => {
-                let slots = Arc::new(vec![worker.0.connection.info.slot]);
+                let slots = Arc::new(vec![node.slot_of(&worker.0.connection)]);
                 Placement::In(Pool::new(node, Selection::Slots(slots)))
             }
             at => at,

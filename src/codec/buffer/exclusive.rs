@@ -35,6 +35,7 @@ pub struct BufferMut<T> {
 impl<T: Element> BufferMut<T> {
     /// `bytes` must be aligned for `T`, and a whole number of them.
     pub(super) fn new(bytes: BytesMut) -> Self {
+        bytes.guard();
         Self { bytes: Some(bytes), move_slot: OnceLock::new(), element: PhantomData }
     }
 

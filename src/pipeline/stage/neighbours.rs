@@ -58,7 +58,7 @@ impl Ends {
         let slots: BTreeSet<u64> = self.slots.iter().copied().collect();
         let by_slot: BTreeMap<_, _> = slots.iter().map(|&slot| (slot, holder(slot))).collect();
         let linked = node.connections();
-        let linked = linked.iter().filter(|it| slots.contains(&it.info.slot.0.get()));
+        let linked = linked.iter().filter(|it| slots.contains(&node.slot_of(it).0.get()));
         let mut connections: Vec<_> =
             linked.chain(by_slot.values().flatten()).chain([leader]).cloned().collect();
         connections.sort_by_key(Arc::as_ptr);

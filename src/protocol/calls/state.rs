@@ -289,11 +289,11 @@ impl Calls {
     /// The job of `id` never started, and never will.
     pub fn on_returned(&mut self, id: CallId, why: &Error) {
         match self.close(id) {
-            Some((call, Some(stop))) => self.fail(call, stop.error()),
+            Some((call, Some(stop))) => self.fail_unstarted(call, stop.error()),
             Some((call, None)) if call.route.pool.is_some() => {
                 self.events.push(CallEvent::Returned(Box::new(call), why.clone()));
             }
-            Some((call, None)) => self.fail(call, why.clone()),
+            Some((call, None)) => self.fail_unstarted(call, why.clone()),
             None => {}
         }
         if self.movable == 0 {
@@ -304,7 +304,7 @@ impl Calls {
     /// The worker has returned `id` because too many results are unread.
     pub fn on_over_budget(&mut self, id: CallId) {
         match self.close(id) {
-            Some((call, Some(stop))) => self.fail(call, stop.error()),
+            Some((call, Some(stop))) => self.fail_unstarted(call, stop.error()),
             Some((call, None)) if call.is_cancelled() => self.fail(call, Stop::Cancel.error()),
             Some((call, None)) => call.defer(&mut self.events),
             None => {}
@@ -323,8 +323,16 @@ impl Calls {
         let error = error.in_task(call.job.task.name()).on_worker(self.worker);
         match call.job.has_retries() && call.route.pool.is_some() {
             true => self.events.push(CallEvent::Failed(Box::new(call), error)),
-            false => call.fail(error, &mut self.events),
+            false => call.fail_after_running(error, &mut self.events),
         }
+    }
+
+    /// There is nothing to be learned from saving it.
+    fn fail_unstarted(&mut self, mut call: Call, error: Error) {
+        if !call.job.has_retries() {
+            call.route.flags &= !flag::SAVED;
+        }
+        self.fail(call, error);
     }
 
     /// The peer is gone. Those of its jobs that `may_have_run` fail, and the others are returned.

@@ -15,6 +15,7 @@ use crate::base::{Error, ErrorKind, WorkerId};
 use crate::protocol::call::{Call, CallEvent, Route, Stop};
 use crate::protocol::call_table::OpenCall;
 use crate::protocol::completions::{CallId, Completions};
+use crate::protocol::frames::flag;
 use crate::protocol::member::Selection;
 use crate::protocol::time_limits::Timer;
 use crate::task::EncodedJob;
@@ -188,7 +189,8 @@ impl Calls {
         nobody.abandon();
         let mut job = EncodedJob::blank(open.call.job.task);
         job.options.timeout = open.call.job.options.timeout;
-        let route = Route { pool: None, ..open.call.route };
+        let route =
+            Route { pool: None, flags: open.call.route.flags & !flag::SAVED, ..open.call.route };
         let call =
             std::mem::replace(&mut open.call, Call { job, route, target: Some((nobody, 0)) });
         self.fail(call, error);

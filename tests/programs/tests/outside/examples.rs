@@ -3,9 +3,12 @@
 use std::io::Write;
 use std::net::TcpStream;
 
+use tempfile::TempDir;
+
 use crate::support::*;
 use crate::{Running, command, run};
 
+const SERVICE: &str = env!("CARGO_BIN_EXE_service");
 const WORDCOUNT: &str = env!("CARGO_BIN_EXE_wordcount");
 
 /// The same count by the shell's tools, over the files that are its arguments.
@@ -65,16 +68,17 @@ fn the_test_runner_reports_each_failure_with_its_output() {
     assert_eq!([runner(&["passing"]).0, runner(&["nothing"]).0], [Some(0), Some(2)]);
 }
 
-/// Returns the service, and a function that sends a request and returns one that reads the response.
-fn service() -> (Running, impl Fn(String) -> Box<dyn FnMut() -> String>) {
-    let (service, mut lines) = Running::start(&mut command(env!("CARGO_BIN_EXE_service"), &[]));
+/// Returns the service with its folder, and a function that sends a request and returns one that reads the response.
+fn service() -> ((Running, TempDir), impl Fn(String) -> Box<dyn FnMut() -> String>) {
+    let folder = tempfile::tempdir().unwrap();
+    let (service, mut lines) = Running::start(command(SERVICE, &[]).current_dir(&folder));
     let address = lines.next().unwrap().split_once("//").unwrap().1.to_owned();
     let send = move |request: String| {
         let mut stream = TcpStream::connect(&address).unwrap();
         stream.write_all(request.as_bytes()).unwrap();
         Box::new(move || std::io::read_to_string(&mut stream).unwrap()) as Box<dyn FnMut() -> _>
     };
-    (service, send)
+    ((service, folder), send)
 }
 
 #[test]
@@ -151,6 +155,13 @@ fn the_service_answers_while_its_parser_crashes_and_hangs() {
         &["413"],
     );
     assert_mentions(hanging(), &["504"]);
+
+    let crashed = upload("1, crash")();
+    let (file, mut replay) = (crashed.split('"').nth(1).unwrap(), command(SERVICE, &[]));
+    let status = replay.env("RINGLEADER_REPLAY", file).status().unwrap();
+    assert_eq!(std::os::unix::process::ExitStatusExt::signal(&status), Some(11));
+    let (code, _, complaint) = run(replay.env("RINGLEADER_REPLAY", SERVICE));
+    assert!(code == Some(1) && complaint.contains("not a saved job"), "{complaint}");
 }
 
 /// Returns the exit code, stdout and stderr.

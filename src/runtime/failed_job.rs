@@ -1,0 +1,40 @@
+//! A job that has failed, and whose caller is told once it has been saved.
+
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+
+use ringleader_shm::lock;
+
+use super::timers::Timer;
+use crate::base::Error;
+use crate::task::EncodedJob;
+
+/// What the saving thread gets.
+pub(crate) struct FailedJob {
+    pub job: EncodedJob,
+    pub error: Error,
+    pub caller: Caller,
+    /// It tells the caller if the disk does not answer.
+    pub(super) _timer: Timer,
+}
+
+type Tell = Box<dyn FnOnce(Error) + Send>;
+
+/// Only the first to tell it is heard.
+#[derive(Clone)]
+pub(crate) struct Caller(Arc<Mutex<Option<(Error, Tell)>>>);
+
+impl Caller {
+    pub(super) fn new(error: Error, tell: impl FnOnce(Error) + Send + 'static) -> Self {
+        Self(Arc::new(Mutex::new(Some((error, Box::new(tell))))))
+    }
+
+    /// Gives it the job's error, with the file or the reason why there is none.
+    pub fn tell(&self, saved: Result<&Path, &str>) {
+        let Some((error, tell)) = lock(&self.0).take() else { return };
+        tell(match saved {
+            Ok(file) => error.with_saved_job(file),
+            Err(why) => error.followed_by(&format!("; the job is not saved: {why}")),
+        });
+    }
+}
