@@ -83,8 +83,10 @@ impl Visit<'_> for Names {
         }
     }
 
-    /// They name only the macros, which are another crate's.
+    /// Exported macros are named through the crate's root, wherever they are defined.
     fn visit_attribute(&mut self, _: &syn::Attribute) {}
+
+    fn visit_macro(&mut self, _: &syn::Macro) {}
 
     fn visit_visibility(&mut self, _: &syn::Visibility) {}
 

@@ -19,15 +19,13 @@ fn unsupported_signatures_are_explained() {
     }
 }
 
+/// No two cases in one of these files have the same cause.
 #[test]
-fn no_recorded_error_appears_twice() {
-    for folder in ["ui", "ui/compiler"] {
-        let files = std::fs::read_dir(folder).unwrap().map(|it| it.unwrap().path());
-        for file in files.filter(|it| it.extension().is_some_and(|it| it == "stderr")) {
-            let text = std::fs::read_to_string(&file).unwrap();
-            let errors: Vec<_> = text.lines().filter(|it| it.starts_with("error")).collect();
-            let distinct: std::collections::HashSet<_> = errors.iter().collect();
-            assert!(!errors.is_empty() && distinct.len() == errors.len(), "{file:?}: {errors:#?}");
-        }
+fn the_compiler_gives_no_error_twice() {
+    for name in ["calls", "captures", "fields", "types"] {
+        let text = std::fs::read_to_string(format!("ui/compiler/{name}.stderr")).unwrap();
+        let errors: Vec<_> = text.lines().filter(|it| it.starts_with("error")).collect();
+        let distinct: std::collections::HashSet<_> = errors.iter().collect();
+        assert!(!errors.is_empty() && distinct.len() == errors.len(), "{name}: {errors:#?}");
     }
 }

@@ -3,7 +3,7 @@
 //! A call is one deeper than the task that makes it, and only a deeper job may start above a task.
 //! So the deepest call can always start, and no stack holds more tasks than there are depths. The
 //! deepest may be a method that waits for its actor, though. So what the actor's running method has
-//! called counts as deep enough anywhere.
+//! called counts as deep enough anywhere; above another such job, only once a probe has found a cycle.
 //!
 //! But the task cannot go on until that job has ended, and may hold a lock that the job wants. So a
 //! deeper job starts only if the task's wait may depend on it. That is known at once for the task's
@@ -58,6 +58,8 @@ pub(crate) struct Admission {
     /// The least depth of a job that may start.
     pub floor: u8,
     pub admits_all: bool,
+    /// The task has the flag [`FOR_ACTOR`](flag::FOR_ACTOR).
+    pub is_for_actor: bool,
     /// The task is on the first thread, where [pinned](flag::PINNED) jobs run.
     pub takes_pinned: bool,
     pub awaited: Awaited,
@@ -112,7 +114,10 @@ impl Admission {
             if Label::all_in(&job.payload).any(|it| self.promises.contains(&it.object)) {
                 continue;
             }
-            if is_needed || is_deep && self.may_depend_on(caller, job) {
+            let is_peer = self.is_for_actor && job.header.depth < self.floor;
+            let may_start =
+                if is_peer { self.has_cycle_with(caller) } else { self.may_depend_on(caller, job) };
+            if is_needed || is_deep && may_start {
                 // One caller's jobs of one depth keep their order. So do the methods that its tasks
                 // call: the depth of an actor or a future varies with where it runs.
                 let is_nested_method =
@@ -131,15 +136,18 @@ impl Admission {
         choice
     }
 
+    fn has_cycle_with(&self, caller: WorkerId) -> bool {
+        self.cycles.iter().any(|cycle| cycle.from == caller && cycle.reference.is_none())
+    }
+
     fn may_depend_on(&self, caller: WorkerId, job: &Frame) -> bool {
         let is_own = caller == self.own_id;
-        let is_in_cycle = |cycle: &Cycle| cycle.from == caller && cycle.reference.is_none();
         let has_awaited_channel = |end: &Token| {
             let channel = Label::parse(end.label()).map(|it| it.object).ok();
             Label::all_in(&job.payload).any(|it| Some(it.object) == channel)
         };
         self.admits_all
-            || self.cycles.iter().any(is_in_cycle)
+            || self.has_cycle_with(caller)
             || self.callees.contains(&caller) && (is_own || job.header.flags & flag::BLOCKING != 0)
             || is_own && self.awaited.is_open()
             || matches!(&self.awaited, Awaited::Channel { end, .. } if has_awaited_channel(end))

@@ -10,6 +10,7 @@ use ringleader_shm::heap::Token;
 use super::completions::{Completion, Completions};
 use super::frames::flag;
 use super::member::Selection;
+use super::saved_job::Obstacle;
 use crate::base::{Error, ErrorKind, WorkerId};
 use crate::task::{EncodedJob, RareOptions, Task};
 
@@ -35,6 +36,8 @@ pub(crate) struct Call {
     pub route: Route,
     /// Without one, a failure is logged.
     pub target: Option<Target>,
+    /// Why its payload has not been kept, if it is to be saved and has no pool.
+    pub obstacle: Option<Obstacle>,
 }
 
 /// A completion queue, and the token that a completion gets there.
@@ -65,7 +68,7 @@ impl Call {
     }
 
     pub fn blank(task: &'static Task) -> Self {
-        Self { job: EncodedJob::blank(task), route: Route::default(), target: None }
+        Self { job: EncodedJob::blank(task), route: Route::default(), target: None, obstacle: None }
     }
 
     pub fn new(job: &mut EncodedJob, route: &Route, target: Option<Target>) -> Self {
@@ -80,12 +83,25 @@ impl Call {
         (self.job.task, self.job.options, self.target) = (job.task, job.options.take(), target);
         (self.route.flags, self.route.depth, self.route.stalls) =
             (route.flags, route.depth, route.stalls);
-        if route.pool.is_some() || route.flags & flag::SAVED != 0 {
+        if route.pool.is_some() {
             self.route.pool.clone_from(&route.pool);
             self.job.payload.take_from(&mut job.payload);
+        } else if route.flags & flag::SAVED != 0 {
+            self.keep_for_saving(job);
         } else if route.flags & flag::KEPT != 0 {
             self.job.payload = only_last_attachment(&mut job.payload);
         }
+    }
+
+    /// A `BufferMut` that was kept in vain would keep a queued job from being settled at once.
+    #[inline(never)]
+    fn keep_for_saving(&mut self, job: &mut EncodedJob) {
+        let reference = (self.route.flags & flag::KEPT != 0).then(|| job.payload.pop()).flatten();
+        self.obstacle = Obstacle::of(job);
+        if self.obstacle.is_none() {
+            self.job.payload.take_from(&mut job.payload);
+        }
+        reference.into_iter().for_each(|it| self.job.payload.push(it));
     }
 
     #[inline(always)]

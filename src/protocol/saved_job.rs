@@ -1,6 +1,7 @@
 //! The file that a failed job is saved in. `docs/protocol.md` has its layout.
 
 use std::borrow::Cow;
+use std::fmt;
 
 use ringleader_shm::frame::{Attachment, Payload};
 
@@ -24,7 +25,7 @@ impl<'a> Contents<'a> {
         this.bytes(error.to_string().into_bytes());
         this.number(jobs.len() as u64);
         for (at, job) in jobs.iter().enumerate() {
-            if let Some(why) = obstacle(job) {
+            if let Some(why) = Obstacle::of(job) {
                 let init_job = format!("the init job `{}`", job.task.name());
                 return Err(format!(
                     "{} {why}",
@@ -56,17 +57,36 @@ impl<'a> Contents<'a> {
     }
 }
 
-/// What keeps a job from being saved, said of that job.
-pub(crate) fn obstacle(job: &EncodedJob) -> Option<&'static str> {
-    if job.task.is_method {
-        return Some("needs its actor, whose state is not known");
+/// What keeps a job from being saved. Its text is said of that job.
+#[derive(Clone, Copy)]
+pub(crate) enum Obstacle {
+    Method,
+    BufferMut,
+    Handle,
+    Part,
+}
+
+impl Obstacle {
+    pub fn of(job: &EncodedJob) -> Option<Self> {
+        let held = job.payload.attachments().iter().find_map(|attachment| match attachment {
+            Attachment::Shared(_) => None,
+            Attachment::Exclusive(_) => Some(Self::BufferMut),
+            Attachment::Token(_) => Some(Self::Handle),
+            _ => Some(Self::Part),
+        });
+        job.task.is_method.then_some(Self::Method).or(held)
     }
-    job.payload.attachments().iter().find_map(|attachment| match attachment {
-        Attachment::Shared(_) => None,
-        Attachment::Exclusive(_) => Some("held a `BufferMut`, which it may have changed in place"),
-        Attachment::Token(_) => Some("held a channel, a topic, a reference or an actor"),
-        _ => Some("is a stream, or a part of a range"),
-    })
+}
+
+impl fmt::Display for Obstacle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Method => "needs its actor, whose state is not known",
+            Self::BufferMut => "held a `BufferMut`, which it may have changed in place",
+            Self::Handle => "held a channel, a topic, a reference or an actor",
+            Self::Part => "is a stream, or a part of a range",
+        })
+    }
 }
 
 struct Reader<'a>(&'a [u8]);

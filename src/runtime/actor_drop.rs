@@ -30,13 +30,12 @@ crate::__link!(TASKS, &DROP);
 
 impl Node {
     /// Has the actor dropped in a job, because only a job's waits let its thread run the methods that
-    /// a destructor may call.
-    pub(super) fn release_actor(&self, life: LifeKey) {
+    /// a destructor may call. A job of `depth` can start where this thread is.
+    pub(super) fn release_actor(&self, life: LifeKey, depth: u8) {
+        let route = Route { depth, ..Route::default() };
         let (to, mut job) = (self.own_connection(), EncodedJob::blank(&DROP));
         let encoded = codec::encode::<Owned<LifeKey, Identity>>(&life, &mut job.payload);
-        match encoded
-            .and_then(|_none_attached| Ok(self.submit(&to, &mut job, &Route::default(), None)?))
-        {
+        match encoded.and_then(|_none_attached| Ok(self.submit(&to, &mut job, &route, None)?)) {
             Ok(call) => to.lock().leave_unattended(call),
             Err(_) => self.drop_actor(life),
         }

@@ -22,7 +22,8 @@ use crate::protocol::call::{Call, CallEvent};
 use crate::protocol::calls::Calls;
 use crate::protocol::message::{Message, Response};
 use crate::protocol::probes::Probe;
-use crate::protocol::{Label, ObjectId, TraceEvent, code, failure, flag, kind, opcode, saved_job};
+use crate::protocol::saved_job::Obstacle;
+use crate::protocol::{Label, ObjectId, TraceEvent, code, failure, flag, kind, opcode};
 use crate::task::EncodedJob;
 
 /// The longest that an error waits for its job to be saved.
@@ -249,15 +250,18 @@ impl Node {
     #[cold]
     fn save(&self, mut call: Call, error: Error) {
         let reference = (call.route.flags & flag::KEPT != 0).then(|| call.job.payload.pop());
-        let obstacle = saved_job::obstacle(&call.job);
+        let obstacle =
+            if call.route.pool.is_some() { Obstacle::of(&call.job) } else { call.obstacle };
         let payload = std::mem::take(&mut call.job.payload);
         let job = EncodedJob { payload, ..EncodedJob::blank(call.job.task) };
         reference.flatten().into_iter().for_each(|it| call.job.payload.push(it));
         let node = self.to_arc();
+        node.unsaved_jobs.fetch_add(1, Relaxed);
         let caller = Caller::new(error.clone(), move |error| {
             let mut events = Vec::new();
             call.fail(error, &mut events);
             node.with_effects(|effects| events.into_iter().for_each(|it| effects.add(it)));
+            node.unsaved_jobs.fetch_sub(1, Relaxed);
         });
         if let Some(why) = obstacle {
             drop(job);

@@ -109,6 +109,8 @@ pub(crate) struct Node {
     pub trace: OnceLock<Arc<EventQueue<TraceEntry>>>,
     /// The leader's, if it saves failed jobs.
     pub saver: OnceLock<SyncSender<FailedJob>>,
+    /// How many failed jobs' callers wait for that.
+    pub unsaved_jobs: AtomicU64,
     pub(super) role: Role,
     pub(super) me: Weak<Self>,
     is_closed: AtomicBool,
@@ -166,6 +168,7 @@ impl Node {
             generation: local.generation,
             trace: OnceLock::new(),
             saver: OnceLock::new(),
+            unsaved_jobs: AtomicU64::new(0),
             me: me.clone(),
             is_closed: false.into(),
             has_executor: (!matches!(role, Role::Leader { .. })).into(),

@@ -47,7 +47,7 @@ impl Node {
     ) {
         for wakeup in self.local.wakeups.take_round() {
             match wakeup {
-                Wakeup::Released(key) => self.release_actor(key),
+                Wakeup::Released(key) => self.release_actor(key, level.depth),
                 Wakeup::Job(slot) => match self.take_future(slot) {
                     Some(job) => {
                         let (depth, mut job) = (job.header.depth, Some(job));

@@ -153,6 +153,7 @@ impl<'a, T> TaskWait<'a, T> {
             own_id: node.id,
             floor: job.floor,
             admits_all: job.flags & CurrentJob::ADMITS_ALL != 0,
+            is_for_actor: job.flags & flag::FOR_ACTOR != 0,
             takes_pinned: node.local.is_on_first_thread(job.level()),
             awaited,
             callees: <_>::default(),

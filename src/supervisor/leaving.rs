@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::PoisonError;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use ringleader_shm::lock;
@@ -73,6 +74,8 @@ impl Supervisor {
             state.policy.abolish(*slot);
             state.forget(*slot);
         }
+        // A worker may have been added since these standbys were found needless.
+        self.start_standbys(&mut state);
         self.publish(&state, Vec::new());
         drop(state);
         self.send_away(holders);
@@ -171,6 +174,10 @@ impl Supervisor {
         survivors
             .iter()
             .for_each(|child| drop(self.node.close_connection(&child.connection, why.clone())));
+        // Each has a timer that ends this wait.
+        while self.node.unsaved_jobs.load(Relaxed) > 0 {
+            std::thread::sleep(DRAIN_INTERVAL);
+        }
         self.exits.nudge();
         let monitor = lock(&self.monitor).take();
         if let Some(thread) = monitor.filter(|it| it.thread().id() != std::thread::current().id()) {

@@ -115,10 +115,19 @@ impl Supervisor {
         self.state().check_room(count)
     }
 
-    /// Carries out an order of the policy: with a standby, or on a thread of its own.
+    pub(super) fn start_standbys(&self, state: &mut State) {
+        self.add_standbys(state).into_iter().for_each(|order| self.launch(Some(order), state));
+    }
+
+    /// Carries out an order of the policy, with a standby if there is one.
     pub(super) fn fill(&self, order: Option<Order>, state: &mut State) {
         let order = order.filter(|it| state.policy.has(it.0));
         let order = order.map(|order| self.promote_standby(state, order));
+        self.launch(order, state);
+    }
+
+    /// Carries it out with a new process, on a thread of its own.
+    pub(super) fn launch(&self, order: Option<Order>, state: &mut State) {
         let (Some(Order(slot, pause)), Some(me)) = (order, self.me.upgrade()) else { return };
         if !pause.is_zero() {
             let now = Some(Order(slot, Duration::ZERO));
@@ -223,9 +232,7 @@ impl Supervisor {
         joining().for_each(|(it, new)| self.hook(&new.site, Hook::Registered(self.handle_on(it))));
         self.publish(&state, Vec::new());
         joining().for_each(|(child, new)| self.welcome(&mut state, child, new.slot));
-        for order in self.add_standbys(&mut state) {
-            self.fill(Some(order), &mut state);
-        }
+        self.start_standbys(&mut state);
         Ok(())
     }
 
@@ -342,19 +349,24 @@ impl Supervisor {
             .into_iter()
             .map(|it| Worker(self.node.peer(it)))
             .collect();
-        let standbys: Vec<_> = Self::standbys(&state).map(|it| self.handle_on(it.1)).collect();
+        let (standbys, handles): (Vec<_>, Vec<_>) =
+            Self::standbys(&state).map(|it| (it.1.clone(), self.handle_on(it.1))).unzip();
         // Under the lock, so that one which is promoted has it before any other job.
-        let on_standbys = job.send(&standbys, flag::SETUP);
+        let on_standbys = job.send(&handles, flag::SETUP);
         drop(state);
-        let results: Vec<_> =
+        let mut results: Vec<_> =
             job.send(&workers, flag::SETUP).into_iter().map(Pending::wait).collect();
         if results.iter().any(Result::is_err) {
             self.state().replays.remove(&serial);
             return results;
         }
-        for (standby, pending) in standbys.iter().zip(on_standbys) {
-            if let Err(error) = pending.wait() {
-                self.node.kill(&standby.0.connection, not_prepared(error));
+        let began = Instant::now();
+        for (standby, mut pending) in standbys.iter().zip(on_standbys) {
+            let left = self.plan.startup_timeout.saturating_sub(began.elapsed());
+            let Err(error) = pending.wait_timeout(left).unwrap_or_else(outlasted) else { continue };
+            match standby.has_joined() {
+                true => results.push(Err(error)),
+                false => self.node.kill(&standby.connection, not_prepared(error)),
             }
         }
         results
@@ -377,10 +389,13 @@ fn run_all<'a>(
     sent.into_iter().try_for_each(|(worker, task, mut pending)| {
         let left =
             deadline.map_or(Duration::MAX, |it| it.saturating_duration_since(Instant::now()));
-        let late = || Err(Error::invalid("it outlasted the start-up timeout"));
-        let outcome = pending.wait_timeout(left).unwrap_or_else(late);
+        let outcome = pending.wait_timeout(left).unwrap_or_else(outlasted);
         outcome.map_err(|error| not_prepared(error).in_task(task.name()).on_worker(worker))
     })
+}
+
+fn outlasted<T>() -> Result<T> {
+    Err(Error::invalid("it outlasted the start-up timeout"))
 }
 
 fn not_prepared(error: Error) -> Error {

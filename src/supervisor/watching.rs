@@ -170,6 +170,7 @@ impl Supervisor {
         if !state.policy.has(slot) {
             state.forget(slot);
         }
+        let is_host_lost = exit_report.error.is_outcome_unknown();
         let left =
             Error::new(ErrorKind::Closed, "the worker has left").with_exit_of(&exit_report.error);
         let why = if has_left { left.on_worker(id) } else { exit_report.error.clone() };
@@ -188,7 +189,8 @@ impl Supervisor {
                 false => Membership::Died(id, exit_report.error),
             });
         }
-        self.fill(order, &mut state);
+        // The standbys of a lost host are lost too, though that may not have been seen yet.
+        (if is_host_lost { Self::launch } else { Self::fill })(self, order, &mut state);
         drop(state);
         if order.is_none() {
             self.dismiss_needless_standbys();

@@ -369,6 +369,40 @@ fn actors_call_each_other_and_one_that_calls_itself_is_told() {
     fails(first.call_back(first.clone(), second).call(), ErrorKind::Failed, &["deadlock"]);
 }
 
+struct Outlet(ringleader::Sender<u8>);
+
+#[actor]
+impl Outlet {
+    fn new(sender: ringleader::Sender<u8>) -> Self {
+        Self(sender)
+    }
+
+    /// Each of the jobs waits for an item, and then makes a call.
+    fn feed(&self, items: ringleader::Receiver<u8>, on: Worker) -> Result<u64> {
+        let job = |_| on.spawn(take_and_add::job(items.clone()));
+        let mut jobs: Vec<_> = (0..200).map(job).collect();
+        assert!(jobs[0].wait_timeout(10 * BRIEF).is_none());
+        (0..200).try_for_each(|_| self.0.send(1))?;
+        jobs.into_iter().map(|it| it.wait()).sum()
+    }
+}
+
+#[task]
+fn take_and_add(items: ringleader::Receiver<u8>, context: &Context) -> Result<u64> {
+    context.this_worker()?.call(add::job(items.recv()?.into(), 0))
+}
+
+#[test]
+fn the_jobs_of_a_method_do_not_pile_up_and_a_task_that_waits_lets_an_actor_be_dropped() {
+    let (cluster, [home, other]) = workers();
+    let (sender, receiver) = cluster.leader().channel(256).unwrap();
+    let outlet = home.create(OutletActor::new(sender)).unwrap();
+    assert_eq!(outlet.feed(receiver.clone(), other).call().unwrap(), 200);
+    let reader = started(|it| home.spawn(it), take_and_add::job(receiver));
+    drop(outlet);
+    assert_eq!(reader.wait().unwrap_err().origin().kind(), ErrorKind::Closed);
+}
+
 #[test]
 fn a_destructor_calls_a_neighbour() {
     let (_cluster, worker) = one_worker();

@@ -119,10 +119,19 @@ fn the_error_says_why_a_job_is_not_saved() {
 }
 
 #[test]
+fn a_shutdown_waits_for_a_job_to_be_saved() {
+    let (cluster, worker, folder) = saving(builder(1));
+    worker.cast(ringleader::job(vec![0_u8; 8 * MIB], |it| assert!(it.is_empty()))).unwrap();
+    cluster.shutdown().unwrap();
+    assert!(matches!(&files_in(&folder)[..], [file] if file.extension().unwrap() == "job"));
+}
+
+#[test]
 fn thousands_of_failures_all_end_and_fill_no_more_than_the_limit() {
     let (cluster, _, folder) = saving(builder(2).env("RUST_BACKTRACE", "0").on_output(|_| {}));
-    let results =
-        cluster.pool().map((0..3000).map(|n| ringleader::job(n, |n: u32| assert!(n % 2 == 0))));
+    let results = cluster
+        .pool()
+        .map((0..3000).map(|n| ringleader::job(n, |n: u32| assert!(n.is_multiple_of(2)))));
     let errors: Vec<_> = results.filter_map(Result::err).collect();
     let saved = errors.iter().filter(|it| it.saved_job().is_some()).count();
     assert!(

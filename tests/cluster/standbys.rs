@@ -143,6 +143,16 @@ fn one_is_pinned_as_the_worker_whose_place_it_takes() {
 }
 
 #[test]
+fn one_that_is_stopped_holds_up_a_broadcast_only_as_long_as_a_start_may_take() {
+    let cluster =
+        local(1).standby(1).startup_timeout(std::time::Duration::from_secs(3)).start().unwrap();
+    let stopped = ready(&cluster, 1)[0];
+    pause(stopped);
+    assert!(matches!(cluster.broadcast_and_replay(set_limit::job(1))[..], [Ok(())]));
+    until(|| has_ended(stopped));
+}
+
+#[test]
 fn settings_that_cannot_work_are_refused() {
     fails(builder(1).standby(65).start(), ErrorKind::Invalid, &["at most 64"]);
     let pairs = builder(2).standby(1).topology(Topology::pairs([(2, 3)]));

@@ -106,7 +106,7 @@ impl Allocator {
     }
 
     pub fn allocate(&mut self, bytes: usize) -> Result<NewBlock> {
-        let limit = self.limit().min(MAX_LEN - 3 * PAGE) / GRANULE * GRANULE;
+        let limit = self.limit().min(MAX_LEN) / GRANULE * GRANULE;
         if bytes > limit {
             return Err(Error::TooLarge(format!(
                 "{bytes} bytes are more than the shared heap's limit of {limit}"
@@ -177,6 +177,9 @@ impl Allocator {
                 self.take_back(allocation)
             }
         }
+        // The room of guards is warm too, once their block is free.
+        let limit = self.limit.unwrap_or(usize::MAX);
+        self.cool((self.taken_bytes + self.warm.bytes()).saturating_sub(limit));
     }
 
     /// Removes the warm bytes that were not needed since the last call. The caller punches them,

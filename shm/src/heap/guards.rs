@@ -27,9 +27,14 @@ fn guard_len() -> usize {
     page_size().max(16 << 10)
 }
 
+/// The largest blocks fill a segment, and leave no room for them.
+pub fn has_guards(len: usize) -> bool {
+    len >= GUARDED && len.div_ceil(1 << 20) < 1 << 20
+}
+
 /// The bytes that a block of `len` takes, with its guards and their alignment.
 pub fn padded(len: usize) -> usize {
-    if len < GUARDED {
+    if !has_guards(len) {
         len
     } else {
         len.next_multiple_of(page_size()) + 2 * guard_len() + page_size()
@@ -38,7 +43,7 @@ pub fn padded(len: usize) -> usize {
 
 /// Where that block starts, if those bytes start at `start`.
 pub fn block_start(start: usize, len: usize) -> usize {
-    if len < GUARDED { start } else { start.next_multiple_of(page_size()) + guard_len() }
+    if !has_guards(len) { start } else { start.next_multiple_of(page_size()) + guard_len() }
 }
 
 /// Those of one segment.

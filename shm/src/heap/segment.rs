@@ -9,7 +9,7 @@ use std::sync::atomic::{
 };
 use std::sync::{Arc, Mutex, OnceLock};
 
-use super::guards::Guards;
+use super::guards::{Guards, has_guards};
 use super::refcounts::{BlockEntry, BlockRef, MAX_ENTRIES, RefcountTable};
 use crate::liveness::{Key, LivenessTable};
 use crate::sync::{Atomics, futex, lock};
@@ -128,7 +128,9 @@ impl Segment {
         let block = self.place(entry);
         let end = Some(bytes.end.next_multiple_of(GRANULE)).filter(|&it| it == block.end);
         let start = Some(bytes.start).filter(|&it| it == block.start);
-        self.data.get().inspect(|data| self.guards.set(data, start, end));
+        if let Some(data) = self.data.get().filter(|_| has_guards(block.len())) {
+            self.guards.set(data, start, end);
+        }
     }
 
     #[cold]

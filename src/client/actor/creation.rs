@@ -79,24 +79,24 @@ impl<A: Actor> NewActor<'_, A> {
             _ if is_alone => Placement::Alone(None),
             at => at,
         };
-        let life = Life::begin((key, &mut constructor), (&at, &leader), waiting).await?;
-        let Some((arguments, timeout)) = again else {
-            return Ok(A::__new(ActorHandle::new(key, life, None)));
-        };
-        let placement = match at {
+        let next_at = match &at {
             // Its next life is on that worker's replacement.
-            Placement::On(worker) => {
+            Placement::On(worker) if restarts > 0 => {
                 let slots = Arc::new(vec![node.slot_of(&worker.0.connection)]);
                 Placement::In(Pool::new(node, Selection::Slots(slots)))
             }
-            at => at,
+            at => at.clone(),
+        };
+        let life = Life::begin((key, &mut constructor), (&at, &leader), waiting).await?;
+        let Some((arguments, timeout)) = again else {
+            return Ok(A::__new(ActorHandle::new(key, life, None)));
         };
         let blueprint = Blueprint {
             key,
             task: task.id(),
             arguments,
             timeout,
-            placement,
+            placement: next_at,
             restarts_left: restarts,
         };
         let NewActor { key: its_key, constructor, .. } =

@@ -96,6 +96,7 @@ impl Drop for Life {
         let (home, connection) = (&self.worker.0, &self.worker.0.connection);
         if connection.is_alive()
             && connection.load() > 0
+            && connection.lock().calls.has_method()
             && let Ok(mut job) = job(&HOLD, self.reference.clone()).encode()
         {
             let _ = CallHandle::submit(home, connection, &mut job, &Route::default());

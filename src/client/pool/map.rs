@@ -28,7 +28,7 @@ impl Pool {
     /// ```
     pub fn map<'a, I, T>(&self, jobs: I) -> Map<I::Iter, T>
     where
-        I: Jobs<Iter: Iterator<Item: IntoJob<'a, Output = T>>>,
+        I: Jobs<Item: IntoJob<'a, Output = T>>,
     {
         Map(Runner::new(self, jobs.__iter(), true))
     }
@@ -36,7 +36,7 @@ impl Pool {
     /// Like [`map`](Self::map), but yields each result as it comes, with its job's index.
     pub fn map_unordered<'a, I, T>(&self, jobs: I) -> MapUnordered<I::Iter, T>
     where
-        I: Jobs<Iter: Iterator<Item: IntoJob<'a, Output = T>>>,
+        I: Jobs<Item: IntoJob<'a, Output = T>>,
     {
         MapUnordered(Runner::new(self, jobs.__iter(), false))
     }

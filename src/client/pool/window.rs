@@ -31,18 +31,22 @@ const READ_AHEAD: usize = 4096;
     note = "for a range of integers there is `pool.map_range(range, shared, |shared, index| ..)`"
 )]
 pub trait Jobs: Sized {
+    /// Its `IntoIterator::Item`.
+    type Item;
     /// Its `IntoIterator::IntoIter`.
-    type Iter: Iterator;
+    type Iter: Iterator<Item = Self::Item>;
 
     #[doc(hidden)]
     fn __iter(self) -> Self::Iter;
 }
 
+// With `I::IntoIter` in place of `Iter`, the compiler would only say that a closure is no iterator.
 #[diagnostic::do_not_recommend]
-impl<I: IntoIterator> Jobs for I {
-    type Iter = I::IntoIter;
+impl<J, Iter: Iterator<Item = J>, I: IntoIterator<Item = J, IntoIter = Iter>> Jobs for I {
+    type Item = J;
+    type Iter = Iter;
 
-    fn __iter(self) -> I::IntoIter {
+    fn __iter(self) -> Iter {
         self.into_iter()
     }
 }

@@ -117,6 +117,10 @@ impl Calls {
         self.by_depth.get(usize::from(depth)).copied().unwrap_or_default()
     }
 
+    pub fn has_method(&self) -> bool {
+        self.table.calls().any(|it| it.call.job.task.is_method)
+    }
+
     pub fn has_nested(&self) -> bool {
         self.by_depth.len() > 1
     }

@@ -191,8 +191,10 @@ impl Calls {
         job.options.timeout = open.call.job.options.timeout;
         let route =
             Route { pool: None, flags: open.call.route.flags & !flag::SAVED, ..open.call.route };
-        let call =
-            std::mem::replace(&mut open.call, Call { job, route, target: Some((nobody, 0)) });
+        let call = std::mem::replace(
+            &mut open.call,
+            Call { job, route, target: Some((nobody, 0)), obstacle: None },
+        );
         self.fail(call, error);
     }
 

@@ -147,7 +147,12 @@ impl World {
         (job.options.timeout, job.options.retries) = (plan.timeout, plan.retries);
         let route = Route { flags: flag::MOVABLE, pool: Some(Selection::All), ..Route::default() };
         let completions = Arc::<Completions>::default();
-        self.queue.push(Call { job, route, target: Some((completions.clone(), self.jobs.len())) });
+        self.queue.push(Call {
+            job,
+            route,
+            target: Some((completions.clone(), self.jobs.len())),
+            obstacle: None,
+        });
         let ends = Vec::new();
         self.jobs.push(Job {
             plan,

@@ -68,15 +68,18 @@ fn the_test_runner_reports_each_failure_with_its_output() {
     assert_eq!([runner(&["passing"]).0, runner(&["nothing"]).0], [Some(0), Some(2)]);
 }
 
-/// Returns the service with its folder, and a function that sends a request and returns one that reads the response.
-fn service() -> ((Running, TempDir), impl Fn(String) -> Box<dyn FnMut() -> String>) {
+/// It reads the response.
+type Response = Box<dyn FnMut() -> String>;
+
+/// Returns the service with its folder, and a function that sends a request.
+fn service() -> ((Running, TempDir), impl Fn(String) -> Response) {
     let folder = tempfile::tempdir().unwrap();
     let (service, mut lines) = Running::start(command(SERVICE, &[]).current_dir(&folder));
     let address = lines.next().unwrap().split_once("//").unwrap().1.to_owned();
     let send = move |request: String| {
         let mut stream = TcpStream::connect(&address).unwrap();
         stream.write_all(request.as_bytes()).unwrap();
-        Box::new(move || std::io::read_to_string(&mut stream).unwrap()) as Box<dyn FnMut() -> _>
+        Box::new(move || std::io::read_to_string(&mut stream).unwrap()) as Response
     };
     ((service, folder), send)
 }
