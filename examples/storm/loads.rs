@@ -85,8 +85,9 @@ fn maps(cluster: &Cluster, random: &mut Rng) -> Option<()> {
 
 /// Parts of a range are sent only to a pool whose workers are all on this host.
 fn ranges(cluster: &Cluster, random: &mut Rng) -> Option<()> {
-    let workers = cluster.workers().into_iter().filter(Worker::is_local);
-    let pool = if random.bool() { cluster.pool_of(workers).ok()? } else { cluster.pool() };
+    let workers: Vec<_> = cluster.workers().into_iter().filter(Worker::is_local).collect();
+    let is_local = random.bool() && !workers.is_empty();
+    let pool = if is_local { cluster.pool_of(workers).ok()? } else { cluster.pool() };
     let (count, mut resolved) = (random.u64(1..500), 0);
     let first = numbers(count);
     let offset = ringleader::Shared::new(&first).unwrap();

@@ -164,6 +164,8 @@ fn median(values: impl Iterator<Item = f64>) -> f64 {
 /// Returns the latencies of the first row that it has run.
 pub fn print(rows: Vec<Row>, filters: &[&str]) -> Option<Vec<Latency>> {
     let is_wanted = |name: &str| filters.is_empty() || filters.iter().any(|it| name.contains(it));
+    // First, because the allocator keeps memory that other rows have used.
+    let map_memory = is_wanted("memory of a long map").then(|| ours::map_memory(LONG_MAP));
     println!("| Work | Contender | p50 | p99 | Rate | CPU | Ringleader over it (goal) |");
     println!("|---|---|--:|--:|--:|--:|---|");
     let latencies: Vec<_> =
@@ -180,8 +182,7 @@ pub fn print(rows: Vec<Row>, filters: &[&str]) -> Option<Vec<Latency>> {
             verdict(wakeups == 0.0)
         );
     }
-    if is_wanted("memory of a long map") {
-        let [early, late] = ours::map_memory(LONG_MAP).map(megabytes);
+    if let Some([early, late]) = map_memory.map(|it| it.map(megabytes)) {
         println!(
             "In a map of {LONG_MAP} jobs the leader peaks at {early:.1} MB by the millionth, and at {late:.1} MB by the last."
         );
