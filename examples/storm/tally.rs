@@ -89,6 +89,8 @@ impl Tally {
                 let task = killed_for(why);
                 self.library_kills.fetch_add(task.is_some().into(), Relaxed);
                 match task.as_deref() {
+                    // Its host was lost with it, and that may be all that the item's error tells.
+                    Some("stall") if why.is_outcome_unknown() => {}
                     Some("dawdle" | "stall") => drop(fates.executed.insert(*id, why.clone())),
                     Some("dawdle_unwatched") => {}
                     Some(_) => self.violation(format_args!("no such job was stopped: {why:?}")),
