@@ -143,7 +143,9 @@ fn channels(cluster: &Cluster, random: &mut Rng) -> Option<()> {
     };
     drop(receiver);
     let has_produced = TALLY.survive("a producer", producer.wait()).is_some();
-    if end.kind() != ErrorKind::Closed {
+    if end.kind() == ErrorKind::WorkerDied && end.is_outcome_unknown() {
+        // It names any worker of the lost host, which may be a standby whose death is no news.
+    } else if end.kind() != ErrorKind::Closed {
         TALLY.survive::<()>("a channel's end", Err(end));
     } else if has_produced {
         TALLY.expect("the count of a channel's items", Ok(received), count);
