@@ -513,6 +513,8 @@ fn the_status_shows_the_shape_and_where_the_items_wait() {
     assert_eq!(graph.to_mermaid(), mermaid);
     let running = graph.start().unwrap();
     assert_eq!(running.status().to_mermaid(), mermaid);
+    // Workers measure only the jobs that start after the first look.
+    cluster.status();
 
     input.send(gate.path().to_str().map(String::from)).unwrap();
     (0..3).for_each(|_| input.send(None).unwrap());
