@@ -278,6 +278,10 @@ impl Error {
         self
     }
 
+    pub(crate) fn is_retried_by_default(&self) -> bool {
+        matches!(self.kind(), ErrorKind::WorkerDied | ErrorKind::TimedOut)
+    }
+
     /// Whether the worker's process ended with it.
     pub(crate) fn ended_worker(&self) -> bool {
         self.0.stderr.is_some()

@@ -67,8 +67,7 @@ impl Settings {
 
     /// What it was given, or else its task's name without the path.
     pub fn name(&self) -> &str {
-        let path = self.task.name().split('<').next().unwrap_or_default();
-        self.name.as_deref().or(path.rsplit("::").next()).unwrap_or_default()
+        self.name.as_deref().unwrap_or(self.task.short_name())
     }
 }
 

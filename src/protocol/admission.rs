@@ -114,9 +114,12 @@ impl Admission {
             if Label::all_in(&job.payload).any(|it| self.promises.contains(&it.object)) {
                 continue;
             }
-            let is_peer = self.is_for_actor && job.header.depth < self.floor;
-            let may_start =
-                if is_peer { self.has_cycle_with(caller) } else { self.may_depend_on(caller, job) };
+            let needs_cycle = self.is_for_actor && job.header.depth < self.floor;
+            let may_start = if needs_cycle {
+                self.has_cycle_with(caller)
+            } else {
+                self.may_depend_on(caller, job)
+            };
             if is_needed || is_deep && may_start {
                 // One caller's jobs of one depth keep their order. So do the methods that its tasks
                 // call: the depth of an actor or a future varies with where it runs.

@@ -12,20 +12,21 @@ use crate::executor::catch;
 use crate::executor::reactor::drop_on_runtime;
 use crate::protocol::call::Route;
 use crate::task::actors::{self, LifeKey};
-use crate::task::glue::refuse_call;
-use crate::task::registry::TaskId;
+use crate::task::glue::pinned_task;
 use crate::task::{EncodedJob, Task};
 
 static ID: AtomicU64 = AtomicU64::new(0);
 
-static DROP: Task =
-    Task::new(TaskId::Named(&ID), || "ringleader::drop_actor", (file!(), 0, 0), "", refuse_call)
-        .suspending(|arguments, _| {
-            let life = decode_owned::<LifeKey, Identity>(arguments)?;
-            calling_peer().inspect(|it| it.node.drop_actor(life));
-            Ok(None)
-        })
-        .method();
+static DROP: Task = pinned_task(
+    &ID,
+    || "ringleader::drop_actor",
+    |arguments, _| {
+        let life = decode_owned::<LifeKey, Identity>(arguments)?;
+        calling_peer().inspect(|it| it.node.drop_actor(life));
+        Ok(None)
+    },
+)
+.method();
 crate::__link!(TASKS, &DROP);
 
 impl Node {

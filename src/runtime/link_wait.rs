@@ -64,7 +64,7 @@ impl Condition for LinkWait<'_> {
         let is_met = match self.goal {
             Goal::Room { depth, is_for_method } => {
                 let accepts = connection.accepts() || is_for_method && locked.takes_methods();
-                locked.calls.open_at(depth).0 < node.config.queue_limit || !accepts
+                locked.calls.counts_at(depth).open < node.config.queue_limit || !accepts
             }
             Goal::Sent => !locked.has_backlog(),
             Goal::Linked => !locked.has_link() || connection.is_linked(),

@@ -90,7 +90,9 @@ impl Node {
         let left = |sent: usize| limit.saturating_sub(queued + sent);
         match left(members.workers.iter().map(|it| it.load()).sum()) {
             // Loads also count calls of other depths, and those that are no pool's.
-            0 => left(members.workers.iter().map(|it| it.lock().calls.open_at(depth).1).sum()),
+            0 => left(
+                members.workers.iter().map(|it| it.lock().calls.counts_at(depth).movable).sum(),
+            ),
             room => room,
         }
     }

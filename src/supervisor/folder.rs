@@ -80,9 +80,8 @@ impl Folder {
 fn new_stem(task: &str) -> String {
     static COUNT: AtomicU64 = AtomicU64::new(0);
     let seconds = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
-    let name = task.split('<').next().and_then(|it| it.rsplit("::").next()).unwrap_or_default();
     let name: String =
-        name.chars().filter(|&it| it.is_ascii_alphanumeric() || it == '_').take(64).collect();
+        task.chars().filter(|&it| it.is_ascii_alphanumeric() || it == '_').take(64).collect();
     format!("{seconds}-{}-{}-{name}", std::process::id(), COUNT.fetch_add(1, Relaxed))
 }
 

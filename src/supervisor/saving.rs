@@ -22,7 +22,7 @@ impl Supervisor {
             let replays = me.upgrade().map(|it| it.state().replays.clone()).unwrap_or_default();
             let jobs = init_jobs.iter().chain(replays.values().map(|it| &**it)).chain([job]);
             let contents = Contents::new(error, &jobs.collect::<Vec<_>>());
-            let saved = contents.and_then(|it| folder.add(job.task.name(), &it));
+            let saved = contents.and_then(|it| folder.add(job.task.short_name(), &it));
             caller.tell(saved.as_deref().map_err(String::as_str));
         };
         spawn_thread("rl-saving", move || failed_jobs.into_iter().for_each(|it| save(&it)))

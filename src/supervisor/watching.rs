@@ -189,8 +189,12 @@ impl Supervisor {
                 false => Membership::Died(id, exit_report.error),
             });
         }
-        // The standbys of a lost host are lost too, though that may not have been seen yet.
-        (if is_host_lost { Self::launch } else { Self::fill })(self, order, &mut state);
+        if is_host_lost {
+            // Its standbys are lost too, though that may not have been seen yet.
+            self.launch(order, &mut state);
+        } else {
+            self.fill(order, &mut state);
+        }
         drop(state);
         if order.is_none() {
             self.dismiss_needless_standbys();

@@ -3,10 +3,12 @@
 use std::convert::Infallible;
 use std::error::Error as StdError;
 use std::marker::PhantomData;
+use std::sync::atomic::AtomicU64;
 
 use ringleader_shm::frame::Payload;
 use ringleader_shm::sys::{Generation, exit_forked_child};
 
+use super::registry::{Start, TaskId};
 use super::{Job, StreamingJob, Task};
 use crate::base::{Error, Result};
 use crate::codec::buffer::{Buffer, BufferMut};
@@ -30,7 +32,16 @@ pub fn streaming_job<'a, T: Travels<W>, W: 'static>(
     StreamingJob(job::<T, W>(task, arguments))
 }
 
-/// What such a task, or a method, does if a peer calls it as others are called.
+/// One of the library's own tasks that work on the first thread's actors.
+pub(crate) const fn pinned_task(
+    id: &'static AtomicU64,
+    name: fn() -> &'static str,
+    start: Start,
+) -> Task {
+    Task::new(TaskId::Named(id), name, (file!(), 0, 0), "", refuse_call).suspending(start)
+}
+
+/// What a streaming task, or a method, does if a peer calls it as others are called.
 pub fn refuse_call(_: &mut Payload, _: &mut Payload) -> Result<()> {
     Err(Error::invalid("it is a stream or a method in the worker's program"))
 }

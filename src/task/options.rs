@@ -64,7 +64,7 @@ impl Options {
             (_, Some(accepts)) => {
                 catch_unwind(AssertUnwindSafe(|| accepts(error))).unwrap_or(false)
             }
-            (kind, None) => matches!(kind, ErrorKind::WorkerDied | ErrorKind::TimedOut),
+            (_, None) => error.is_retried_by_default(),
         };
         deserves.then(|| {
             self.retries = left;

@@ -185,6 +185,12 @@ impl Task {
         Self { is_checkpointed: true, ..self }
     }
 
+    /// Its name without its path and its generic arguments.
+    pub(crate) fn short_name(&self) -> &'static str {
+        let path = self.name().split('<').next().unwrap_or_default();
+        path.rsplit("::").next().unwrap_or_default()
+    }
+
     pub(crate) fn name(&self) -> &'static str {
         (self.name)()
     }

@@ -134,7 +134,7 @@ impl Allocator {
             None => (self.take_cold(padded(len))?, true),
         };
         self.taken_bytes += len;
-        self.cool((self.taken_bytes + self.warm.bytes()).saturating_sub(limit));
+        self.cool_down_to(limit);
         self.least_warm = self.least_warm.min(self.warm.bytes());
 
         let own = &mut self.segments[extent.segment as usize];
@@ -178,8 +178,7 @@ impl Allocator {
             }
         }
         // The room of guards is warm too, once their block is free.
-        let limit = self.limit.unwrap_or(usize::MAX);
-        self.cool((self.taken_bytes + self.warm.bytes()).saturating_sub(limit));
+        self.cool_down_to(self.limit.unwrap_or(usize::MAX));
     }
 
     /// Removes the warm bytes that were not needed since the last call. The caller punches them,
@@ -258,6 +257,11 @@ impl Allocator {
         self.segments.push(OwnSegment { segment, free_entries: Vec::new(), entries_used: 0 });
         self.cold.insert(Extent { len, segment: index, start: 0 });
         Ok(())
+    }
+
+    /// Turns warm bytes cold until they and the taken ones fit in `limit`.
+    fn cool_down_to(&mut self, limit: usize) {
+        self.cool((self.taken_bytes + self.warm.bytes()).saturating_sub(limit));
     }
 
     /// Turns `bytes` warm bytes cold, at once.

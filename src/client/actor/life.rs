@@ -23,8 +23,7 @@ use crate::protocol::call::Route;
 use crate::protocol::placement::Candidate;
 use crate::runtime::{CallHandle, Command, Peer};
 use crate::task::actors::{ActorKey, OnEnd};
-use crate::task::glue::refuse_call;
-use crate::task::registry::{Start, TaskId};
+use crate::task::glue::pinned_task;
 use crate::task::{EncodedJob, Job, Task};
 
 /// Where an actor may live.
@@ -60,10 +59,6 @@ impl Drop for Counted {
     fn drop(&mut self) {
         self.0.actors.fetch_sub(1, Relaxed);
     }
-}
-
-const fn pinned_task(id: &'static AtomicU64, name: fn() -> &'static str, start: Start) -> Task {
-    Task::new(TaskId::Named(id), name, (file!(), 0, 0), "", refuse_call).suspending(start)
 }
 
 fn job<A: Travels + Send>(task: &'static Task, argument: A) -> Job<'static, ()> {

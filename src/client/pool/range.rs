@@ -18,7 +18,7 @@ use rkyv::with::Identity;
 use super::handle::Pool;
 use super::range_part::{Part, RangeClosure, RangeIndex};
 use super::window::MapWindow;
-use crate::base::{Error, ErrorKind, Result};
+use crate::base::{Error, Result};
 use crate::client::verbs::Target;
 use crate::codec::{self, parameters::Travels};
 use crate::task::Task;
@@ -39,7 +39,7 @@ impl Pool {
     /// Calls `closure(&shared, index)` on the workers for each index of a range, and yields the results
     /// in order. The rules of [`job`](crate::job) hold for the closure.
     ///
-    /// Workers get the range in parts of about a millisecond, so an item costs a few nanoseconds. Still
+    /// Workers get the range in parts of about a millisecond, so an item costs about 20 ns. Still
     /// each runs at most once, and one that panics or crashes is an error in its own place only.
     /// `shared` is decoded for each part: put a large value in a [`Shared`](crate::Shared). While the pool
     /// has a worker on another host, each item is a job of its own.
@@ -187,7 +187,7 @@ impl<T> MapRange<T> {
         }
     }
 
-    /// [Limits](crate::Job::timeout) each item, to within a hundredth. That costs about 30 ns an item.
+    /// [Limits](crate::Job::timeout) each item, to within a hundredth. The clock is then read for each.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.parts.timeout = Some(timeout);
         self
@@ -266,9 +266,8 @@ impl Parts {
         let start = items.start + logged;
         let end = if is_unknown { items.end } else { start + 1 };
         self.put_back(Items { start: end, ..items });
-        let is_retried = items.attempts < self.retries
-            && error
-                .is_some_and(|it| matches!(it.kind(), ErrorKind::WorkerDied | ErrorKind::TimedOut));
+        let is_retried =
+            items.attempts < self.retries && error.is_some_and(Error::is_retried_by_default);
         if is_retried {
             self.put_back(Items { start, end, attempts: items.attempts + 1 });
         }

@@ -49,14 +49,21 @@ pub(super) struct StatusRequest {
     pub revoked: Vec<CallId>,
 }
 
+/// The calls of one depth.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Counts {
+    pub open: usize,
+    /// Those of them that a pool may move, and those that it could until they were suspended.
+    pub movable: usize,
+    suspended: usize,
+}
+
 pub(crate) struct Calls {
     pub(super) worker: WorkerId,
     pub(super) threads: usize,
     pub(super) grace: Duration,
     pub(super) table: CallTable,
-    /// For each depth, how many calls are open, how many of those are movable, and how many were until
-    /// they were suspended.
-    by_depth: Vec<(usize, usize, usize)>,
+    by_depth: Vec<Counts>,
     pub(super) movable: usize,
     unattended: usize,
     pub(super) window: Window,
@@ -84,7 +91,7 @@ impl Calls {
             threads,
             grace,
             table: CallTable::default(),
-            by_depth: vec![(0, 0, 0)],
+            by_depth: vec![Counts::default()],
             movable: 0,
             unattended: 0,
             window: Window::new(threads),
@@ -111,9 +118,8 @@ impl Calls {
         self.len() >= STREAM
     }
 
-    /// How many calls of this depth are open, how many of those are movable, and how many suspended.
     #[inline]
-    pub fn open_at(&self, depth: u8) -> (usize, usize, usize) {
+    pub fn counts_at(&self, depth: u8) -> Counts {
         self.by_depth.get(usize::from(depth)).copied().unwrap_or_default()
     }
 
@@ -129,7 +135,7 @@ impl Calls {
     /// shallower calls may wait for the deeper.
     #[inline]
     pub fn capacity(&self, depth: u8, queue_limit: usize) -> usize {
-        let (_, movable, suspended) = self.open_at(depth);
+        let Counts { movable, suspended, .. } = self.counts_at(depth);
         self.window.size().min(queue_limit.saturating_sub(suspended)).saturating_sub(movable)
     }
 
@@ -158,10 +164,10 @@ impl Calls {
         let (depth, is_movable) = (usize::from(call.route.depth), usize::from(call.is_movable()));
         let (timeout, deadline) = (call.job.options.timeout, call.job.options.deadline());
         if depth >= self.by_depth.len() {
-            self.by_depth.resize(depth + 1, (0, 0, 0));
+            self.by_depth.resize(depth + 1, Counts::default());
         }
-        self.by_depth[depth].0 += 1;
-        self.by_depth[depth].1 += is_movable;
+        self.by_depth[depth].open += 1;
+        self.by_depth[depth].movable += is_movable;
         self.movable += is_movable;
         self.has_pool_activity |= is_movable > 0;
         let needs_poll = timeout.is_some_and(|timeout| self.limits.add_timeout(timeout));
@@ -203,7 +209,9 @@ impl Calls {
             (open.call.route.flags, open.is_suspended) =
                 (open.call.route.flags & !flag::MOVABLE, true);
             let counts = &mut self.by_depth[usize::from(open.call.route.depth)];
-            (counts.1, counts.2, self.movable) = (counts.1 - 1, counts.2 + 1, self.movable - 1);
+            counts.movable -= 1;
+            counts.suspended += 1;
+            self.movable -= 1;
             self.window.finished(self.movable);
         }
     }
@@ -222,11 +230,9 @@ impl Calls {
                 let (depth, is_movable) =
                     (open.call.route.depth, usize::from(open.call.is_movable()));
                 let counts = &mut self.by_depth[usize::from(depth)];
-                *counts = (
-                    counts.0 - 1,
-                    counts.1 - is_movable,
-                    counts.2 - usize::from(open.is_suspended),
-                );
+                counts.open -= 1;
+                counts.movable -= is_movable;
+                counts.suspended -= usize::from(open.is_suspended);
                 self.movable -= is_movable;
                 self.unattended -= usize::from(open.is_unattended);
                 if let Some(timeout) = open.call.job.options.timeout {
