@@ -123,9 +123,11 @@ impl Bells {
 
     /// Rings one bell.
     pub fn ring(&self, bell: Bell) {
+        let window = self.0.write_window();
         self.time(bell).store(micros(), Relaxed);
         // Release: [rung]
         self.word(bell).fetch_add(1, Release);
+        drop(window);
         Point::BellCounted.pass();
         futex::wake(self.word(bell));
     }
@@ -164,6 +166,7 @@ impl Sleepers {
     /// With `wake_threshold`, that many [`Urgency::Batchable`] records pass first. The rest of the
     /// batch may never come, so a sleeper with a threshold needs a timeout.
     pub fn mark(&self, bell: Bell, wake_threshold: u32) {
+        let _window = self.0.write_window();
         let mark = |word: u64| Some(word.wrapping_add(1 << 32) | u64::from(bell.bit()));
         let (Ok(before) | Err(before)) = self.0[MARKS].fetch_update(Relaxed, Relaxed, mark);
         Point::SleepMarked.pass();
@@ -177,6 +180,7 @@ impl Sleepers {
 
     /// Takes the mark back. The caller must then drain the ring.
     pub fn unmark(&self, bell: Bell) {
+        let _window = self.0.write_window();
         // The threshold must not outlast the sleeper whose timeout makes it safe.
         self.0[WAKE_THRESHOLD].store(0, Relaxed);
         self.0[MARKS].fetch_and(!u64::from(bell.bit()), Relaxed);

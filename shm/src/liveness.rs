@@ -72,6 +72,12 @@ impl LivenessTable {
         &self.1[key.word() as usize & (self.1.len() - 1)]
     }
 
+    /// Changes that word, and returns what it held.
+    pub(crate) fn swap_futex(&self, key: Key, value: u32) -> u32 {
+        let _window = self.1.write_window();
+        self.futex_of(key).swap(value, Relaxed)
+    }
+
     #[inline]
     fn slot(&self, key: Key) -> &AtomicU64 {
         &self.0[1 + (key.word() as usize & (self.0.len() - 2))]
@@ -85,6 +91,7 @@ impl LivenessTable {
 
     /// Gives a new key a lease.
     pub fn admit(&self, parent: Option<Key>) -> Result<Lease> {
+        let _window = self.0.write_window();
         for _ in 0..self.0.len() {
             let number = self.0[0].fetch_add(1, Relaxed) % (1 << 31);
             let Some(key) = Key::from_word(number) else { continue };
@@ -161,6 +168,7 @@ impl Lease {
 
     /// The slot of a key whose parent has died may be someone else's by now.
     fn replace(&self, change: impl Fn(u64) -> u64) {
+        let _window = self.liveness.0.write_window();
         let if_ours = |entry| (Key::from_word(entry) == Some(self.key)).then(|| change(entry));
         // Release: [vacated] [closed]
         let _ = self.liveness.slot(self.key).fetch_update(Release, Relaxed, if_ours);

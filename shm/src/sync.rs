@@ -12,7 +12,7 @@ pub use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 
 #[cfg(loom)]
 pub(crate) use crate::modelled::{AtomicU32, AtomicU64, futex};
-use crate::sys::Mapping;
+use crate::sys::{Mapping, Protected, WriteWindow, is_guarded};
 
 /// Locks a mutex. Poisoning is ignored, because none of ours is held while user code runs.
 #[inline]
@@ -29,6 +29,8 @@ impl Word for AtomicU64 {}
 /// A shared slice of atomics that keeps its memory mapped.
 pub struct Atomics<A> {
     words: NonNull<[A]>,
+    /// In a guarded process, how its mapping is made writable.
+    protected: Option<Arc<Protected>>,
     owner: Arc<dyn Send + Sync>,
 }
 
@@ -42,18 +44,31 @@ impl<A: Word> Atomics<A> {
     pub fn over(mapping: Mapping) -> Self {
         let start = NonNull::new(mapping.start().cast()).expect("no mapping starts at null");
         let words = NonNull::slice_from_raw_parts(start, mapping.len() / size_of::<A>());
-        Self { words, owner: Arc::new(mapping) }
+        let mapping = Arc::new(mapping);
+        Self {
+            words,
+            protected: is_guarded().then(|| Protected::new(mapping.clone())),
+            owner: mapping,
+        }
     }
 
     /// Zeros in private memory, for running a protocol between threads.
     pub fn private(len: usize) -> Self {
         let owner = Arc::new((0..len).map(|_| A::default()).collect::<Vec<_>>());
-        Self { words: NonNull::from(owner.as_slice()), owner }
+        Self { words: NonNull::from(owner.as_slice()), protected: None, owner }
     }
 
     /// A part of this slice.
     pub fn part(&self, range: Range<usize>) -> Self {
-        Self { words: NonNull::from(&self[range]), owner: self.owner.clone() }
+        let (protected, owner) = (self.protected.clone(), self.owner.clone());
+        Self { words: NonNull::from(&self[range]), protected, owner }
+    }
+
+    /// Every write needs one of these, in case the process is [guarded](crate::sys::guard_memory).
+    #[inline(always)]
+    #[must_use]
+    pub(crate) fn write_window(&self) -> Option<WriteWindow> {
+        self.protected.as_ref().map(Protected::open)
     }
 }
 

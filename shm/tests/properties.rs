@@ -5,7 +5,7 @@
 use std::collections::VecDeque;
 use std::os::fd::AsFd;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -15,7 +15,7 @@ use ringleader_shm::frame::{Attachment, BodyWriter, Header, Payload, SmallBody};
 use ringleader_shm::heap::{Bytes, Heap};
 use ringleader_shm::link::{Endpoint, Introduction, Lane, Link};
 use ringleader_shm::ring::{CONTROL_WORDS, Consumer, LINE, Producer, Ring};
-use ringleader_shm::sys::Socket;
+use ringleader_shm::sys::{MemoryFile, Socket};
 use ringleader_shm::{Atomics, Error};
 
 const LINES: usize = 16;
@@ -47,6 +47,10 @@ fn record() -> impl Strategy<Value = Vec<u64>> {
 }
 
 fn connect(heaps: [&Arc<Heap>; 2]) -> [Link; 2] {
+    connect_over_file(heaps).0
+}
+
+fn connect_over_file(heaps: [&Arc<Heap>; 2]) -> ([Link; 2], MemoryFile) {
     let ends = heaps.map(|heap| Endpoint::new(heap.clone()).unwrap());
     let (first, file) = ends[0].offer().unwrap();
     let second = ends[1].accept(file.as_fd().try_clone_to_owned().unwrap()).unwrap();
@@ -56,7 +60,7 @@ fn connect(heaps: [&Arc<Heap>; 2]) -> [Link; 2] {
         bells: ends[at].bell_file().try_clone_to_owned().unwrap(),
     });
     let sockets = Socket::pair().unwrap();
-    [first.join(sockets.0, of_second).unwrap().0, second.join(sockets.1, of_first).unwrap().0]
+    ([first.join(sockets.0, of_second).unwrap().0, second.join(sockets.1, of_first).unwrap().0], file)
 }
 
 fn pass_on([sender, receiver]: &mut [Link; 2], bytes: Bytes) -> Bytes {
@@ -179,6 +183,21 @@ proptest! {
         let usage = creator.usage();
         prop_assert!(usage.held == 0 && usage.cached <= LIMIT, "{usage:?}");
     }
+}
+
+#[test]
+fn a_mutable_handle_that_reaches_past_its_block_is_refused() {
+    const LEN: u64 = 12_345;
+    support::watchdog();
+    let heap = Heap::found().unwrap();
+    let ([mut sender, mut receiver], file) = connect_over_file([&heap, &heap]);
+    let (mut sent, mut received) = (Payload::default(), Payload::default());
+    sent.push(Attachment::Exclusive(heap.allocate(LEN as usize).unwrap()));
+    sender.send(Lane::Control, &Header::default(), &sent, Urgency::Prompt).unwrap();
+    let words = Atomics::<AtomicU64>::over(file.map_all().unwrap());
+    words.iter().find(|it| it.load(Relaxed) == LEN).unwrap().store(2 * LEN, Relaxed);
+    receiver.receive(Lane::Control, &mut received).unwrap();
+    support::assert_mentions(received.check().unwrap_err(), &["outside its block"]);
 }
 
 #[test]

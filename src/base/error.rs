@@ -268,9 +268,9 @@ impl Error {
         self
     }
 
-    pub(crate) fn with_saved_job(mut self, file: &Path) -> Self {
-        self.0.saved_job = Some(file.into());
-        self.followed_by(&format!("; the job is saved in {file:?}"))
+    pub(crate) fn with_saved_job(mut self, file: Option<&Path>) -> Self {
+        self.0.saved_job = file.map(Into::into);
+        self
     }
 
     pub(crate) fn with_unknown_outcome(mut self, is_unknown: bool) -> Self {

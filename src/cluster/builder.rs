@@ -255,6 +255,17 @@ impl ClusterBuilder {
         self
     }
 
+    /// For tasks that may write anywhere, as C libraries do. To a task, all shared memory is then
+    /// read-only but for the [`BufferMut`](crate::BufferMut)s that it has, so a stray write kills its
+    /// worker and changes nobody else's data.
+    ///
+    /// A call then takes microseconds, and a `BufferMut` that shares a page with other data is copied.
+    /// It guards against accidents, not against hostile code. Shared workers are refused.
+    pub fn guard_memory(mut self) -> Self {
+        self.settings.guards_memory = true;
+        self
+    }
+
     /// Writes each job of this process that crashes, panics or times out to a file in `folder`, with
     /// its buffers and the init jobs. [`Error::saved_job`] names the file, and
     /// [`replay`](crate::replay) or `RINGLEADER_REPLAY` runs it again. Arguments are kept until their

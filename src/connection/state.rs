@@ -1,6 +1,7 @@
 //! A connection's state, its lock, and the copies of that state which can be read without the lock.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::task::Waker;
@@ -409,6 +410,11 @@ impl Drop for Locked<'_> {
 }
 
 impl Locked<'_> {
+    /// That of its link. It hangs up when the peer has gone.
+    pub fn socket(&self) -> Option<BorrowedFd<'_>> {
+        self.link.as_ref().map(Link::as_fd)
+    }
+
     pub fn attach(&mut self, (mut link, port): (Link, Port)) {
         if self.connection.is_remote() {
             link.lead_to(self.connection.info.host, &port);

@@ -102,7 +102,7 @@ impl Server {
         let is_served = Flag::new().map_err(|cause| cannot("take a client", cause))?;
         let progress = Arc::new(Progress { is_served, is_running: false.into() });
         let init_jobs = bootstrap.settings.init_jobs;
-        bootstrap.accept(node)?;
+        bootstrap.accept(node, None)?;
         let _ = self.arrivals.send(Client {
             node: node.clone(),
             init_jobs,

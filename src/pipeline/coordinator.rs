@@ -12,8 +12,9 @@ use super::closing::{Phase, next_phase};
 use super::journal::Journal;
 use super::layout::{Kind, Layout};
 use super::recovery::Order;
+use super::saving::{FailedItem, Saving};
 use super::stage::assignment::{Delivery, Mode};
-use super::stage::frames::{EnvelopeId, Sample, command, mark};
+use super::stage::frames::{EnvelopeId, Sample, command, mark, stage_header};
 use super::status::Times;
 use super::workers::StageWorkers;
 use crate::base::{Error, ErrorKind, Result, WorkerId};
@@ -49,6 +50,7 @@ pub(super) struct Coordinator {
     /// When the sources that have been told to stop are killed.
     stop_deadline: Option<Instant>,
     next_job: u32,
+    saving: Saving,
     /// Those that no output shows, until the user takes them.
     pub errors: Vec<Error>,
     pub are_finish_errors_seen: bool,
@@ -77,6 +79,7 @@ impl Coordinator {
             has_stale_lanes: false,
             stop_deadline: None,
             next_job: 0,
+            saving: Saving::default(),
             errors: Vec::new(),
             are_finish_errors_seen: false,
             batching: Vec::new(),
@@ -108,7 +111,28 @@ impl Coordinator {
         for &instance in &dead {
             self.handle_death(instance)?;
         }
+        while let Some(item) = self.saving.take_done() {
+            has_left |= item.survivor.is_none();
+            has_news = true;
+            self.handle_saved(item)?;
+        }
         Ok((has_news, has_left || !dead.is_empty()))
+    }
+
+    fn handle_saved(
+        &mut self,
+        FailedItem { instance, first, survivor, error }: FailedItem,
+    ) -> Result<()> {
+        let Some(survivor) = survivor else {
+            self.journal.report_failure(instance, first, error);
+            return Ok(());
+        };
+        let mut worker = self.workers.assigned[instance].iter().filter(|it| it.peer.id == survivor);
+        let header = stage_header(command::SAVE, 0, 0, 0);
+        worker.try_for_each(|it| {
+            (it.send(&self.node, header, &failure::encode(&error)))
+                .or_else(|_| it.send(&self.node, header, &failure::encode_short(&error)))
+        })
     }
 
     /// Returns whether the worker has left.
@@ -191,6 +215,14 @@ impl Coordinator {
                 worker.is_congested = header.call != 0;
                 self.spread_congestion();
             }
+            command::SAVE => {
+                let (first, error) = (EnvelopeId::from_word(header.task), failure::decode(payload));
+                let item = FailedItem { instance, first, survivor: Some(worker.peer.id), error };
+                let call = std::mem::take(&mut journal.recoveries[instance].open);
+                let unsaved = journal.unsaved(&item, &call);
+                journal.recoveries[instance].open = call;
+                self.saving.start(&self.node, item, unsaved, &self.workers.attendant);
+            }
             command::SYNC => worker.syncs += 1,
             command::BEGUN => {
                 worker.has_begun = true;
@@ -220,7 +252,11 @@ impl Coordinator {
         if stage.mode == Mode::Source && self.phases[vertex] == Phase::Draining {
             self.phases[vertex] = Phase::Done;
         } else if self.phases[vertex] != Phase::Done {
-            self.journal.handle_death(instance, worker.death(stage.task.name()))?;
+            let save = |item, unsaved| {
+                self.saving.start(&self.node, item, unsaved, &self.workers.attendant)
+            };
+            let save = self.node.saves_failed_jobs().then_some(save);
+            self.journal.handle_death(instance, worker.death(stage.task.name()), save)?;
         }
         self.vacate(instance);
         Ok(())
@@ -239,6 +275,7 @@ impl Coordinator {
             let phase = self.phases[self.journal.layout.instances[instance].vertex];
             if self.workers.assigned[instance].is_none()
                 && phase != Phase::Done
+                && !self.saving.is_awaited_by(instance)
                 && let Some(worker) =
                     self.workers.assign(&self.node, &mut self.journal, instance)?
                 && phase > Phase::Open

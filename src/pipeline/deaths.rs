@@ -6,11 +6,14 @@ use super::journal::Journal;
 use super::lanes::Lane;
 use super::layout::{Kind, StagePlan};
 use super::recovery::{OpenCall, Recovery};
+use super::saving::FailedItem;
 use super::stage::assignment::Mode;
-use super::stage::envelope::{Content, Envelope};
+use super::stage::envelope::Content;
 use super::stage::frames::{Activity, EnvelopeId, NOT_RESTORED, NOT_SAVED, mark};
 use super::stage::position::Part;
 use crate::base::{Error, Result, WorkerId};
+use crate::protocol::saved_job::Obstacle;
+use crate::runtime::Unsaved;
 
 /// A worker that makes no progress is given up after so many kills from outside. A crash counts for
 /// all of them in a replay or a checkpoint, and for half in a source.
@@ -57,8 +60,14 @@ impl Journal {
     }
 
     /// Fails what a dead worker was working on. Its replacement sends the error on, in that item's
-    /// place. It fails if the graph cannot go on.
-    pub fn handle_death(&mut self, instance: usize, death: Death) -> Result<()> {
+    /// place. With `save`, the caller [reports](Self::report_failure) that error later. It fails if the
+    /// graph cannot go on.
+    pub fn handle_death(
+        &mut self,
+        instance: usize,
+        death: Death,
+        mut save: Option<impl FnMut(FailedItem, Result<Unsaved, Obstacle>)>,
+    ) -> Result<()> {
         let Some(stage) = self.layout.stage_of(instance) else { return Ok(()) };
         let (is_checkpointed, task) = (stage.checkpoint_every.is_some(), stage.task.name());
         let Death { error, activities, is_from_outside } = death;
@@ -96,9 +105,21 @@ impl Journal {
             match activity {
                 Activity::Item(id) => {
                     let interrupted = &mut self.recoveries[instance].interrupted;
-                    match is_checkpointed && is_from_outside && !interrupted.contains(&id) {
-                        true => interrupted.push(id),
-                        false => self.fail_call(instance, (id, &call), &error.in_task(task)),
+                    if is_checkpointed && is_from_outside && !interrupted.contains(&id) {
+                        interrupted.push(id);
+                        continue;
+                    }
+                    let item = FailedItem {
+                        instance,
+                        first: id,
+                        survivor: None,
+                        error: error.in_task(task),
+                    };
+                    let unsaved = save.is_some().then(|| self.unsaved(&item, &call));
+                    match (self.fail_call(instance, id, &call), save.as_mut().zip(unsaved)) {
+                        (false, _) => {}
+                        (true, None) => self.report_failure(instance, id, item.error),
+                        (true, Some((save, unsaved))) => save(item, unsaved),
                     }
                 }
                 Activity::Job(number) => {
@@ -139,31 +160,25 @@ impl Journal {
         }
     }
 
-    fn unfinished(&mut self, instance: usize, id: EnvelopeId) -> Option<&mut Envelope> {
-        let lane = Self::lane_of(&self.layout.instances[instance].incoming, id.lane).ok()?;
-        self.lanes[lane].unfinished(id.number)
-    }
-
-    /// One error takes the place of the envelopes of a call.
-    fn fail_call(
-        &mut self,
-        instance: usize,
-        (first, call): (EnvelopeId, &OpenCall),
-        error: &Error,
-    ) {
-        let vertex = self.layout.vertex_of(instance);
-        let is_sink = vertex.receivers.is_empty();
-        for (nth, id) in call.members(first).enumerate() {
-            // A record may outlast the last entry of its call.
-            let Some(envelope) = self.unfinished(instance, id) else { return };
+    /// Empties the envelopes of a call. False if they are finished: a record may outlast the last
+    /// entry of its call.
+    fn fail_call(&mut self, instance: usize, first: EnvelopeId, call: &OpenCall) -> bool {
+        for id in call.members(first) {
+            let Some(envelope) = self.unfinished(instance, id) else { return false };
             envelope.content = Content::Nothing;
             envelope.payload.clear();
-            if nth == 0 && !is_sink {
-                envelope.set_error(error);
-            }
         }
         self.figures[self.layout.instances[instance].vertex].failed += 1;
-        self.errors.extend(is_sink.then(|| error.clone()));
+        true
+    }
+
+    /// One error takes their place. The instance must have had no worker since.
+    pub fn report_failure(&mut self, instance: usize, first: EnvelopeId, error: Error) {
+        if self.layout.vertex_of(instance).receivers.is_empty() {
+            self.errors.push(error);
+        } else if let Some(envelope) = self.unfinished(instance, first) {
+            envelope.set_error(&error);
+        }
     }
 
     fn fail_all_delivered(&mut self, instance: usize, error: &Error) {
@@ -177,7 +192,11 @@ impl Journal {
                     .map(|it| it.id),
             );
         }
-        ids.into_iter().for_each(|id| self.fail_call(instance, (id, &OpenCall::default()), error));
+        for id in ids {
+            if self.fail_call(instance, id, &OpenCall::default()) {
+                self.report_failure(instance, id, error.clone());
+            }
+        }
     }
 
     /// Fails every item that is not finished, at each output that is not among the `ended`.

@@ -137,6 +137,11 @@ impl Journal {
         lanes.get(usize::from(number)).copied().ok_or_else(malformed)
     }
 
+    pub fn unfinished(&mut self, instance: usize, id: EnvelopeId) -> Option<&mut Envelope> {
+        let lane = Self::lane_of(&self.layout.instances[instance].incoming, id.lane).ok()?;
+        self.lanes[lane].unfinished(id.number)
+    }
+
     /// Enters the run of entries at the start of `frames` that each make one plain value of the oldest
     /// envelope in one lane, for one other lane. Returns how many those are.
     #[inline(never)]

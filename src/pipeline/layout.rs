@@ -99,7 +99,7 @@ pub(super) struct StagePlan {
     cpus: Vec<usize>,
     standbys: Option<Arc<Standbys>>,
     hosts: Vec<String>,
-    init_jobs: Arc<[EncodedJob]>,
+    pub init_jobs: Arc<[EncodedJob]>,
 }
 
 pub(super) struct Vertex {

@@ -19,6 +19,8 @@ mod window;
 
 mod journal;
 
+mod saving;
+
 mod deaths;
 mod moving;
 

@@ -69,7 +69,7 @@ pub(super) struct Recovery {
     /// The jobs that it has not finished.
     pub orders: VecDeque<Order>,
     /// Those that have been applied, and how many of them before the checkpoint.
-    applied: Vec<Arc<EncodedJob>>,
+    pub applied: Vec<Arc<EncodedJob>>,
     applied_before_checkpoint: usize,
     checkpoint: Vec<(u64, Payload)>,
     next_checkpoint: Vec<(u64, Payload)>,

@@ -210,6 +210,7 @@ impl StageWorkers {
             checkpoint_every: stage.checkpoint_every,
             recycle_after: stage.recycling_limits.0,
             recycle_above: stage.recycling_limits.1,
+            saves_failures: node.saves_failed_jobs(),
             skipped: if stage.is_resumable { recovery.yielded } else { 0 },
         };
         peer.lock().attend_stream(&self.attendant);

@@ -1,5 +1,7 @@
 //! An error as the body of a frame.
 
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 
@@ -43,6 +45,7 @@ pub(crate) struct Report {
     /// If a process ended with it: the status that `waitpid` gave, and the tail of its stderr.
     exit: Option<(Option<i32>, String)>,
     is_outcome_unknown: bool,
+    saved_job: Option<Vec<u8>>,
 }
 
 impl Report {
@@ -55,6 +58,7 @@ impl Report {
             task: error.task().and_then(registry::id_named),
             worker: error.worker().map(WorkerId::get),
             is_outcome_unknown: error.is_outcome_unknown(),
+            saved_job: error.saved_job().map(|it| it.as_os_str().as_bytes().into()),
             exit: error
                 .stderr()
                 .map(|it| (error.exit_status().map(ExitStatus::into_raw), it.into())),
@@ -63,7 +67,7 @@ impl Report {
 
     /// One that fits in a ring, and so needs no room in the heap.
     pub fn short(error: &Error) -> Self {
-        let mut report = Self { backtrace: None, ..Self::new(error) };
+        let mut report = Self { backtrace: None, saved_job: None, ..Self::new(error) };
         let parts: Vec<_> = [report.message].into_iter().chain(report.causes.drain(..)).collect();
         report.message = parts.join(": ");
         let cut = |text: &str, at| (0..=at).rfind(|&at| text.is_char_boundary(at)).unwrap_or(0);
@@ -80,6 +84,7 @@ impl Report {
         let mut error = Error::new(kind, self.message)
             .with_causes(self.causes)
             .with_backtrace(self.backtrace)
+            .with_saved_job(self.saved_job.as_deref().map(|it| OsStr::from_bytes(it).as_ref()))
             .with_unknown_outcome(self.is_outcome_unknown);
         if let Some(task) = self.task.and_then(|id| registry::find(id).ok()) {
             error = error.in_task(task.name());
@@ -92,11 +97,11 @@ impl Report {
 }
 
 /// An error, and its origin if that is another.
-type Wire = (Report, Option<Report>);
+type Wire = (Report, Option<Box<Report>>);
 
 pub(crate) fn encode(error: &Error) -> Payload {
     let origin = Some(error.origin()).filter(|&origin| !std::ptr::eq(origin, error));
-    let wire = (Report::new(error), origin.map(Report::new));
+    let wire = (Report::new(error), origin.map(Report::new).map(Box::new));
     codec::to_payload::<Wire>(wire).unwrap_or_else(|_| encode_short(error))
 }
 
@@ -108,6 +113,6 @@ pub(crate) fn encode_short(error: &Error) -> Payload {
 pub(crate) fn decode(payload: &mut Payload) -> Error {
     match codec::decode_owned::<Wire, Identity>(payload) {
         Err(error) => error.during("cannot decode its error"),
-        Ok((report, origin)) => report.into_error().with_origin(origin.map(Report::into_error)),
+        Ok((report, origin)) => report.into_error().with_origin(origin.map(|it| it.into_error())),
     }
 }

@@ -68,13 +68,16 @@ pub(crate) enum Obstacle {
 
 impl Obstacle {
     pub fn of(job: &EncodedJob) -> Option<Self> {
-        let held = job.payload.attachments().iter().find_map(|attachment| match attachment {
+        job.task.is_method.then_some(Self::Method).or(Self::in_payload(&job.payload))
+    }
+
+    pub fn in_payload(payload: &Payload) -> Option<Self> {
+        payload.attachments().iter().find_map(|attachment| match attachment {
             Attachment::Shared(_) => None,
             Attachment::Exclusive(_) => Some(Self::BufferMut),
             Attachment::Token(_) => Some(Self::Handle),
             _ => Some(Self::Part),
-        });
-        job.task.is_method.then_some(Self::Method).or(held)
+        })
     }
 }
 

@@ -4,7 +4,6 @@ use std::cell::Cell;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
-use std::time::{Duration, Instant};
 
 use ringleader_shm::doorbell::Urgency;
 use ringleader_shm::frame::{Attachment, Frame, Header, Payload};
@@ -13,21 +12,16 @@ use ringleader_shm::link::kind::DROPPED;
 use ringleader_shm::lock;
 
 use super::effects::{Action, Effects};
-use super::failed_job::{Caller, FailedJob};
 use super::node::{Command, Control, Node, Role};
 use super::object_table::Object;
+use super::saving::take_unsaved;
 use crate::base::{Error, Result, WorkerId, log};
 use crate::connection::{Connection, Event, Reader};
 use crate::protocol::call::{Call, CallEvent};
 use crate::protocol::calls::Calls;
 use crate::protocol::message::{Message, Response};
 use crate::protocol::probes::Probe;
-use crate::protocol::saved_job::Obstacle;
-use crate::protocol::{Label, ObjectId, TraceEvent, code, failure, flag, kind, opcode};
-use crate::task::EncodedJob;
-
-/// The longest that an error waits for its job to be saved.
-const SAVING_TIME: Duration = Duration::from_secs(10);
+use crate::protocol::{Label, ObjectId, TraceEvent, code, failure, kind, opcode};
 
 thread_local! {
     /// How many requests from other processes this thread has handled.
@@ -241,38 +235,20 @@ impl Node {
                 self.fail_reference(&token, &error)
             }
             Action::Call(CallEvent::Dispose(options)) => drop(options),
-            Action::Call(CallEvent::Save(call, error)) => self.save(*call, error),
+            Action::Call(CallEvent::Save(call, error)) => self.save_call(*call, error),
             Action::Call(_) => {}
         }
     }
 
-    /// Hands a failed job to the saving thread, which ends its call.
+    /// Ends a call once its job has been saved.
     #[cold]
-    fn save(&self, mut call: Call, error: Error) {
-        let reference = (call.route.flags & flag::KEPT != 0).then(|| call.job.payload.pop());
-        let obstacle =
-            if call.route.pool.is_some() { Obstacle::of(&call.job) } else { call.obstacle };
-        let payload = std::mem::take(&mut call.job.payload);
-        let job = EncodedJob { payload, ..EncodedJob::blank(call.job.task) };
-        reference.flatten().into_iter().for_each(|it| call.job.payload.push(it));
+    fn save_call(&self, mut call: Call, error: Error) {
         let node = self.to_arc();
-        node.unsaved_jobs.fetch_add(1, Relaxed);
-        let caller = Caller::new(error.clone(), move |error| {
+        self.save(take_unsaved(&mut call), error, move |error| {
             let mut events = Vec::new();
             call.fail(error, &mut events);
             node.with_effects(|effects| events.into_iter().for_each(|it| effects.add(it)));
-            node.unsaved_jobs.fetch_sub(1, Relaxed);
         });
-        if let Some(why) = obstacle {
-            drop(job);
-            return caller.tell(Err(&format!("it {why}")));
-        }
-        let (late, why) = (caller.clone(), format!("that takes more than {SAVING_TIME:?}"));
-        let _timer = self.schedule(Instant::now() + SAVING_TIME, move |_| late.tell(Err(&why)));
-        let failed = FailedJob { job, error, caller: caller.clone(), _timer };
-        if self.saver.get().is_none_or(|saver| saver.try_send(failed).is_err()) {
-            caller.tell(Err("too many others wait for that"));
-        }
     }
 
     /// A job's value goes straight to its reference. Its error goes there from its caller, who knows

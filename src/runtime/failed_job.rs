@@ -9,13 +9,21 @@ use super::timers::Timer;
 use crate::base::Error;
 use crate::task::EncodedJob;
 
+/// What goes into a file, beside the jobs that every worker has run.
+pub(crate) struct Unsaved {
+    /// Those of a stage.
+    pub init_jobs: Arc<[EncodedJob]>,
+    /// Makes the later jobs, with the one that has failed last.
+    pub jobs: Box<dyn FnOnce() -> Result<Vec<EncodedJob>, String> + Send>,
+}
+
 /// What the saving thread gets.
 pub(crate) struct FailedJob {
-    pub job: EncodedJob,
+    pub unsaved: Unsaved,
     pub error: Error,
     pub caller: Caller,
     /// It tells the caller if the disk does not answer.
-    pub(super) _timer: Timer,
+    pub timer: Timer,
 }
 
 type Tell = Box<dyn FnOnce(Error) + Send>;
@@ -33,7 +41,9 @@ impl Caller {
     pub fn tell(&self, saved: Result<&Path, &str>) {
         let Some((error, tell)) = lock(&self.0).take() else { return };
         tell(match saved {
-            Ok(file) => error.with_saved_job(file),
+            Ok(file) => error
+                .with_saved_job(Some(file))
+                .followed_by(&format!("; the job is saved in {file:?}")),
             Err(why) => error.followed_by(&format!("; the job is not saved: {why}")),
         });
     }

@@ -22,6 +22,7 @@ mod failed_job;
 mod node;
 
 // What a node does. Each uses only those before it.
+mod saving;
 mod telemetry;
 
 mod linking;
@@ -65,7 +66,7 @@ mod topics;
 
 pub(crate) use async_wait::AsyncWait;
 pub(crate) use call_handle::{CallHandle, Ended, Reply};
-pub(crate) use failed_job::FailedJob;
+pub(crate) use failed_job::{FailedJob, Unsaved};
 pub(crate) use job_source::{JobSource, Work};
 pub(crate) use link_wait::LinkWait;
 pub(crate) use map_calls::MapCalls;

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use ringleader_shm::liveness::Lease;
 use ringleader_shm::lock;
+use ringleader_shm::sys::Sentinel;
 
 use super::handshake::Launched;
 use super::host::{End, ProcessHandle, WorkerHost};
@@ -25,6 +26,7 @@ pub(super) struct Child {
     pub site: Arc<dyn WorkerHost>,
     /// The end of its grace, once it is being removed.
     pub grace: Mutex<Option<Timer>>,
+    pub sentinel: Option<Sentinel>,
     process: Box<dyn ProcessHandle>,
     /// Whether the leader has killed it, which an unknown exit status would not show.
     was_killed: AtomicBool,
@@ -38,7 +40,7 @@ impl Child {
         site: Arc<dyn WorkerHost>,
         serial: u64,
     ) -> Arc<Self> {
-        let Launched { info, process, pipes, lease, link } = launched;
+        let Launched { info, process, pipes, lease, link, sentinel } = launched;
         Arc::new(Self {
             connection: node.add_linked(MemberInfo { serial, ..info }, link),
             pipes: Arc::new(pipes),
@@ -46,6 +48,7 @@ impl Child {
             has_joined: AtomicBool::new(false),
             site,
             grace: Mutex::default(),
+            sentinel,
             process,
             was_killed: AtomicBool::new(false),
             lease: Mutex::new(Some(lease)),
@@ -70,12 +73,23 @@ impl Child {
         self.is_prepared.load(Relaxed)
     }
 
-    /// Ends the process's group, reaps it, and fails the calls that it leaves.
-    ///
-    /// It also says whether the end was an orderly one, as far as is known.
-    pub fn reap(&self, node: &Node) -> (ExitReport, bool) {
+    /// Ends the process's group, and waits for the process.
+    pub fn reap(&self) -> End {
         self.process.kill();
-        let end = self.process.reap();
+        self.process.reap()
+    }
+
+    /// After a hang-up: its end, if it can run no more and only has its memory to free.
+    pub fn early_end(&self) -> Option<End> {
+        let status =
+            self.sentinel.as_ref()?.early_exit_status(self.process.pid()?, self.exit_fd())?;
+        self.process.kill();
+        Some(End::Exited(Some(status)))
+    }
+
+    /// Fails the calls that it leaves. It also says whether the end was an orderly one, as far as is
+    /// known.
+    pub fn close(&self, node: &Node, end: End) -> (ExitReport, bool) {
         // Only now can it no longer write to what it held.
         lock(&self.lease)
             .take()

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use ringleader_shm::link::{HalfLink, Introduction, Link, Port};
 use ringleader_shm::liveness::{Key, Lease};
-use ringleader_shm::sys::{Socket, allow_descriptors, wait_readable};
+use ringleader_shm::sys::{Sentinel, Socket, allow_descriptors, wait_readable};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::host::{ConnectedHost, End, LaunchLimit, ProcessHandle};
@@ -19,8 +19,8 @@ use crate::worker::WorkerSettings;
 
 /// A program that prints more than this before it greets is taken not to be a worker.
 const MAX_EARLY_OUTPUT: usize = 1 << 20;
-/// A socket, a pidfd, a kill switch, two pipes, and a few segments.
-const DESCRIPTORS_PER_WORKER: u64 = 12;
+/// A socket, a pidfd, a kill switch, three pipes, and a few segments.
+const DESCRIPTORS_PER_WORKER: u64 = 13;
 /// How long a process that has closed its socket gets to show its exit status.
 const LAST_WORDS: Duration = Duration::from_secs(1);
 
@@ -32,6 +32,7 @@ pub(crate) struct Launched {
     pub pipes: Pipes,
     pub lease: Lease,
     pub link: (Link, Port),
+    pub sentinel: Option<Sentinel>,
 }
 
 /// Starts all of `workers`, or none.
@@ -121,10 +122,15 @@ struct Starter {
     socket: Socket,
     half: HalfLink,
     answer: Option<Introduction>,
+    sentinel: Option<Sentinel>,
 }
 
 impl Starter {
     fn spawn(node: &Node, settings: &WorkerSettings, venue: &Arc<ConnectedHost>) -> Result<Self> {
+        if venue.is_shared && settings.guards_memory {
+            let why = "a shared worker serves other clusters too, so it cannot have `guard_memory`";
+            return Err(Error::new(ErrorKind::Refused, why));
+        }
         let heap = node.endpoint.heap();
         // A shared worker may keep what it has been sent for longer than this process lives.
         let lease = heap.liveness().admit((!venue.is_shared).then(|| heap.key()))?;
@@ -152,14 +158,14 @@ impl Starter {
         let WorkerSettings { id, slot, .. } = *settings;
         let info = MemberInfo { id, slot, serial: 0, host: venue.host, pid: 0, key: lease.key() };
         let (venue, pipes) = (venue.clone(), Pipes::new(output));
-        Ok(Self { info, venue, process, pipes, lease, socket, half, answer: None })
+        Ok(Self { info, venue, process, pipes, lease, socket, half, answer: None, sentinel: None })
     }
 
     fn listen(&mut self) -> Result<()> {
         let launch_error = |why: &str| Error::new(ErrorKind::Launch, why);
         let has_ended = self.has_ended_within(Duration::ZERO);
         let message = self.socket.receive().map_err(|cause| cannot("read its greeting", cause))?;
-        let Some(message) =
+        let Some(mut message) =
             message.filter(|message| !message.bytes.is_empty() || !self.has_hung_up())
         else {
             let printed: usize = OutputStream::BOTH.map(|it| self.pipes.read(it)).iter().sum();
@@ -174,6 +180,7 @@ impl Starter {
             };
         };
         let handshake = Handshake::parse(&message.bytes)?;
+        self.sentinel = Sentinel::take_from(&mut message.descriptors);
         let mut descriptors = message.descriptors.into_iter();
         let bells = descriptors.next();
         self.venue.compatibility.check(&handshake, descriptors.next())?;
@@ -214,9 +221,9 @@ impl Starter {
     }
 
     fn finish(self) -> Result<Launched> {
-        let Self { info, process, pipes, lease, socket, half, answer, .. } = self;
+        let Self { info, process, pipes, lease, socket, half, answer, sentinel, .. } = self;
         match half.join(socket, answer.expect("every starter has answered")) {
-            Ok(link) => Ok(Launched { info, process, pipes, lease, link }),
+            Ok(link) => Ok(Launched { info, process, pipes, lease, link, sentinel }),
             Err(error) => {
                 process.kill();
                 process.reap();

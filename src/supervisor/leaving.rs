@@ -100,7 +100,9 @@ impl Supervisor {
 
     /// Waits for `workers` to end. The error names those that have not.
     pub fn wait_until_gone(&self, workers: &[WorkerId], timeout: Duration) -> Result<()> {
-        let is_gone = |state: &State, id: &WorkerId| !state.children.contains_key(id);
+        let is_gone = |state: &State, id: &WorkerId| {
+            !state.children.contains_key(id) && !state.unreaped.contains(id)
+        };
         self.wait_until(timeout, |state| workers.iter().all(|id| is_gone(state, id)));
         let state = self.state();
         let survivors: Vec<_> = workers.iter().filter(|id| !is_gone(&state, id)).collect();
@@ -168,7 +170,9 @@ impl Supervisor {
         stragglers.into_iter().for_each(|child| {
             kill_late(&self.node, &child.connection, "the cluster shut down", grace)
         });
-        self.wait_until(KILL_TIMEOUT, |state| state.children.is_empty() && state.launches == 0);
+        self.wait_until(KILL_TIMEOUT, |state| {
+            state.children.is_empty() && state.unreaped.is_empty() && state.launches == 0
+        });
 
         let survivors = children_of(&self.state());
         survivors

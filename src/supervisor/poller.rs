@@ -30,9 +30,24 @@ impl<T: Clone> Poller<T> {
         Ok(())
     }
 
+    /// Also reports, once each, that these have hung up. They are watched for as long as they are open.
+    pub fn add_hangups<'a>(
+        &self,
+        token: u64,
+        fds: impl IntoIterator<Item = BorrowedFd<'a>>,
+        item: T,
+    ) {
+        lock(&self.items).insert(token, item);
+        fds.into_iter().for_each(|fd| drop(self.epoll.add(fd, token, EventFlags::ONESHOT)));
+    }
+
+    pub fn forget(&self, token: u64) {
+        lock(&self.items).remove(&token);
+    }
+
     pub fn remove(&self, token: u64, fd: BorrowedFd<'_>) {
         self.epoll.remove(fd);
-        lock(&self.items).remove(&token);
+        self.forget(token);
     }
 
     pub fn all(&self) -> Vec<T> {

@@ -1,5 +1,6 @@
 //! Brings workers up: launches them, prepares them, and lets them join.
 
+use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, MutexGuard, mpsc};
 use std::time::{Duration, Instant};
@@ -9,7 +10,7 @@ use super::handshake::{Launched, launch};
 use super::host::{Hook, WorkerHost};
 use super::hosts::reach_all;
 use super::restart_policy::Order;
-use super::state::{MAX_WORKERS, Role, State, Supervisor};
+use super::state::{MAX_WORKERS, Role, State, Supervisor, Watched};
 use crate::base::topology::Topology;
 use crate::base::{Error, ErrorKind, Result, WorkerId, cannot, shut_down};
 use crate::client::pool::Broadcast;
@@ -279,16 +280,26 @@ impl Supervisor {
         drop(state);
         for child in children {
             let id = child.connection.id;
-            if let Err(cause) = self
-                .output
-                .add(id, &child.pipes)
-                .and_then(|()| self.exits.add(id.get(), child.exit_fd(), Some(child.clone())))
-            {
+            let watch = || self.exits.add(id.get(), child.exit_fd(), Watched::Exit(child.clone()));
+            if let Err(cause) = self.output.add(id, &child.pipes).and_then(|()| watch()) {
                 self.commands.push(Command::Unwatched(id));
                 outcome = Err(cannot("watch a worker", cause).on_worker(id));
+            } else {
+                self.watch_hangups(child);
             }
         }
         outcome
+    }
+
+    /// They tell of a death sooner than the pidfd does.
+    fn watch_hangups(&self, child: &Arc<Child>) {
+        let (id, state) = (child.connection.id, self.state());
+        if let Some(sentinel) = child.sentinel.as_ref().filter(|_| state.children.contains_key(&id))
+        {
+            let locked = child.connection.lock();
+            let fds = locked.socket().into_iter().chain([sentinel.as_fd()]);
+            self.exits.add_hangups(Watched::hangup_token(id), fds, Watched::Hangup(child.clone()));
+        }
     }
 
     /// Runs the init jobs and the replays on new workers. It returns holding the lock, so that no

@@ -85,12 +85,26 @@ pub(crate) struct Role {
     pub standbys: Option<Arc<Standbys>>,
 }
 
+/// What the monitor thread waits for.
+#[derive(Clone)]
+pub(super) enum Watched {
+    Commands,
+    Exit(Arc<Child>),
+    /// Its link or its sentinel has hung up, so it is probably dying.
+    Hangup(Arc<Child>),
+}
+
+impl Watched {
+    pub fn hangup_token(id: WorkerId) -> u64 {
+        1 << 62 | id.get()
+    }
+}
+
 pub(crate) struct Supervisor {
     pub node: Arc<Node>,
     pub(super) plan: Plan,
     pub(super) me: Weak<Self>,
-    /// What the monitor thread waits for: the children's exits, and, as `None`, the commands.
-    pub(super) exits: Poller<Option<Arc<Child>>>,
+    pub(super) exits: Poller<Watched>,
     pub(super) commands: Arc<EventQueue<runtime::Command>>,
     pub(super) monitor: Mutex<Option<JoinHandle<()>>>,
     pub(super) output: Arc<Relay>,
@@ -107,6 +121,8 @@ pub(super) struct State {
     pub policy: RestartPolicy,
     /// Every process that has greeted and has not been buried.
     pub children: BTreeMap<WorkerId, Arc<Child>>,
+    /// Those that were buried while the kernel was still freeing their memory.
+    pub unreaped: BTreeSet<WorkerId>,
     pub next_id: u64,
     pub launches: usize,
     /// The workers of those launches that are not among the children yet.

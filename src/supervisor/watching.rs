@@ -11,11 +11,11 @@ use ringleader_shm::sys::{Flag, monotonic_nanos, spawn_thread};
 use tracing::Dispatch;
 
 use super::child::Child;
-use super::host::Hook;
+use super::host::{End, Hook};
 use super::output::{Destination, Relay};
 use super::poller::Poller;
 use super::restart_policy::RestartPolicy;
-use super::state::{Membership, Plan, State, Supervisor};
+use super::state::{Membership, Plan, State, Supervisor, Watched};
 use crate::base::event_queue::EventQueue;
 use crate::base::{Error, ErrorKind, Result, WorkerId, cannot, heap};
 use crate::protocol::membership::MembershipEvent;
@@ -57,7 +57,7 @@ impl Supervisor {
         let failed = |cause| cannot("set up the cluster", cause);
         let (exits, commands) =
             (Poller::new().map_err(failed)?, EventQueue::new().map_err(failed)?);
-        exits.add(0, commands.flag.as_fd(), None).map_err(failed)?;
+        exits.add(0, commands.flag.as_fd(), Watched::Commands).map_err(failed)?;
         let abort = Flag::new().map_err(failed)?;
         let output = Relay::start(output, dispatch).map_err(failed)?;
         let role = Role::Leader { commands: commands.clone(), reports: output.reports.clone() };
@@ -67,6 +67,7 @@ impl Supervisor {
         let state = State {
             policy: RestartPolicy::new(plan.replaces_the_dead),
             children: BTreeMap::new(),
+            unreaped: Default::default(),
             next_id: WorkerId::LEADER.get() + 1,
             launches: 0,
             starting: 0,
@@ -110,19 +111,37 @@ impl Supervisor {
     fn watch(&self) {
         loop {
             let (ready, is_stopped) = self.exits.wait();
-            for child in ready {
-                match child {
-                    Some(child) => {
-                        self.ended(&child);
-                        self.exits.remove(child.connection.id.get(), child.exit_fd());
-                    }
-                    None => self.run_commands(),
+            for watched in ready {
+                match watched {
+                    Watched::Commands => self.run_commands(),
+                    Watched::Hangup(child) => self.hung_up(&child),
+                    Watched::Exit(child) => self.exited(&child),
                 }
             }
             if is_stopped {
                 return;
             }
         }
+    }
+
+    fn hung_up(&self, child: &Child) {
+        let id = child.connection.id;
+        let is_unburied = self.state().children.contains_key(&id);
+        if is_unburied && let Some(end) = child.early_end() {
+            self.state().unreaped.insert(id);
+            self.ended(child, end);
+        }
+    }
+
+    fn exited(&self, child: &Child) {
+        let (id, end) = (child.connection.id, child.reap());
+        let was_buried = self.state().unreaped.remove(&id);
+        match was_buried {
+            true => self.changed.notify_all(),
+            false => self.ended(child, end),
+        }
+        self.exits.remove(id.get(), child.exit_fd());
+        self.exits.forget(Watched::hangup_token(id));
     }
 
     fn run_commands(&self) {
@@ -135,7 +154,7 @@ impl Supervisor {
                 Command::Interrupted(id) => {
                     child(id).for_each(|it| self.hook(&it.site, Hook::Interrupted(id)))
                 }
-                Command::Unwatched(id) => child(id).for_each(|it| self.ended(&it)),
+                Command::Unwatched(id) => child(id).for_each(|it| self.exited(&it)),
                 Command::StartExecutor => start_executor(&self.node),
                 Command::StartAlone(near, then) => self.start_alone(near, then),
             }
@@ -150,8 +169,8 @@ impl Supervisor {
         self.fill(order, &mut state);
     }
 
-    fn ended(&self, child: &Child) {
-        let (id, (exit_report, is_orderly)) = (child.connection.id, child.reap(&self.node));
+    fn ended(&self, child: &Child, end: End) {
+        let (id, (exit_report, is_orderly)) = (child.connection.id, child.close(&self.node, end));
         // Its last frames may have asked for a replacement.
         self.run_commands();
         let mut state = self.state();

@@ -7,7 +7,10 @@ use ringleader_shm::crash::Point;
 use ringleader_shm::heap::Heap;
 use ringleader_shm::link::Introduction;
 use ringleader_shm::liveness::Key;
-use ringleader_shm::sys::{Message, Socket, limit_data_size, survive_termination_signals};
+use ringleader_shm::sys::{
+    Message, Sentinel, Socket, StartingSentinel, guard_memory, limit_data_size,
+    survive_termination_signals,
+};
 use tracing::level_filters::LevelFilter;
 
 use super::settings::WorkerSettings;
@@ -35,12 +38,13 @@ pub(crate) fn serve(socket: Socket, handshake: Message) -> Result<()> {
     }
     heap::install(bootstrap.heap.clone())?;
     let node = bootstrap.make_node(Role::Worker)?;
+    let sentinel = StartingSentinel::start();
     let retirement = Retirement::new(settings.recycle_after, settings.recycle_above)?;
     confine(&settings)?;
     if settings.log_level != LevelFilter::OFF {
         forwarding::install(&node, settings.log_level);
     }
-    bootstrap.accept(&node)?;
+    bootstrap.accept(&node, sentinel.and_then(StartingSentinel::finish))?;
     let grace = settings.shutdown_grace;
     let outcome = Executor::new(node.clone(), retirement, Some(grace)).serve(settings.init_jobs);
     // Exit handlers and thread-local destructors are still to run.
@@ -68,6 +72,9 @@ impl Bootstrap {
         let Ok([rings, bells, liveness]) = <[_; 3]>::try_from(descriptors) else {
             return Err(Error::new(ErrorKind::Refused, "the greeting lacks its descriptors"));
         };
+        if settings.guards_memory {
+            guard_memory();
+        }
         let heap = Heap::join(liveness, Key(handshake.require("your_key")?))?;
         settings.heap_limit.into_iter().for_each(|limit| heap.set_limit(limit));
         let cluster = [handshake.require("cluster_high")?, handshake.require("cluster_low")?];
@@ -96,7 +103,7 @@ impl Bootstrap {
     }
 
     /// Answers the handshake, and links `node` to the leader.
-    pub fn accept(self, node: &Arc<Node>) -> Result<()> {
+    pub fn accept(self, node: &Arc<Node>, sentinel: Option<Sentinel>) -> Result<()> {
         let Self { socket, handshake, heap, link: [rings, bells], .. } = self;
         let half = node.endpoint.accept(rings)?;
         let compatibility = Compatibility::of(&handshake);
@@ -105,13 +112,14 @@ impl Bootstrap {
         let table = table.map_err(|cause| cannot("list its tasks", cause))?;
         let mut descriptors = vec![node.endpoint.bell_file()];
         descriptors.extend(table.as_ref().map(AsFd::as_fd));
+        descriptors.extend(sentinel.as_ref().map(AsFd::as_fd));
         let answer = (compatibility.handshake().with("inbox", half.inbox().0))
             .with("key", heap.key().0)
             .with("pid", std::process::id());
         Point::HandshakePrepared.pass();
         socket.send(&answer.to_bytes(), &descriptors).map_err(|cause| cannot("greet", cause))?;
         Point::HandshakeAnswered.pass();
-        drop(table);
+        drop((table, sentinel));
         let (process, inbox) = (Key(handshake.require("key")?), Key(handshake.require("inbox")?));
         let link = half.join(socket, Introduction { process, inbox, bells })?;
         node.add_linked(MemberInfo::of_leader(handshake.require("pid")?, process), link);

@@ -47,6 +47,7 @@ mod behaviour {
     pub mod exiting;
     pub mod gauges;
     pub mod graphs;
+    pub mod guarded;
     pub mod handles;
     pub mod inheritance;
     pub mod maps;

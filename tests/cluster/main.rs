@@ -23,6 +23,7 @@ mod exiting;
 mod forks;
 mod gauges;
 mod graphs;
+mod guarded;
 mod handles;
 mod inheritance;
 mod launching;
@@ -78,6 +79,20 @@ mod pooled {
 
 ringleader::init_tests!();
 
+/// A write of the library's own that has no window shows here, as a fault. `GUARD_MEMORY=1` runs any
+/// test in this way, though those that count costs then fail, and those of a million calls take minutes.
+#[test]
+fn the_features_work_with_guarded_workers() {
+    support::watchdog();
+    let mut tests = std::process::Command::new(std::env::current_exe().unwrap());
+    tests.args(["handles::", "stopping::", "streams::", "topics::"]);
+    let output = tests.env("GUARD_MEMORY", "1").output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stdout));
+}
+
 fn place(builder: ringleader::ClusterBuilder, workers: usize) -> ringleader::ClusterBuilder {
-    builder.workers(workers)
+    match std::env::var_os("GUARD_MEMORY") {
+        Some(_) => builder.workers(workers).guard_memory(),
+        None => builder.workers(workers),
+    }
 }

@@ -82,6 +82,85 @@ fn a_crash_a_panic_and_a_timeout_are_saved_whole_and_replayed() {
     assert_eq!(files_in(&folder).len(), 6);
 }
 
+/// The same for a stage: 1 crashes, 2 panics, 3 hangs, and 4 returns when it is out of time.
+#[task]
+fn faulty_item(
+    (how, leader, log): (u32, u32, PathBuf),
+    context: &Context,
+    #[state] base: &u32,
+    #[state] factor: &u8,
+) -> u32 {
+    match how {
+        _ if std::process::id() == leader => {
+            _ = append(&log, (base + u32::from(*factor) * how).into())
+        }
+        1 => _ = crash(),
+        2 => panic!("as it was told"),
+        3 => _ = hang(),
+        4 => _ = until_cancelled(context),
+        _ => {}
+    }
+    how
+}
+
+#[test]
+fn an_item_that_fails_in_a_stage_is_saved_with_the_jobs_that_set_the_stage_up() {
+    use ErrorKind::{Panicked, TimedOut, WorkerDied};
+    let (cluster, _, folder) = saving(builder(1).init(set_factor::job(1)).env("RUST_BACKTRACE", "0"));
+    let log = Log::new();
+    let kinds_of = |items: &[u32], timeout| -> Vec<_> {
+        let stage = faulty_item::stage().init(set_base::job(100)).timeout(timeout);
+        let pipeline = cluster.pipeline().then(stage).then(ringleader::stage(|it: u32| it));
+        let pipeline = pipeline.start().unwrap();
+        pipeline.stage("faulty_item").unwrap().apply(set_factor::job(10)).unwrap();
+        let items = items.iter().map(|&how| (how, std::process::id(), log.path().to_owned()));
+        let replayed = |error: Error| replay(error.saved_job().unwrap()).map(|()| error.kind());
+        pipeline.map(items).map(|it| it.map_err(|it| replayed(it).unwrap())).collect()
+    };
+    assert_eq!(kinds_of(&[0, 1, 2, 5], NEVER), [Ok(0), Err(WorkerDied), Err(Panicked), Ok(5)]);
+    assert_eq!(kinds_of(&[3, 4], BRIEF), [Err(TimedOut); 2]);
+    assert_eq!(log.lines(), [110, 120, 130, 140]);
+    assert_eq!(files_in(&folder).len(), 4);
+}
+
+#[test]
+fn a_sinks_batch_is_saved_whole_and_an_item_with_a_mutable_buffer_is_not() {
+    #[task]
+    fn record(batch: Vec<u32>) {
+        assert_ne!(batch, [1, 2, 3]);
+        _ = (batch[0] == 4).then(crash);
+    }
+    let (cluster, _, _folder) = saving(builder(1));
+    let graph = cluster.graph();
+    let (numbers, flow) = graph.input::<u32>();
+    flow.batch(3, NEVER).sink(record::stage());
+    let (buffers, flow) = graph.input::<BufferMut<u8>>();
+    let output = flow.then(ringleader::stage(|_: BufferMut<u8>| crash())).output();
+    let graph = graph.start().unwrap();
+    (1..10).for_each(|it| numbers.send(it).unwrap());
+    buffers.send(BufferMut::zeroed(9).unwrap()).unwrap();
+    fails(output.iter().next().unwrap(), ErrorKind::WorkerDied, &["not saved", "changed in place"]);
+    graph.finish().unwrap();
+    let [panic, death] = graph.take_errors().try_into().unwrap();
+    fails(replay(panic.saved_job().unwrap()), ErrorKind::Panicked, &["left: [1, 2, 3]"]);
+    assert!(death.kind() == ErrorKind::WorkerDied && death.saved_job().unwrap().is_file());
+}
+
+#[test]
+fn a_full_disk_harms_no_job_and_leaves_no_file() {
+    in_container(|| {
+        let disk = tempfile::tempdir().unwrap().keep();
+        shell(&format!("mount -t tmpfs -o size=64k none {disk:?}"));
+        let (cluster, worker) = with_worker(local(1).save_failed_jobs(&disk));
+        let failure = |len| worker.call(ringleader::job(vec![1_u8; len], |_| -> u8 { panic!() }));
+        fails(failure(MIB), ErrorKind::Panicked, &["not saved", "No space left"]);
+        assert_eq!(fs::read_dir(&disk).unwrap().count(), 0);
+        assert!(failure(100).unwrap_err().saved_job().is_some());
+        drop(cluster);
+        shell(&format!("umount {disk:?}; rmdir {disk:?}"));
+    });
+}
+
 #[test]
 fn what_has_not_run_or_has_only_failed_is_not_saved() {
     let (_cluster, worker, folder) = saving(builder(1));

@@ -166,7 +166,10 @@ impl Relay {
             match source {
                 Source::Connection => self.read(role, number),
                 Source::Notify => self.notified(number),
-                Source::Hangup => self.close_tunnel(number),
+                Source::Hangup => {
+                    self.close_tunnel(number);
+                    role.ready(self, source, number);
+                }
                 Source::Connections => {
                     self.connections.take().into_iter().for_each(|it| self.join(role, it, None));
                 }

@@ -13,7 +13,7 @@ pub enum Source {
     Connection,
     /// A tunnel's process has written, or has read.
     Notify,
-    /// A tunnel's socket.
+    /// A tunnel's socket. The role is told too.
     Hangup,
     /// Connections from other threads.
     Connections,
@@ -23,12 +23,13 @@ pub enum Source {
     Attachment,
     Handshake,
     Exit,
+    Sentinel,
     Stdout,
     Stderr,
 }
 
 impl Source {
-    const ALL: [Self; 11] = [
+    const ALL: [Self; 12] = [
         Self::Connection,
         Self::Notify,
         Self::Hangup,
@@ -38,6 +39,7 @@ impl Source {
         Self::Attachment,
         Self::Handshake,
         Self::Exit,
+        Self::Sentinel,
         Self::Stdout,
         Self::Stderr,
     ];

@@ -63,7 +63,10 @@ pub(super) struct Session<'a> {
 
 impl Role for Session<'_> {
     fn ready(&mut self, relay: &mut Relay, source: Source, number: u64) {
-        self.workers.ready(relay, source, number as u32);
+        // A larger number is that of a tunnel between two workers.
+        if let Ok(id) = number.try_into() {
+            self.workers.ready(relay, source, id);
+        }
     }
 
     fn hear(&mut self, relay: &mut Relay, from: HostId, control: Control) -> Result<()> {

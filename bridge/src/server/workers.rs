@@ -13,7 +13,8 @@ use ringleader_shm::crash::Point;
 use ringleader_shm::link::{HalfLink, Introduction, RelayEnd};
 use ringleader_shm::liveness::{Key, Lease};
 use ringleader_shm::sys::{
-    Flag, Process, Program, Socket, Spawned, WorkingDir, survive_termination_signals,
+    EventFlags, Flag, Process, Program, Sentinel, Socket, Spawned, WorkingDir,
+    survive_termination_signals,
 };
 use rustix::io::Errno;
 
@@ -45,6 +46,13 @@ impl ProcessHandle {
             Self::Shared(exit_socket) => exit_socket.kill(),
         }
     }
+
+    fn reap(&self) -> End {
+        match self {
+            Self::Own(process) => End::Exited(process.reap().map(ExitStatusExt::into_raw)),
+            Self::Shared(exit_socket) => exit_socket.end().clone(),
+        }
+    }
 }
 
 impl AsFd for ProcessHandle {
@@ -68,6 +76,7 @@ struct Worker {
     /// Until it has answered.
     handshake: Option<(Socket, HalfLink, Flag)>,
     outputs: [Option<OutputPipe>; 2],
+    sentinel: Option<Sentinel>,
 }
 
 pub(super) struct Workers<'a> {
@@ -76,6 +85,8 @@ pub(super) struct Workers<'a> {
     spawn_spec: SpawnSpec,
     base: WorkingDir,
     by_id: BTreeMap<u32, Worker>,
+    /// Those whose end has been told while the kernel was still freeing their memory.
+    unreaped: BTreeMap<u32, ProcessHandle>,
 }
 
 fn tell(relay: &mut Relay, id: u32, event: WorkerEvent) {
@@ -90,6 +101,7 @@ impl<'a> Workers<'a> {
             spawn_spec,
             base: WorkingDir::current(),
             by_id: BTreeMap::new(),
+            unreaped: BTreeMap::new(),
         }
     }
 
@@ -148,8 +160,13 @@ impl<'a> Workers<'a> {
             .send(&handshake, &[rings.as_fd(), notify_flag.as_fd(), heap.liveness_file()]))
         .and_then(|()| relay.poller.watch(&handle, Source::Exit, id))
         .and_then(|()| relay.poller.watch(&socket, Source::Handshake, id));
-        let mut worker =
-            Worker { handle, lease, handshake: Some((socket, half, notify_flag)), outputs };
+        let mut worker = Worker {
+            handle,
+            lease,
+            handshake: Some((socket, half, notify_flag)),
+            outputs,
+            sentinel: None,
+        };
         if let Err(cause) = handshake_sent {
             worker.unwatch(relay);
             // A shared worker waits for the greeting until the socket is closed.
@@ -190,12 +207,23 @@ impl<'a> Workers<'a> {
     }
 
     pub fn ready(&mut self, relay: &mut Relay, source: Source, id: u32) {
+        if source == Source::Exit
+            && let Some(handle) = self.unreaped.remove(&id)
+        {
+            relay.poller.remove(&handle);
+            handle.reap();
+        }
         let Some(worker) = self.by_id.get_mut(&id) else { return };
         match source {
             Source::Stdout => worker.read_output(relay, id, 0, 0),
             Source::Stderr => worker.read_output(relay, id, 1, 0),
             Source::Handshake => worker.hear_handshake(relay, id),
-            _ => self.handle_exit(relay, id),
+            Source::Hangup | Source::Sentinel => {
+                if let Some(end) = worker.early_end() {
+                    self.handle_exit(relay, id, Some(end));
+                }
+            }
+            _ => self.handle_exit(relay, id, None),
         }
     }
 
@@ -203,13 +231,24 @@ impl<'a> Workers<'a> {
         self.by_id.iter_mut().for_each(|(&id, worker)| worker.read_all_output(relay, id));
     }
 
-    fn handle_exit(&mut self, relay: &mut Relay, id: u32) {
+    fn handle_exit(&mut self, relay: &mut Relay, id: u32, early_end: Option<End>) {
         let Some(mut worker) = self.by_id.remove(&id) else { return };
         worker.hear_handshake(relay, id);
         relay.close_tunnel(id.into());
         worker.read_all_output(relay, id);
         worker.unwatch(relay);
-        tell(relay, id, WorkerEvent::Ended(worker.finish()));
+        let end = match early_end {
+            Some(end) => {
+                worker.handle.kill();
+                drop(worker.lease);
+                // If this fails, it is reaped when the session ends.
+                let _ = relay.poller.watch(&worker.handle, Source::Exit, id);
+                self.unreaped.insert(id, worker.handle);
+                end
+            }
+            None => worker.finish(),
+        };
+        tell(relay, id, WorkerEvent::Ended(end));
         relay.review_soon();
     }
 }
@@ -223,10 +262,18 @@ impl Drop for Workers<'_> {
                 ProcessHandle::Shared(_) => worker.lease.hand_over(),
             }
         }
+        self.unreaped.values().for_each(|handle| drop(handle.reap()));
     }
 }
 
 impl Worker {
+    /// After a hang-up: its end, if it can run no more and only has its memory to free.
+    fn early_end(&self) -> Option<End> {
+        let ProcessHandle::Own(process) = &self.handle else { return None };
+        let status = self.sentinel.as_ref()?.early_exit_status(process.pid(), process.as_fd())?;
+        Some(End::Exited(Some(status.into_raw())))
+    }
+
     fn hear_handshake(&mut self, relay: &mut Relay, id: u32) {
         let Some(answer) = self.handshake.as_ref().and_then(|it| it.0.receive().transpose()) else {
             return;
@@ -235,7 +282,11 @@ impl Worker {
         relay.poller.remove(&socket);
         self.read_all_output(relay, id);
         let join = || {
-            let answer = answer?;
+            let mut answer = answer?;
+            let watch = |it: &Sentinel| {
+                relay.poller.add(it, Source::Sentinel, id.into(), EventFlags::ONESHOT).is_ok()
+            };
+            self.sentinel = Sentinel::take_from(&mut answer.descriptors).filter(watch);
             let mut files = answer.descriptors.into_iter();
             // Anything else is for the leader to complain of.
             if let Some((inbox, bells)) =
@@ -297,16 +348,14 @@ impl Worker {
     fn unwatch(&self, relay: &Relay) {
         relay.poller.remove(&self.handle);
         self.handshake.iter().for_each(|it| relay.poller.remove(&it.0));
+        self.sentinel.iter().for_each(|it| relay.poller.remove(it));
         self.outputs.iter().flatten().for_each(|output| relay.poller.remove(&output.pipe));
     }
 
     /// Ends its group, waits for it, and only then frees what it held.
     fn finish(self) -> End {
         self.handle.kill();
-        let end = match &self.handle {
-            ProcessHandle::Own(process) => End::Exited(process.reap().map(ExitStatusExt::into_raw)),
-            ProcessHandle::Shared(exit_socket) => exit_socket.end().clone(),
-        };
+        let end = self.handle.reap();
         if matches!(end, End::Left) {
             self.lease.hand_over();
         }

@@ -7,11 +7,14 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use rustix::param::page_size;
+
 use super::extents::{Extent, Extents};
-use super::guards::{block_start, padded};
+use super::guards::{block_start, has_guards, padded};
 use super::refcounts::BlockEntry;
 use super::segment::{GRANULE, MAX_LEN, PAGE, Segment, SegmentId};
 use crate::liveness::{Key, LivenessTable};
+use crate::sys::is_guarded;
 use crate::{Error, Result};
 
 const FIRST_SEGMENT: usize = 4 << 20;
@@ -32,6 +35,8 @@ pub struct NewBlock {
     pub allocation: Allocation,
     pub start: usize,
     pub is_zeroed: bool,
+    /// Whether no other block can be on its pages.
+    pub has_own_pages: bool,
 }
 
 struct OwnSegment {
@@ -112,7 +117,8 @@ impl Allocator {
                 "{bytes} bytes are more than the shared heap's limit of {limit}"
             )));
         }
-        let len = bytes.max(1).next_multiple_of(GRANULE);
+        // Only whole pages can be protected.
+        let len = bytes.max(1).next_multiple_of(if is_guarded() { page_size() } else { GRANULE });
         // Blocks mostly come back in the order in which they were lent.
         while let Some(&allocation) =
             self.lent.front().filter(|&&allocation| !self.is_held(allocation))
@@ -149,6 +155,7 @@ impl Allocator {
             allocation: Allocation { extent, len, entry },
             start,
             is_zeroed,
+            has_own_pages: is_guarded() || has_guards(len),
         })
     }
 

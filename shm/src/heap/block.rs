@@ -1,7 +1,7 @@
 //! This process's claim on one block. Dropping it gives the claim up.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use super::allocator::Allocation;
 use super::reclaimer::NEGLIGIBLE;
@@ -21,6 +21,8 @@ pub struct Block {
     pub segment: Arc<Segment>,
     /// The other hosts that this process has sent it to.
     pub(super) hosts: AtomicU64,
+    /// Whether this process, which is guarded, can write to it now. Its handles order the changes.
+    pub is_writable: AtomicBool,
     claim: Claim,
 }
 
@@ -40,12 +42,17 @@ pub struct Inbox {
 }
 
 impl Block {
+    #[inline]
+    fn new(segment: Arc<Segment>, claim: Claim) -> Self {
+        Self { segment, hosts: 0.into(), is_writable: false.into(), claim }
+    }
+
     pub(super) fn made(heap: Arc<Heap>, segment: Arc<Segment>, allocation: Allocation) -> Self {
-        Self { segment, hosts: 0.into(), claim: Claim::Made(heap, allocation) }
+        Self::new(segment, Claim::Made(heap, allocation))
     }
 
     pub fn received(inbox: Arc<Inbox>, segment: Arc<Segment>, reference: BlockRef) -> Self {
-        Self { segment, hosts: 0.into(), claim: Claim::Received(inbox, reference) }
+        Self::new(segment, Claim::Received(inbox, reference))
     }
 
     /// A new reference of this process to the same block.
@@ -55,11 +62,7 @@ impl Block {
             .refcounts
             .grant_traced(self.entry(), heap.key)
             .ok_or_else(too_many_holders)?;
-        Ok(Self {
-            segment: self.segment.clone(),
-            hosts: 0.into(),
-            claim: Claim::Traced(heap.clone(), reference),
-        })
+        Ok(Self::new(self.segment.clone(), Claim::Traced(heap.clone(), reference)))
     }
 
     pub fn entry(&self) -> BlockEntry {

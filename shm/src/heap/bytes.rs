@@ -5,10 +5,13 @@ use std::fmt;
 use std::ops::{Deref, DerefMut, Range};
 use std::sync::Arc;
 
+use rustix::param::page_size;
+
 use super::Block;
 use super::guards::GUARDED;
+use super::write_access::WriteAccess;
 use crate::sync::lock;
-use crate::sys::Generation;
+use crate::sys::{Generation, is_guarded};
 use crate::{Error, Result};
 
 /// A mapped range of a held block.
@@ -41,6 +44,11 @@ impl Span {
             len,
             address,
         })
+    }
+
+    pub fn has_own_pages(&self, owns_last_page: bool) -> bool {
+        self.offset.is_multiple_of(page_size())
+            && (owns_last_page || self.len.is_multiple_of(page_size()))
     }
 
     fn part(&self, range: Range<usize>) -> Self {
@@ -99,56 +107,79 @@ impl Bytes {
 }
 
 /// Bytes in the shared heap that no other handle, in any process, reads or writes.
-pub struct BytesMut(Span);
+pub struct BytesMut {
+    span: Span,
+    /// Only in a guarded process.
+    access: Option<Arc<WriteAccess>>,
+    /// Whether the rest of its last page is unused.
+    owns_last_page: bool,
+}
 
 impl BytesMut {
+    /// In a guarded process, the span must [have its pages to itself](Span::has_own_pages).
+    ///
     /// # Safety
     ///
-    /// The span must be mapped for writing, and nothing else may use its bytes.
-    pub(crate) unsafe fn assume_exclusive(span: Span) -> Self {
-        Self(span)
+    /// The span must have been made writable, and nothing else may use its bytes.
+    #[inline]
+    pub(crate) unsafe fn assume_exclusive(span: Span, owns_last_page: bool) -> Result<Self> {
+        let open = || WriteAccess::new(span.block.clone(), span.offset..span.offset + span.len);
+        Ok(Self { access: is_guarded().then(open).transpose()?, span, owns_last_page })
     }
 
     pub(crate) fn span(&self) -> &Span {
-        &self.0
+        &self.span
+    }
+
+    pub(crate) fn owns_last_page(&self) -> bool {
+        self.owns_last_page
+    }
+
+    /// Gives up a guarded process's access until its next write, unless another part needs it.
+    #[inline]
+    pub(crate) fn deny_writes(&self) {
+        self.access.iter().filter(|it| Arc::strong_count(it) == 1).for_each(|it| it.close());
     }
 
     /// See [`Bytes::check`].
     #[inline]
     pub fn check(&self) -> Result<()> {
-        self.0.generation.check()
+        self.span.generation.check()
     }
 
     /// If they are 64 KiB or more, makes running off the ends of their block a fault in this process.
     #[inline]
     pub fn guard(&self) {
-        let Span { block, offset, len, generation, .. } = &self.0;
-        if *len >= GUARDED && !generation.is_inherited() {
+        let Span { block, offset, len, generation, .. } = &self.span;
+        if *len >= GUARDED && self.access.is_none() && !generation.is_inherited() {
             block.segment.guard(block.entry(), *offset..offset + len);
         }
     }
 
     /// Gives up the right to write.
     pub fn freeze(self) -> Bytes {
-        Bytes(self.0)
+        Bytes(self.span)
     }
 
     /// Cuts off the first `len` bytes and returns them. Panics if there are fewer.
     pub fn split_to(&mut self, len: usize) -> Self {
-        let front = self.0.part(0..len);
-        self.0 = self.0.part(len..self.0.len);
-        Self(front)
+        let front = self.span.part(0..len);
+        self.span = self.span.part(len..self.span.len);
+        Self { span: front, access: self.access.clone(), owns_last_page: false }
     }
 
     /// Takes in `next` if it directly follows these bytes in the same block, else returns it.
     pub fn unsplit(&mut self, next: Self) -> std::result::Result<(), Self> {
-        let (ours, theirs) = (&self.0.block, &next.0.block);
+        let (ours, theirs) = (&self.span.block, &next.span.block);
         let same_block =
             Arc::ptr_eq(&ours.segment, &theirs.segment) && ours.entry() == theirs.entry();
-        if !same_block || self.0.offset + self.0.len != next.0.offset {
+        let same_access =
+            self.access.as_ref().map(Arc::as_ptr) == next.access.as_ref().map(Arc::as_ptr);
+        if !same_block || !same_access || self.span.offset + self.span.len != next.span.offset {
             return Err(next);
         }
-        self.0.len += next.0.len;
+        self.span.len += next.span.len;
+        self.owns_last_page = next.owns_last_page;
         Ok(())
     }
 }
@@ -167,16 +198,20 @@ impl Deref for BytesMut {
 
     #[inline]
     fn deref(&self) -> &[u8] {
-        self.0.as_slice()
+        self.span.as_slice()
     }
 }
 
 impl DerefMut for BytesMut {
     #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
-        self.0.generation.assert_current();
+        self.span.generation.assert_current();
+        if let Some(access) = &self.access {
+            // It was closed if it has been sent and taken back. If the kernel refuses, a write faults.
+            let _ = access.open();
+        }
         // SAFETY: the range is mapped for writing, and this is the only handle on it.
-        unsafe { std::slice::from_raw_parts_mut(self.0.address, self.0.len) }
+        unsafe { std::slice::from_raw_parts_mut(self.span.address, self.span.len) }
     }
 }
 
@@ -188,6 +223,6 @@ impl fmt::Debug for Bytes {
 
 impl fmt::Debug for BytesMut {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "BytesMut({})", self.0.len)
+        write!(f, "BytesMut({})", self.span.len)
     }
 }

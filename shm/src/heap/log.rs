@@ -4,9 +4,10 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use super::{Bytes, Heap};
+use super::{Bytes, Heap, Span};
 use crate::Result;
 use crate::frame::{Attachment, INLINE_LIMIT, Payload};
+use crate::sys::is_guarded;
 
 /// These two say where the block was made, by which a copy of it is known.
 const SEGMENT: usize = 0;
@@ -18,7 +19,7 @@ const NOTE: usize = 3;
 /// Each body is its length in bytes, and its words.
 const BODIES: usize = 4;
 
-/// A block that is mapped for writing, and is used only through atomics.
+/// A block that is mapped for writing, unless the process is guarded, and is used only through atomics.
 struct Words {
     bytes: Bytes,
     start: *const AtomicU64,
@@ -50,10 +51,10 @@ impl Words {
         // and a peer is trusted to name no other block as one.
         unsafe { std::slice::from_raw_parts(self.start, self.bytes.0.len / 8) }
     }
+}
 
-    fn origin(&self) -> [u64; 2] {
-        [self.bytes.0.block.segment.id.word(), self.bytes.0.offset as u64]
-    }
+fn origin_of(span: &Span) -> [u64; 2] {
+    [span.block.segment.id.word(), span.offset as u64]
 }
 
 /// The end that has made the log, and reads it once the writer has stopped.
@@ -70,10 +71,11 @@ impl Log {
 
     /// An empty one with room for so many bytes.
     pub fn new(heap: &Arc<Heap>, capacity: usize) -> Result<Self> {
-        let words = Words::new(heap.allocate(8 * BODIES + capacity)?.freeze())?;
-        let [segment, offset] = words.origin();
+        let mut block = heap.allocate(8 * BODIES + capacity)?;
+        let [segment, offset] = origin_of(block.span());
         let head = [segment, offset, BODIES as u64, u64::MAX];
-        words.get().iter().zip(head).for_each(|(word, value)| word.store(value, Relaxed));
+        block[..8 * BODIES].copy_from_slice(bytemuck::cast_slice(&head));
+        let words = Words::new(block.freeze())?;
         Ok(Self { words, next: BODIES })
     }
 
@@ -138,11 +140,13 @@ pub struct LogWriter {
 
 impl LogWriter {
     /// `None` unless the attachment is an empty log, and the very memory that its reader has.
+    /// A guarded process has none: its tasks could change what it has appended.
     pub fn open(attachment: Attachment) -> Option<Self> {
         let Attachment::Shared(bytes) = attachment else { return None };
-        let words = Words::new(bytes).ok()?;
+        let words = Words::new(bytes).ok().filter(|_| !is_guarded())?;
         let head = words.get().first_chunk::<BODIES>()?.each_ref().map(|it| it.load(Relaxed));
-        let is_fit = [head[SEGMENT], head[OFFSET]] == words.origin() && head[END] == BODIES as u64;
+        let is_fit = [head[SEGMENT], head[OFFSET]] == origin_of(&words.bytes.0)
+            && head[END] == BODIES as u64;
         is_fit.then_some(Self { words, count: 0, end: BODIES })
     }
 

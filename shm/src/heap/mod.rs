@@ -17,6 +17,7 @@ pub mod refcounts;
 mod segment;
 mod state;
 mod token;
+mod write_access;
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
@@ -106,7 +107,7 @@ impl Heap {
         let block = Block::made(self.clone(), new.segment, new.allocation);
         let span = Span::new(block, new.start, len, true)?;
         // SAFETY: the allocator has just set these bytes aside, and they are mapped for writing.
-        Ok((unsafe { BytesMut::assume_exclusive(span) }, new.is_zeroed))
+        Ok((unsafe { BytesMut::assume_exclusive(span, new.has_own_pages) }?, new.is_zeroed))
     }
 
     /// Keeps a segment that a peer sent.

@@ -42,7 +42,7 @@ impl Reclaimer {
             *is_running = crate::sys::spawn_thread("rl-reclaimer", move || run(&heap)).is_ok();
         }
         heap.reclaimer.is_near.store(*is_running, Relaxed);
-        if word.swap(ROUND_REQUESTED, Relaxed) != ROUND_REQUESTED {
+        if heap.liveness.swap_futex(heap.key, ROUND_REQUESTED) != ROUND_REQUESTED {
             futex::wake(word);
         }
     }
@@ -50,11 +50,12 @@ impl Reclaimer {
 
 fn run(heap: &Heap) {
     let (reclaimer, word) = (&heap.reclaimer, heap.liveness.futex_of(heap.key));
+    let set_word = |value| heap.liveness.swap_futex(heap.key, value);
     let (mut last_cooled, mut pause) = (Instant::now(), IDLE);
     loop {
         // The lock orders this against `wake`.
         let is_running = lock(&reclaimer.is_running);
-        word.store(AWAITS_RELEASE, Relaxed);
+        set_word(AWAITS_RELEASE);
         drop(is_running);
         // SeqCst: [reclaim] either this round sees a release, or the releaser sees the word.
         fence(SeqCst);
@@ -80,13 +81,12 @@ fn run(heap: &Heap) {
 
         let mut is_running = lock(&reclaimer.is_running);
         if !(has_lent || orphans_left || word.load(Relaxed) == ROUND_REQUESTED) {
-            word.store(0, Relaxed);
+            set_word(0);
             *is_running = false;
             return;
         }
         // With a round due soon anyway, other processes need not wake it.
-        let expected =
-            if has_warm && word.swap(0, Relaxed) == AWAITS_RELEASE { 0 } else { AWAITS_RELEASE };
+        let expected = if has_warm && set_word(0) == AWAITS_RELEASE { 0 } else { AWAITS_RELEASE };
         drop(is_running);
         std::thread::sleep(rest);
         pause = if has_warm {

@@ -92,6 +92,7 @@ impl RefcountTable {
     #[inline]
     pub(crate) fn mark(&self, entry: BlockEntry, process: Key) {
         if !self.may_be_held_by(entry, process) {
+            let _window = self.words.write_window();
             self.marks_of(entry).fetch_or(mark_of(process), Relaxed);
         }
     }
@@ -137,6 +138,7 @@ impl RefcountTable {
     /// The creator assigns a new block to an entry that nobody holds.
     pub(crate) fn assign(&self, entry: BlockEntry, start: u32, len: u32) {
         let at = Self::start_of(entry);
+        let _window = self.words.write_window();
         self.take_traces(entry, drop);
         self.words[at + VERSION].store(0, Relaxed);
         self.words[at + EPOCH].store((self.epoch_of(entry).0 + 1) << 1 | 1, Relaxed);
@@ -148,6 +150,7 @@ impl RefcountTable {
 
     /// The creator records that it has let go of the block.
     pub(crate) fn disown(&self, entry: BlockEntry) {
+        let _window = self.words.write_window();
         self.words[Self::start_of(entry) + EPOCH].store(self.epoch_of(entry).0 << 1, Relaxed);
     }
 
@@ -192,6 +195,7 @@ impl RefcountTable {
     fn count(&self, entry: BlockEntry, holder: Key, flag: u64) -> Option<BlockRef> {
         // A load and then a swap would each wait for the line to come from the last holder.
         prefetch(&self.words[Self::start_of(entry)], true);
+        let _window = self.words.write_window();
         let tag = tag(holder, entry) | flag;
         let raise = |cell: u64| match cell & COUNT {
             0 => Some(tag | 1),
@@ -229,6 +233,7 @@ impl RefcountTable {
     /// Ends a reference.
     #[inline]
     pub fn release(&self, reference: BlockRef) {
+        let _window = self.words.write_window();
         // The cell of a dead holder may be someone else's by now.
         let lower = |cell| Self::cell_counts(cell, reference).then(|| cell - 1);
         // SeqCst: [released], and [reclaim] for the load that follows in `Segment::release`.
@@ -272,8 +277,11 @@ impl RefcountTable {
         self.scan(entry, |cells| {
             for (word, cell) in cells.filter(|&(_, cell)| cell & TRACED != 0) {
                 // A holder that released its reference and then died has changed the cell.
-                if !self.is_alive(cell) && word.compare_exchange(cell, 0, Relaxed, Relaxed).is_ok()
-                {
+                let forget = || {
+                    let _window = self.words.write_window();
+                    word.compare_exchange(cell, 0, Relaxed, Relaxed).is_ok()
+                };
+                if !self.is_alive(cell) && forget() {
                     holder_of(cell).into_iter().for_each(&mut found);
                 }
             }

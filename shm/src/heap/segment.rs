@@ -13,7 +13,7 @@ use super::guards::{Guards, has_guards};
 use super::refcounts::{BlockEntry, BlockRef, MAX_ENTRIES, RefcountTable};
 use crate::liveness::{Key, LivenessTable};
 use crate::sync::{Atomics, futex, lock};
-use crate::sys::{Generation, Mapping, MemoryFile};
+use crate::sys::{Generation, Mapping, MemoryFile, is_guarded};
 use crate::{Error, Result};
 
 /// Blocks start and end on multiples of this.
@@ -108,14 +108,11 @@ impl Segment {
     }
 
     /// Makes bytes usable, and returns their address. The segment is mapped read-only until someone
-    /// needs to write.
+    /// needs to write, and in a guarded process it stays so.
     #[inline]
     pub fn address(&self, bytes: Range<usize>, writable: bool) -> Result<*mut u8> {
-        let data = match self.data.get() {
-            Some(data) => data,
-            None => self.map()?,
-        };
-        if writable && !self.writable.load(Relaxed) {
+        let data = self.data()?;
+        if writable && !self.writable.load(Relaxed) && !is_guarded() {
             data.allow_writes(0..self.len)?;
             self.writable.store(true, Relaxed);
         }
@@ -131,6 +128,11 @@ impl Segment {
         if let Some(data) = self.data.get().filter(|_| has_guards(block.len())) {
             self.guards.set(data, start, end);
         }
+    }
+
+    #[inline]
+    pub fn data(&self) -> Result<&Mapping> {
+        self.data.get().map_or_else(|| self.map(), Ok)
     }
 
     #[cold]
@@ -166,7 +168,7 @@ impl Segment {
         let word = self.refcounts.liveness().futex_of(self.id.creator);
         // SeqCst: [reclaim]
         if !cfg!(loom) && word.load(SeqCst) == AWAITS_RELEASE {
-            word.store(ROUND_REQUESTED, Relaxed);
+            self.refcounts.liveness().swap_futex(self.id.creator, ROUND_REQUESTED);
             futex::wake(word);
         }
     }

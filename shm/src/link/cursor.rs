@@ -36,6 +36,7 @@ pub struct CursorPosition(pub [u64; 2]);
 impl Cursor {
     /// Opens a free one of `words`, if there is one.
     pub fn open(words: &Atomics<AtomicU64>) -> Option<Self> {
+        let _window = words.write_window();
         let open = |word: u64| (word & IS_OPEN == 0).then_some(word | IS_OPEN);
         let start = words.iter().enumerate().find_map(|(index, word)| {
             let before = word.fetch_update(Relaxed, Relaxed, open).ok()?;
@@ -69,6 +70,7 @@ impl Cursor {
 
     /// Like [`Self::newly_taken`]. If none has, the receiver will send a notice with the next.
     pub fn newly_taken_or_ask_for_notice(&mut self) -> usize {
+        let _window = self.words.write_window();
         let ask = |word: u64| (word as u32 == self.seen).then_some(word | WANTS_NOTICE);
         let (Ok(word) | Err(word)) = self.word().fetch_update(Relaxed, Relaxed, ask);
         self.advance_to(word)
@@ -76,6 +78,7 @@ impl Cursor {
 
     /// Like [`Self::newly_taken`], after which the receiver can take no more.
     pub fn close(mut self) -> usize {
+        let _window = self.words.write_window();
         let next = (self.start.0[1] & !(GENERATION - 1)).wrapping_add(GENERATION);
         let (Ok(word) | Err(word)) = self.word().fetch_update(Relaxed, Relaxed, |_| Some(next));
         self.advance_to(word)

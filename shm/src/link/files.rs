@@ -90,6 +90,7 @@ impl Files {
 
     fn ask_peer_to_receive(&mut self, wakes: &mut PendingWakes) {
         self.request = (self.request | 1) + 1 + u64::from(!self.unsent.is_empty());
+        let _window = self.ours.write_window();
         self.ours[REQUEST].store(self.request, Relaxed);
         wakes.add(Bell::SERVICE);
     }
@@ -122,6 +123,7 @@ impl Files {
 
     pub fn answer(&mut self, request: u64, has_emptied: bool, wakes: &mut PendingWakes) {
         if request & 1 != 0 {
+            let _window = self.ours.write_window();
             self.ours[REFUSED].store(if has_emptied { 0 } else { request }, Relaxed);
             wakes.add(Bell::SERVICE);
         }

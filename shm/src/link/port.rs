@@ -93,6 +93,7 @@ pub(super) struct Leave(Atomics<AtomicU64>);
 
 impl Drop for Leave {
     fn drop(&mut self) {
+        let _window = self.0.write_window();
         self.0[HAS_LEFT].store(1, Relaxed);
     }
 }
@@ -173,6 +174,7 @@ impl Port {
     pub fn shares_cpu(&self) -> bool {
         let cpu = crate::sys::current_cpu() as u64 + 1;
         if self.status[CPU].load(Relaxed) != cpu {
+            let _window = self.status.write_window();
             self.status[CPU].store(cpu, Relaxed);
         }
         self.peer_status[CPU].load(Relaxed) == cpu
@@ -187,6 +189,7 @@ impl Port {
     }
 
     pub(super) fn count_transfer(&self) {
+        let _window = self.status.write_window();
         self.status[TRANSFERS].fetch_add(1, Relaxed);
     }
 
@@ -203,10 +206,12 @@ impl Port {
     /// [Advances](CursorPosition::advance) a cursor that the peer has opened.
     #[inline]
     pub fn advance_cursor(&self, position: &mut CursorPosition) -> Option<bool> {
+        let _window = self.peer_status.write_window();
         position.advance(&self.peer_status[CURSORS_AT..][..CURSORS])
     }
 
     pub(super) fn replace_records(&self, jobs: impl Iterator<Item = RunningJob>) {
+        let _window = self.status.write_window();
         used_records(&self.status).iter().step_by(2).for_each(|call| call.store(0, Relaxed));
         jobs.take(JOB_SLOTS).enumerate().for_each(|(slot, job)| self.record_start(slot, job));
     }
@@ -229,6 +234,7 @@ impl Port {
     /// never revoked and gets no kill order.
     #[inline(always)]
     pub fn set_record(&self, slot: usize, job: RunningJob) {
+        let _window = self.status.write_window();
         let (at, [call, started]) = (RECORDS + 2 * slot, job.to_words());
         if slot > 0 && self.status[REACH].load(Relaxed) < slot as u64 {
             self.status[REACH].fetch_max(slot as u64, Relaxed);
@@ -242,6 +248,7 @@ impl Port {
     /// [Pauses](RunningJob::is_paused) the job. It fails as [`Self::record_end`] does.
     #[must_use]
     pub fn record_pause(&self, slot: usize) -> bool {
+        let _window = self.status.write_window();
         let pause = |call| (call & KILL_ORDER == 0).then_some(call | PAUSED);
         // Release: [record] as it may replace the store that published the record.
         self.status[RECORDS + 2 * slot].fetch_update(Release, Relaxed, pause).is_ok()
@@ -265,6 +272,7 @@ impl Port {
     /// Says whether the job is suspended from now on. It fails as [`Self::record_end`] does.
     #[must_use]
     pub fn record_suspension(&self, slot: usize, is_suspended: bool) -> bool {
+        let _window = self.status.write_window();
         let flag = if is_suspended { SUSPENDED } else { 0 };
         let change = |call| (call & KILL_ORDER == 0).then_some(call & !SUSPENDED | flag);
         // Release: [record] as it may replace the store that published the record.
@@ -276,6 +284,7 @@ impl Port {
     #[inline]
     #[must_use]
     pub fn record_end(&self, slot: usize) -> bool {
+        let _window = self.status.write_window();
         let clear = |call| (call & KILL_ORDER == 0).then_some(0);
         // Release: [record] a reader who sees it gone also sees the reply in the ring.
         self.status[RECORDS + 2 * slot].fetch_update(Release, Relaxed, clear).is_ok()
@@ -313,6 +322,7 @@ impl Port {
     /// If the peer is running `call`, makes sure that its thread starts nothing else, and returns
     /// true. Killing the peer then cannot hit that thread's next job.
     pub fn order_kill(&self, call: u64) -> bool {
+        let _window = self.peer_status.write_window();
         let mut records = used_records(&self.peer_status).iter().step_by(2);
         // Acquire: [record]
         records.any(|it| it.compare_exchange(call, call | KILL_ORDER, Acquire, Acquire).is_ok())

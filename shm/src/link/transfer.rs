@@ -6,6 +6,7 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::files::Files;
 use crate::crash::Point;
@@ -16,6 +17,7 @@ use crate::heap::{
     Block, Bytes, BytesMut, Heap, Inbox, Segment, SegmentId, Span, Token, too_many_holders,
 };
 use crate::liveness::Key;
+use crate::sys::is_guarded;
 use crate::{Error, Result};
 
 /// For a block: its segment; the attachment's type, entry and cell; an offset; a length.
@@ -29,6 +31,13 @@ const TAG: u64 = 5;
 const TAKEN: u64 = 6;
 /// Beside the type: the segment's memfd waits in the socket.
 const INTRODUCED: u64 = 0x80;
+/// Beside the exclusive type: the rest of its last page is unused.
+const OWNS_LAST_PAGE: u64 = 0x40;
+const TYPE: u64 = 0x3f;
+
+fn exclusive_type(bytes: &BytesMut) -> u64 {
+    EXCLUSIVE | if bytes.owns_last_page() { OWNS_LAST_PAGE } else { 0 }
+}
 
 /// A reference counted for the peer. Unless it is delivered, dropping it releases the reference.
 #[derive(Default)]
@@ -114,7 +123,10 @@ impl DescriptorTransfer {
     pub fn grant_attachment(&mut self, attachment: &Attachment) -> Result<(Descriptor, Grant)> {
         match attachment {
             Attachment::Shared(bytes) => self.grant_bytes(bytes),
-            Attachment::Exclusive(bytes) => self.grant(bytes.span(), EXCLUSIVE),
+            Attachment::Exclusive(bytes) => {
+                bytes.deny_writes();
+                self.grant(bytes.span(), exclusive_type(bytes))
+            }
             Attachment::Token(token) => {
                 let (descriptor, mut grant) = self.grant_in_place(token.span(), TOKEN)?;
                 Point::TokenGranted.pass();
@@ -140,9 +152,10 @@ impl DescriptorTransfer {
         span.generation.check()?;
         self.grant_in_place(span, kind).or_else(|_| {
             // Its segment's descriptor is closed or cannot be sent, its refcount table is full, or
-            // it is another cluster's.
+            // it is another cluster's, or this process is guarded and can still write to it.
             let copy = self.heap().copy(span.as_slice())?;
-            self.grant_in_place(copy.span(), kind)
+            let kind = if kind == SHARED { SHARED } else { exclusive_type(&copy) };
+            self.grant_in_place(&copy.freeze().0, kind)
         })
     }
 
@@ -150,6 +163,9 @@ impl DescriptorTransfer {
         let segment = &span.block.segment;
         if !segment.refcounts.liveness().is(self.heap().liveness()) {
             return Err(Error::malformed("a handle can be used only in its own cluster"));
+        }
+        if span.block.is_writable.load(Relaxed) {
+            return Err(Error::Exhausted("a block cannot be made read-only".into()));
         }
         if segment.id.creator != self.peer && !self.known.contains(&segment.id) {
             self.introduce(segment)?;
@@ -217,19 +233,24 @@ impl DescriptorTransfer {
         }
         let block = Block::received(self.inbox.clone(), segment, reference);
         Point::BlockAccepted.pass();
-        if place & 0xff & !INTRODUCED == EXCLUSIVE {
+        if place & TYPE == EXCLUSIVE {
             let own = block.segment.place(reference.entry);
             if offset < own.start as u64 || offset.saturating_add(len) > own.end as u64 {
                 return Err(Error::malformed("a mutable buffer lies outside its block"));
             }
         }
         let span = |writable| Span::new(block, offset as usize, len as usize, writable);
-        match place & 0xff & !INTRODUCED {
+        match place & TYPE {
             SHARED => Ok(Attachment::Shared(Bytes(span(false)?))),
             EXCLUSIVE => {
-                // SAFETY: it is mapped for writing. They are bytes of the block that was granted, and its
-                // sender is trusted to have given them up as `Link::send` demands.
-                Ok(Attachment::Exclusive(unsafe { BytesMut::assume_exclusive(span(true)?) }))
+                let (span, owns_last_page) = (span(true)?, place & OWNS_LAST_PAGE != 0);
+                if is_guarded() && !span.has_own_pages(owns_last_page) {
+                    return self.heap().copy(span.as_slice()).map(Attachment::Exclusive);
+                }
+                // SAFETY: it has been made writable. They are bytes of the block that was granted, and
+                // its sender is trusted to have given them up as `Link::send` demands.
+                unsafe { BytesMut::assume_exclusive(span, owns_last_page) }
+                    .map(Attachment::Exclusive)
             }
             TOKEN => {
                 let token = Token::new(self.heap(), &span(false)?)?;

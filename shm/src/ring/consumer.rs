@@ -203,6 +203,7 @@ impl Consumer {
 
     /// Lets the producer overwrite what lies before `position`.
     pub fn free_up_to(&mut self, position: u64) {
+        let _window = self.ring.control.write_window();
         // Release: [freed]
         self.ring.control[FREED].store(position.min(self.head), Release);
         // SeqCst: [room]

@@ -42,6 +42,7 @@ impl Producer {
         if !self.has_room(padding + lines) {
             return false;
         }
+        let _window = self.ring.words.write_window();
         if padding > 0 {
             self.publish(padding, PADDING);
         }
@@ -64,6 +65,7 @@ impl Producer {
         if !self.has_room(1) {
             return false;
         }
+        let _window = self.ring.words.write_window();
         let [first, rest @ ..] = self.ring.line(self.tail);
         for at in 0..LINE - 1 {
             rest[at].store(words[at], Relaxed);
@@ -88,6 +90,7 @@ impl Producer {
         if self.ring.line_at(self.tail + 1) == 0 || !self.has_room(2) {
             return false;
         }
+        let _window = self.ring.words.write_window();
         let ([_, first @ ..], second) = (self.ring.line(self.tail), self.ring.line(self.tail + 1));
         for (at, slot) in first.iter().enumerate() {
             slot.store(word(at), Relaxed);
@@ -131,6 +134,7 @@ impl Producer {
 
     /// Says whether the producer waits for room. After saying so, it must try once more.
     pub fn want_room(&mut self, wanted: bool) {
+        let _window = self.ring.control.write_window();
         self.ring.control[WANTS_ROOM].store(wanted.into(), Relaxed);
         // SeqCst: [room] either our next try sees the progress, or the consumer sees the flag.
         fence(SeqCst);

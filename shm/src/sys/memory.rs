@@ -116,6 +116,14 @@ impl Mapping {
             .map_err(|cause| Error::denied("make shared memory writable", cause))
     }
 
+    /// Makes a write to `pages` a fault. False if the kernel refused.
+    pub(crate) fn deny_writes(&self, pages: Range<usize>) -> bool {
+        assert!(pages.end <= self.len());
+        let start = self.start().wrapping_add(pages.start);
+        // SAFETY: the range is in this mapping. A write that still comes ends the process.
+        unsafe { mprotect(start.cast(), pages.len(), MprotectFlags::READ) }.is_ok()
+    }
+
     /// Makes any access to `pages` a fault. False if they are not whole pages of the mapping.
     ///
     /// # Safety

@@ -15,6 +15,8 @@ mod memory;
 mod page;
 mod pidfd;
 mod process;
+mod protection;
+mod sentinel;
 mod signal;
 mod socket;
 mod spawn;
@@ -37,6 +39,9 @@ pub use memory::{Mapping, MemoryFile, nameless_file};
 pub use page::{Page, PageReader};
 pub use pidfd::Pidfd;
 pub use process::Process;
+pub(crate) use protection::{Protected, is_guarded};
+pub use protection::{WriteWindow, guard_memory};
+pub use sentinel::{Sentinel, StartingSentinel};
 pub use signal::{ignore_sigterm_in, keep_exit_statuses, kill_self, survive_termination_signals};
 pub use socket::{Message, Socket, is_same_user, wait_readable};
 pub use spawn::{

@@ -11,12 +11,19 @@ use nix::sys::signal::{SigSet, SigmaskHow, Signal};
 /// Starts a thread that blocks every signal but faults, so that a program which takes its signals
 /// with `sigwait` or a signalfd still gets them all.
 pub fn spawn_thread(name: &str, run: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
+    spawn_with(Builder::new().name(name.to_owned()), run)
+}
+
+pub(super) fn spawn_with(
+    builder: Builder,
+    run: impl FnOnce() + Send + 'static,
+) -> io::Result<JoinHandle<()>> {
     let mut blocked = SigSet::all();
     for fault in [Signal::SIGSEGV, Signal::SIGBUS, Signal::SIGILL, Signal::SIGFPE] {
         blocked.remove(fault);
     }
     let before = blocked.thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
-    let thread = Builder::new().name(name.to_owned()).spawn(run);
+    let thread = builder.spawn(run);
     // It fails only for an unknown operation.
     let _ = before.thread_set_mask();
     thread

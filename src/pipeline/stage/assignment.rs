@@ -141,6 +141,8 @@ pub(crate) struct Assignment {
     pub checkpoint_every: Option<u64>,
     pub recycle_after: Option<u64>,
     pub recycle_above: Option<u64>,
+    /// Whether the leader saves the items that panic or time out.
+    pub saves_failures: bool,
     /// For a source: how many items to skip.
     pub skipped: u64,
 }

@@ -71,6 +71,10 @@ pub(crate) mod command {
     pub const RETIRED: u16 = 17;
     /// To the leader: a source has sent its last item.
     pub const ENDED: u16 = 18;
+
+    /// To the leader: the error of an item that is to be saved. Nothing, and its first envelope. Back
+    /// to the worker: the error as it is to be sent on.
+    pub const SAVE: u16 = 19;
 }
 
 #[inline]

@@ -84,6 +84,9 @@ pub(super) struct Runner<'a> {
     /// The envelopes that have come since it last waited for one.
     streak: u32,
     has_begun: bool,
+    saves_failures: bool,
+    /// The pending error is with the leader, which saves its item.
+    awaits_saving: bool,
     is_closing: bool,
     is_congested: bool,
     must_retire: bool,
@@ -147,6 +150,8 @@ impl<'a> Runner<'a> {
             results,
             streak: 0,
             has_begun: false,
+            saves_failures: assignment.saves_failures,
+            awaits_saving: false,
             is_closing: false,
             is_congested: false,
             must_retire: false,
@@ -162,7 +167,7 @@ impl<'a> Runner<'a> {
             self.send_credits();
             if let Some(command) = self.commands.pop_front() {
                 self.obey(command)?;
-            } else if !self.has_begun {
+            } else if !self.has_begun || self.awaits_saving {
                 self.wait(Side::Nobody)?;
             } else if self.pending.members > 0 {
                 self.send_pending()?;
@@ -321,7 +326,7 @@ impl<'a> Runner<'a> {
         if is_plain || self.prepare()? {
             self.call_task();
         }
-        self.send_pending()
+        if self.awaits_saving { Ok(()) } else { self.send_pending() }
     }
 
     /// Deals with all that is unusual about the envelopes. Returns whether the task is to be called.
@@ -408,7 +413,15 @@ impl<'a> Runner<'a> {
             self.pending.marks |= mark::UNREPEATABLE;
         }
         self.pending.marks |= mark::FAILED;
-        self.pending.error = Some(self.forwarder.blame(error));
+        let error = self.forwarder.blame(error);
+        if self.saves_failures && matches!(error.kind(), ErrorKind::Panicked | ErrorKind::TimedOut)
+        {
+            let first = self.intake.ready[0].id.to_word();
+            let header = stage_header(command::SAVE, mark::ATTENTION, 0, first);
+            let sent = self.forwarder.write(&header, &failure::encode(&error), Urgency::Urgent);
+            self.awaits_saving = sent.is_ok();
+        }
+        self.pending.error = Some(error);
     }
 
     /// Sends envelopes while there is room.
@@ -516,13 +529,18 @@ impl<'a> Runner<'a> {
     }
 
     #[cold]
-    fn obey(&mut self, Frame { header, payload }: Frame) -> Result<()> {
+    fn obey(&mut self, Frame { header, mut payload }: Frame) -> Result<()> {
         match header.flags {
             command::APPLY => self.apply(Frame { header, payload }),
             command::BEGIN => {
                 self.has_begun = true;
                 self.node.local.state_epoch.store(self.forwarder.router.epoch, Relaxed);
                 self.forwarder.tell(stage_header(command::BEGUN, mark::ATTENTION, 0, 0))
+            }
+            command::SAVE => {
+                self.pending.error = Some(failure::decode(&mut payload));
+                self.awaits_saving = false;
+                Ok(())
             }
             command::REPLAY if header.depth & mark::LAST == 0 => {
                 self.replayed.extend((header.depth & mark::CALLED != 0).then_some(payload));

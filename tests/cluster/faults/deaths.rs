@@ -201,9 +201,41 @@ fn a_death_is_seen_in_a_program_that_ignores_sigchld() {
         // SAFETY: ignoring a signal installs no handler.
         unsafe { signal(SIGCHLD, SigHandler::SigIgn) }.unwrap();
         let (cluster, worker) = one_worker();
-        fails(via(&worker).call(crash::job()), ErrorKind::WorkerDied, &["status unknown"]);
+        let error = fails(via(&worker).call(crash::job()), ErrorKind::WorkerDied, &[]);
+        // The status can be read only while the process is still exiting.
+        assert_mentions(&error, &[error.exit_status().map_or("status unknown", |_| "SIGABRT")]);
         assert_eq!(cluster.pool().call(add::job(1, 2)).unwrap(), 3);
     });
+}
+
+#[test]
+fn a_death_is_told_with_its_cause_before_the_process_has_ended() {
+    use nix::sys::ptrace;
+    use nix::sys::wait::{WaitPidFlag, waitpid};
+
+    #[task]
+    fn last_words() {
+        eprintln!("farewell");
+        std::process::exit(7);
+    }
+    // Only a worker whose threads soon get a CPU is seen early, so one of several must be.
+    let (_cluster, workers) = all_workers::<6>(builder(6).replace_dead_workers(false));
+    // A traced thread stays until its tracer has seen it exit, as one that frees memory stays.
+    let held = workers.each_ref().map(|worker| {
+        let is_service = |it: &u32| status_of(*it, "Name") == "rl-service";
+        let thread = threads_of(worker.pid()).into_iter().find(is_service).unwrap();
+        let thread = nix::unistd::Pid::from_raw(thread as i32);
+        ptrace::seize(thread, ptrace::Options::empty()).map(|()| thread).unwrap()
+    });
+    let mut jobs =
+        Vec::from(workers.each_ref().map(|it| (via(it).spawn(last_words::job()), it.pid())));
+    until(|| jobs.iter().any(|it| it.0.is_ready()));
+    let (job, pid) = jobs.swap_remove(jobs.iter().position(|it| it.0.is_ready()).unwrap());
+    fails(job.wait(), ErrorKind::WorkerDied, &["exit status: 7", "farewell"]);
+    assert_eq!(state_of(pid), Some('Z'));
+
+    held.into_iter().for_each(|thread| _ = waitpid(thread, Some(WaitPidFlag::__WALL)).unwrap());
+    until(|| state_of(pid).is_none());
 }
 
 #[test]

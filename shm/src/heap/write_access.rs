@@ -1,0 +1,47 @@
+//! In a [guarded](crate::sys::guard_memory) process, a block's pages are writable only while it has a
+//! mutable handle on them that it has not sent away.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use rustix::param::page_size;
+
+use super::Block;
+use crate::Result;
+
+/// The parts of a handle that is split share one, since they may share pages.
+pub struct WriteAccess {
+    block: Arc<Block>,
+    pages: Range<usize>,
+}
+
+impl WriteAccess {
+    /// `bytes` must have their pages to themselves.
+    pub fn new(block: Arc<Block>, bytes: Range<usize>) -> Result<Arc<Self>> {
+        let access = Self { block, pages: bytes.start..bytes.end.next_multiple_of(page_size()) };
+        access.open().map(|()| Arc::new(access))
+    }
+
+    #[inline(never)]
+    pub fn open(&self) -> Result<()> {
+        if !self.block.is_writable.load(Relaxed) {
+            self.block.segment.data()?.allow_writes(self.pages.clone())?;
+            self.block.is_writable.store(true, Relaxed);
+        }
+        Ok(())
+    }
+
+    pub fn close(&self) {
+        let deny = || self.block.segment.data().is_ok_and(|it| it.deny_writes(self.pages.clone()));
+        if self.block.is_writable.load(Relaxed) && deny() {
+            self.block.is_writable.store(false, Relaxed);
+        }
+    }
+}
+
+impl Drop for WriteAccess {
+    fn drop(&mut self) {
+        self.close();
+    }
+}
