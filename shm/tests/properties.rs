@@ -60,7 +60,10 @@ fn connect_over_file(heaps: [&Arc<Heap>; 2]) -> ([Link; 2], MemoryFile) {
         bells: ends[at].bell_file().try_clone_to_owned().unwrap(),
     });
     let sockets = Socket::pair().unwrap();
-    ([first.join(sockets.0, of_second).unwrap().0, second.join(sockets.1, of_first).unwrap().0], file)
+    (
+        [first.join(sockets.0, of_second).unwrap().0, second.join(sockets.1, of_first).unwrap().0],
+        file,
+    )
 }
 
 fn pass_on([sender, receiver]: &mut [Link; 2], bytes: Bytes) -> Bytes {

@@ -106,7 +106,8 @@ fn faulty_item(
 #[test]
 fn an_item_that_fails_in_a_stage_is_saved_with_the_jobs_that_set_the_stage_up() {
     use ErrorKind::{Panicked, TimedOut, WorkerDied};
-    let (cluster, _, folder) = saving(builder(1).init(set_factor::job(1)).env("RUST_BACKTRACE", "0"));
+    let (cluster, _, folder) =
+        saving(builder(1).init(set_factor::job(1)).env("RUST_BACKTRACE", "0"));
     let log = Log::new();
     let kinds_of = |items: &[u32], timeout| -> Vec<_> {
         let stage = faulty_item::stage().init(set_base::job(100)).timeout(timeout);

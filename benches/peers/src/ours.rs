@@ -130,9 +130,16 @@ pub fn first_result() -> Sample {
     })
 }
 
-pub fn kill() -> Sample {
-    measure::durations(|| {
+#[task]
+fn hoard(bytes: usize) {
+    black_box(vec![1_u8; bytes].leak());
+}
+
+/// The worker has `bytes` of private memory.
+pub fn kill(bytes: usize) -> Sample {
+    measure::some_durations(if bytes == 0 { 30 } else { 3 }, || {
         let (_cluster, worker) = start(1);
+        worker.call(hoard::job(bytes)).unwrap();
         let pending = worker.spawn(work::job(u64::MAX));
         processes::settle();
         let began = Instant::now();
@@ -140,6 +147,30 @@ pub fn kill() -> Sample {
         assert_eq!(pending.wait().unwrap_err().kind(), ErrorKind::WorkerDied);
         began.elapsed()
     })
+}
+
+#[task]
+fn mark(mut buffer: BufferMut<u8>) -> BufferMut<u8> {
+    buffer[0] ^= 1;
+    buffer
+}
+
+fn start_guarded(is_guarded: bool) -> (Cluster, Worker) {
+    let builder = Cluster::builder().workers(1);
+    let cluster = if is_guarded { builder.guard_memory() } else { builder }.start().unwrap();
+    let worker = cluster.workers()[0].clone();
+    (cluster, worker)
+}
+
+pub fn call_with_guarded_memory() -> Sample {
+    let (_cluster, worker) = start_guarded(true);
+    measure::latency(|| call_add(&worker))
+}
+
+pub fn lent_buffer(is_guarded: bool) -> Sample {
+    let (_cluster, worker) = start_guarded(is_guarded);
+    let mut buffer = BufferMut::zeroed(1 << 20).ok();
+    measure::latency(|| buffer = buffer.take().map(|it| worker.call(mark::job(it)).unwrap()))
 }
 
 #[task(state)]

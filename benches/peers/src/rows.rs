@@ -154,9 +154,24 @@ pub fn all() -> Vec<Row> {
         Row::new("start to first result", ours::first_result)
             .against("procspawn", processes::procspawn_start, &[(P50, 1.5)])
             .beside(&[JULIA, PYTHON], "start"),
-        Row::new("SIGKILL to error", ours::kill)
+        Row::new("SIGKILL to error", || ours::kill(0))
             .against("waitpid", processes::waitpid, &[(P50, 2.0)])
             .beside(&[JULIA, PYTHON], "kill"),
+        Row::new("SIGKILL to error, with 1 GiB", || ours::kill(1024 * MIB)).against(
+            "a small worker",
+            || ours::kill(0),
+            &[(P50, 3.0)],
+        ),
+        Row::new("call with guard_memory", ours::call_with_guarded_memory).against(
+            "without",
+            || ours::call(0),
+            &[],
+        ),
+        Row::new("1 MiB lent and returned, with guard_memory", || ours::lent_buffer(true)).against(
+            "without",
+            || ours::lent_buffer(false),
+            &[],
+        ),
         Row::new("crash to next result, with a state of 300 ms and a standby", || {
             ours::recovery(true)
         })
