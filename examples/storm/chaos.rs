@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use ringleader::{Membership, Worker};
-use rustix::process::Signal;
+use rustix::process::{PidfdFlags, Signal, getppid, pidfd_open, pidfd_send_signal};
 
 use crate::Result;
 use crate::bridges::Bridges;
@@ -15,6 +15,24 @@ use crate::tally::TALLY;
 /// A worker that dies before it has run a job is replaced after a growing pause. Most victims are
 /// therefore old enough to have run one, or the storm would soon have none.
 const RIPE: Duration = Duration::from_millis(25);
+
+/// Beyond every timeout of the loads, and the time after which a worker counts as silent.
+const LONG_STOP: Duration = Duration::from_millis(600);
+pub const STOP_LEADER: &str = "--stop-the-leader";
+const STOP_LEADER_OF: &str = "STORM_LEADER";
+
+/// A process cannot resume itself, so a child does this to the leader.
+pub fn stop_parent() -> Result {
+    let parent = getppid().ok_or("it has no parent")?;
+    let handle = pidfd_open(parent, PidfdFlags::empty())?;
+    // Had the storm ended, the parent would be another process.
+    if std::env::var(STOP_LEADER_OF)? == parent.as_raw_pid().to_string() {
+        pidfd_send_signal(&handle, Signal::STOP)?;
+        std::thread::sleep(LONG_STOP);
+        pidfd_send_signal(&handle, Signal::CONT)?;
+    }
+    Ok(())
+}
 
 pub struct Chaos<'a> {
     bridges: &'a mut Bridges,
@@ -46,7 +64,13 @@ impl<'a> Chaos<'a> {
             for (process, _) in self.stopped.extract_if(.., |it| it.1 <= now) {
                 process.signal(Signal::CONT);
             }
-            if now < end {
+            if now < end && self.random.u16(..2000) == 0 {
+                let mut stopper = std::process::Command::new(std::env::current_exe()?);
+                stopper.arg(STOP_LEADER).env(STOP_LEADER_OF, std::process::id().to_string());
+                // Without the storm's mark, nothing stops or kills it halfway.
+                stopper.env_remove(processes::FOLDER).status()?;
+                TALLY.stop();
+            } else if now < end {
                 self.strike();
             }
             self.bridges.revive()?;
@@ -83,7 +107,9 @@ impl<'a> Chaos<'a> {
             self.workers.retain(|it| it.0.pid() != pid);
         } else if process.signal(Signal::STOP) {
             TALLY.stop();
-            let pause = Duration::from_micros(self.random.u64(..20_000));
+            let is_long = self.random.u8(..50) == 0;
+            let pause =
+                if is_long { LONG_STOP } else { Duration::from_micros(self.random.u64(..20_000)) };
             self.stopped.push((process, Instant::now() + pause));
         }
     }

@@ -9,9 +9,9 @@ use crate::streams;
 use crate::tally::TALLY;
 use crate::tasks::*;
 
-type Load = fn(&Cluster, &mut Rng) -> Option<()>;
+pub type Load = fn(&Cluster, &mut Rng) -> Option<()>;
 
-pub const ALL: [(&str, Load); 16] = [
+pub const ALL: [(&str, Load); 19] = [
     ("calls", calls),
     ("async calls", async_calls),
     ("maps", maps),
@@ -28,6 +28,9 @@ pub const ALL: [(&str, Load); 16] = [
     ("topics", streams::topics),
     ("stage timeouts", streams::stage_timeouts),
     ("stopped jobs", crate::stopping::round),
+    ("gathers", gathers),
+    ("forks", forks),
+    ("clusters apart", crate::apart::round),
 ];
 
 fn any_worker(cluster: &Cluster, random: &mut Rng) -> Option<Worker> {
@@ -113,6 +116,33 @@ fn buffers(cluster: &Cluster, random: &mut Rng) -> Option<()> {
             TALLY.expect("a forwarded buffer", pool.call(is_whole::job(n, len, words)), true);
         }
     }
+    Some(())
+}
+
+/// Its makers come and go, so one job brings its worker many segments at once.
+fn gathers(cluster: &Cluster, random: &mut Rng) -> Option<()> {
+    let make = |_| {
+        let (n, len) = (numbers(1), any_len(random) / 8);
+        let made = any_worker(cluster, random)?.call(make_buffer::job(n, len));
+        TALLY.survive("making a part", made).map(|words| (n, len, words))
+    };
+    let parts: Vec<_> = (0..400).filter_map(make).collect();
+    let check =
+        ringleader::job(parts, |parts| parts.into_iter().all(|it| is_whole(it.0, it.1, it.2)));
+    TALLY.expect("a wide gather", cluster.pool().call(check), true);
+    Some(())
+}
+
+/// A child that went on serving would run the queued jobs a second time.
+fn forks(cluster: &Cluster, random: &mut Rng) -> Option<()> {
+    let (worker, first) = (any_worker(cluster, random)?, numbers(9));
+    let forking = worker.spawn(fork_and_mix::job(first));
+    let queued: Vec<_> = (first + 1..first + 9).map(|it| worker.spawn(mix_once::job(it))).collect();
+    for (pending, n) in [forking].into_iter().chain(queued).zip(first..) {
+        TALLY.expect("a job beside a fork", pending.wait(), mix(n));
+    }
+    // A fork takes as long as a hundred calls.
+    std::thread::sleep(std::time::Duration::from_millis(20));
     Some(())
 }
 

@@ -1,11 +1,12 @@
 //! Uses every feature at once, here and through two bridges, while it kills, stops and resumes its
 //! own workers and bridges. It exits with 1 if anything hangs, leaks, runs twice or is wrong.
 //!
-//! `cargo run --release --example storm -- [--seconds N] [--seed S]`
+//! `cargo run --release --example storm -- [--seconds N] [--seed S] [--only LOAD]`
 //!
-//! The seed fixes the choices, but not how they interleave.
+//! The seed fixes the choices, but not how they interleave. With `--only`, four threads run that load.
 
 mod actors;
+mod apart;
 mod bridges;
 mod chaos;
 mod levels;
@@ -29,7 +30,7 @@ use levels::Levels;
 use ringleader::{BufferMut, Cluster};
 use tally::TALLY;
 
-const USAGE: &str = "usage: storm [--seconds N] [--seed S]";
+const USAGE: &str = "usage: storm [--seconds N] [--seed S] [--only LOAD]";
 
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 
@@ -38,7 +39,14 @@ fn start(bridges: &Bridges) -> Result<Cluster> {
     Ok(builder.connect_all(bridges.hosts()).start()?)
 }
 
-fn storm(length: Duration, mut random: Rng) -> Result {
+struct Options {
+    seconds: u32,
+    seed: u64,
+    loads: Vec<(&'static str, loads::Load)>,
+}
+
+fn storm(Options { seconds, seed, loads }: Options) -> Result {
+    let mut random = Rng::with_seed(seed);
     let mut bridges = Bridges::start()?;
     // What a process makes once and keeps: a heap that is large enough, its open executable, and tokio.
     drop(BufferMut::<u8>::zeroed(256 << 20)?);
@@ -48,16 +56,19 @@ fn storm(length: Duration, mut random: Rng) -> Result {
     let cluster = Arc::new(start(&bridges)?);
     watchdog::start(Arc::downgrade(&cluster));
     let (changes, first) = (cluster.subscribe(), cluster.workers());
-    let end = Instant::now() + length;
+    let end = Instant::now() + Duration::from_secs(seconds.into());
     std::thread::scope(|scope| {
-        for (name, load) in loads::ALL {
+        for (name, load) in loads {
             let (cluster, mut random) = (&*cluster, random.fork());
             scope.spawn(move || {
-                let mut rounds = 0;
-                while Instant::now() < end {
+                let (mut rounds, mut longest) = (0, Duration::ZERO);
+                while let began = Instant::now()
+                    && began < end
+                {
                     rounds += watchdog::watch(name, || load(cluster, &mut random)).iter().count();
+                    longest = longest.max(began.elapsed());
                 }
-                println!("{name}: {rounds} rounds");
+                println!("{name}: {rounds} rounds, the longest of {longest:.1?}");
             });
         }
         chaos::Chaos::new(&mut bridges, first, &changes, random.fork()).rage(end)
@@ -73,16 +84,19 @@ fn storm(length: Duration, mut random: Rng) -> Result {
     Ok(())
 }
 
-fn options(arguments: &[String]) -> Option<(u64, u64)> {
-    let (mut seconds, mut seed) = (10, 1);
+fn options(arguments: &[String]) -> Option<Options> {
+    let mut options = Options { seconds: 10, seed: 1, loads: loads::ALL.into() };
     for pair in arguments.chunks(2) {
         match pair {
-            [flag, value] if flag == "--seconds" => seconds = value.parse::<u32>().ok()?.into(),
-            [flag, value] if flag == "--seed" => seed = value.parse().ok()?,
+            [flag, value] if flag == "--seconds" => options.seconds = value.parse().ok()?,
+            [flag, value] if flag == "--seed" => options.seed = value.parse().ok()?,
+            [flag, name] if flag == "--only" => {
+                options.loads = vec![loads::ALL.into_iter().find(|it| it.0 == name)?; 4];
+            }
             _ => return None,
         }
     }
-    Some((seconds, seed))
+    Some(options)
 }
 
 fn run(arguments: &[String]) -> Result<ExitCode> {
@@ -91,7 +105,10 @@ fn run(arguments: &[String]) -> Result<ExitCode> {
     {
         bridges::stand(address)?;
     }
-    let Some((seconds, seed)) = options(arguments) else {
+    if arguments == [chaos::STOP_LEADER] {
+        return chaos::stop_parent().map(|()| ExitCode::SUCCESS);
+    }
+    let Some(options) = options(arguments) else {
         eprintln!("{USAGE}");
         return Ok(ExitCode::from(2));
     };
@@ -100,7 +117,7 @@ fn run(arguments: &[String]) -> Result<ExitCode> {
         let mut again = Command::new(std::env::current_exe()?);
         return Err(again.args(arguments).env(processes::FOLDER, folder.path()).exec().into());
     }
-    if let Err(cause) = storm(Duration::from_secs(seconds), Rng::with_seed(seed)) {
+    if let Err(cause) = storm(options) {
         TALLY.violation(format_args!("the storm could not go on: {cause}"));
     }
     TALLY.conclude()

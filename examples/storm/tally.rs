@@ -54,6 +54,11 @@ pub fn killed_for(death: &Error) -> Option<String> {
     path.rsplit("::").next().map(Into::into)
 }
 
+pub fn is_killed_from_outside(death: &Error) -> bool {
+    let signal = death.exit_status().and_then(|it| it.signal());
+    signal == Some(Signal::KILL.as_raw()) && killed_for(death).is_none()
+}
+
 impl Tally {
     fn fates(&self) -> MutexGuard<'_, Fates> {
         self.fates.lock().unwrap()

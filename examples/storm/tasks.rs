@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use ringleader::{Buffer, BufferMut, Context, Remote, Result, Sender, Worker, data, task};
 use ringleader_shm::sys::monotonic_nanos;
+use rustix::process::WaitOptions;
 
 use crate::processes;
 use crate::tally::TALLY;
@@ -73,6 +74,17 @@ pub fn mix(number: u64) -> u64 {
 pub fn mix_once(number: u64) -> u64 {
     log_run(number);
     mix(number)
+}
+
+/// The child returns from the task too.
+#[task]
+pub fn fork_and_mix(number: u64) -> u64 {
+    // SAFETY: the child only returns, whereupon the library ends it.
+    match rustix::process::Pid::from_raw(unsafe { libc::fork() }.max(0)) {
+        Some(child) => _ = rustix::process::waitpid(Some(child), WaitOptions::empty()),
+        None => return 0,
+    }
+    mix_once(number)
 }
 
 #[task]

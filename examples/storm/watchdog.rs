@@ -1,6 +1,5 @@
 //! Turns a hang into a failure, with what every worker and thread is doing.
 
-use std::collections::BTreeMap;
 use std::sync::{Mutex, Weak, mpsc};
 use std::time::{Duration, Instant};
 
@@ -12,18 +11,19 @@ use crate::tally::TALLY;
 /// Above the longest pause before a worker is replaced.
 const PATIENCE: Duration = Duration::from_secs(45);
 
-static BEGUN: Mutex<BTreeMap<&str, Instant>> = Mutex::new(BTreeMap::new());
+static BEGUN: Mutex<Vec<(&str, Instant)>> = Mutex::new(Vec::new());
 
 pub fn watch<T>(name: &'static str, work: impl FnOnce() -> T) -> T {
-    BEGUN.lock().unwrap().insert(name, Instant::now());
+    let round = (name, Instant::now());
+    BEGUN.lock().unwrap().push(round);
     let result = work();
-    BEGUN.lock().unwrap().remove(name);
+    BEGUN.lock().unwrap().retain(|it| *it != round);
     result
 }
 
 pub fn start(cluster: Weak<Cluster>) {
     std::thread::spawn(move || {
-        while BEGUN.lock().unwrap().values().all(|it| it.elapsed() < PATIENCE) {
+        while BEGUN.lock().unwrap().iter().all(|it| it.1.elapsed() < PATIENCE) {
             std::thread::sleep(Duration::from_secs(1));
         }
         let begun = BEGUN.lock().unwrap().clone();
@@ -36,10 +36,9 @@ pub fn start(cluster: Weak<Cluster>) {
         // Asking may hang too.
         let (answer, answered) = mpsc::channel();
         std::thread::spawn(move || cluster.upgrade().map(|it| answer.send(it.status()).is_ok()));
-        for worker in
-            answered.recv_timeout(Duration::from_secs(3)).iter().flat_map(|it| &it.workers)
-        {
-            println!("{worker:?}");
+        if let Ok(status) = answered.recv_timeout(Duration::from_secs(3)) {
+            status.workers.iter().for_each(|it| println!("{it:?}"));
+            status.pipelines.iter().for_each(|it| println!("{it:?}"));
         }
         TALLY.conclude()
     });

@@ -362,6 +362,14 @@ impl Client for Arc<Connection> {
         self.is_alive() && (self.is_remote() || self.local.liveness.is_alive(self.info.key))
     }
 
+    fn has_unread_frames(&self) -> bool {
+        !self.is_self() && self.has_frames()
+    }
+
+    fn is_being_read(&self) -> bool {
+        !self.is_self() && self.reader.try_lock().is_err()
+    }
+
     fn open_cursor(&self) -> Option<Cursor> {
         self.port().filter(|_| !self.is_remote() && !self.is_self())?.open_cursor()
     }

@@ -46,6 +46,10 @@ pub(crate) trait Client: Clone {
     fn is_alive(&self) -> bool;
     /// False as soon as its process is known to have ended.
     fn can_receive(&self) -> bool;
+    /// Whether a frame that it has sent is waiting in its ring.
+    fn has_unread_frames(&self) -> bool;
+    /// Whether some thread may have read one of its frames, and not yet handled it.
+    fn is_being_read(&self) -> bool;
     /// A cursor that it shares with the owner, if it is on the owner's host and one is free.
     fn open_cursor(&self) -> Option<Cursor>;
 }

@@ -19,7 +19,7 @@ use crate::base::{Error, Result, WorkerId, log};
 use crate::connection::{Connection, Event, Reader};
 use crate::protocol::call::{Call, CallEvent};
 use crate::protocol::calls::Calls;
-use crate::protocol::message::{Message, Response};
+use crate::protocol::message::{Message, Outbox, Response};
 use crate::protocol::probes::Probe;
 use crate::protocol::{Label, ObjectId, TraceEvent, code, failure, kind, opcode};
 
@@ -229,6 +229,7 @@ impl Node {
     fn act(&self, action: Action) {
         match action {
             Action::Drive(connection) => self.drive(&connection),
+            Action::ReadFor(channel, unread) => self.read_for_channel(channel, unread),
             Action::PutBack(owner, channel, response) => self.put_back(&owner, channel, response),
             Action::Call(CallEvent::Warn(error)) => self.warn(error),
             Action::Call(CallEvent::FailReference(token, error)) => {
@@ -237,6 +238,23 @@ impl Node {
             Action::Call(CallEvent::Dispose(options)) => drop(options),
             Action::Call(CallEvent::Save(call, error)) => self.save_call(*call, error),
             Action::Call(_) => {}
+        }
+    }
+
+    /// It drives each client at most once, however many frames they keep sending.
+    fn read_for_channel(&self, id: ObjectId, mut unread: Vec<Arc<Connection>>) {
+        let (Some(Object::Channel(channel)), mut read) = (self.object(id), Vec::new()) else {
+            return;
+        };
+        while !unread.is_empty() {
+            unread.iter().for_each(|it| self.drive(it));
+            read.extend(unread.iter().map(|it| it.id));
+            self.with_effects(|effects| {
+                let (state, mut outbox) = (&mut *lock(&channel.state), Outbox::default());
+                state.channel.settle_after_reading(&read, &mut outbox);
+                unread = state.channel.take_unread();
+                self.send_for_channel((id, state), outbox, effects);
+            });
         }
     }
 

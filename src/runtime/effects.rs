@@ -25,6 +25,8 @@ pub(super) enum Action {
     PutBack(Arc<Connection>, ObjectId, Result<Response>),
     /// The connection has events that no frame has brought.
     Drive(Arc<Connection>),
+    /// This channel answers no receiver until these have been driven.
+    ReadFor(ObjectId, Vec<Arc<Connection>>),
 }
 
 impl Effects {

@@ -96,6 +96,10 @@ impl Node {
             self.send_outbox(outbox, effects);
         }
         send_copies(id, state);
+        let unread = state.channel.take_unread();
+        if !unread.is_empty() {
+            effects.actions.push(Action::ReadFor(id, unread));
+        }
     }
 
     /// Handles a message or a request.

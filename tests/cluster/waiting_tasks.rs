@@ -81,6 +81,36 @@ fn every_wait_in_a_task_ends_with_its_cancellation() {
     assert!(worker.is_alive());
 }
 
+#[test]
+fn an_owner_that_reads_the_item_first_does_not_give_it_to_a_cancelled_receiver() {
+    use futures::FutureExt;
+
+    #[task]
+    fn receive(context: &Context, items: ringleader::Receiver<u8>) -> Result<u8> {
+        let mut item = std::pin::pin!(items.recv_async());
+        assert!((&mut item).now_or_never().is_none() && items.is_empty()?);
+        context.emit(())?;
+        until_cancelled(context);
+        Ok(0)
+    }
+    let (_cluster, [worker, owner]) = all_workers(local(2));
+    let (sender, receiver) = owner.channel(1).unwrap();
+    let (job, events) = receive::job(receiver.clone()).with_events::<()>();
+    let waiting = worker.spawn(job);
+    assert_eq!(events.take(2).count(), 2);
+    pause(owner.pid());
+    worker.interrupt();
+    fails(waiting.wait(), ErrorKind::Cancelled, &[]);
+    // It could not give an item back.
+    pause(worker.pid());
+    let mut sent = std::pin::pin!(sender.send_async(7));
+    assert!((&mut sent).now_or_never().is_none());
+    signal(owner.pid(), Signal::SIGCONT);
+    futures::executor::block_on(sent).unwrap();
+    assert_eq!(receiver.recv().unwrap(), 7);
+    signal(worker.pid(), Signal::SIGCONT);
+}
+
 #[task]
 fn call_a_hang(context: &Context) -> Result<bool> {
     let outcome = context.pool()?.call(hang::job().timeout(BRIEF));

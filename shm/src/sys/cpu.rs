@@ -3,12 +3,17 @@
 use std::io;
 
 use rustix::process::{Pid, getpid};
-use rustix::thread::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 /// The one that the calling thread runs on.
 #[inline]
 pub(crate) fn current_cpu() -> usize {
-    sched_getcpu()
+    // There the vDSO lacks this, so `rustix` makes a system call. From 2.35 on, glibc needs none.
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: it takes no argument, and touches no memory of ours.
+    return unsafe { libc::sched_getcpu() }.max(0) as usize;
+    #[cfg(not(target_arch = "aarch64"))]
+    rustix::thread::sched_getcpu()
 }
 
 /// Those that the calling thread may run on.

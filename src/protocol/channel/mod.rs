@@ -9,6 +9,8 @@
 
 mod credit;
 mod item;
+mod unread;
+
 mod queue;
 
 pub(crate) use item::Item;

@@ -8,6 +8,7 @@ use ringleader_shm::link::Cursor;
 
 use super::credit::{Accounts, MAX_AHEAD};
 use super::item::Item;
+use super::unread::Unread;
 use crate::base::{Error, ErrorKind, WorkerId};
 use crate::protocol::failure;
 use crate::protocol::frames::{code, opcode};
@@ -45,6 +46,7 @@ pub(crate) struct Channel<C> {
     has_other_receivers: bool,
     /// For each retracted take whose item may yet come back, who made it.
     retractions: Vec<C>,
+    unread: Unread<C>,
     prefetch: Option<Prefetch<C>>,
     /// Who has taken the latest items, and how many in a row.
     streak: Option<(C, usize)>,
@@ -70,6 +72,7 @@ impl<C: Client> Channel<C> {
             accounts: Accounts::new(),
             has_other_receivers: false,
             retractions: Vec::new(),
+            unread: Unread::new(),
             prefetch: None,
             streak: None,
             is_closed: false,
@@ -222,7 +225,22 @@ impl<C: Client> Channel<C> {
             }
             _ => {}
         }
+        self.unread.sender = Some(from.id());
         self.settle(outbox);
+        self.unread.sender = None;
+    }
+
+    /// The clients whose rings the owner must read, after any change. If there are any, it must then
+    /// [say so](Self::settle_after_reading).
+    #[inline]
+    pub fn take_unread(&mut self) -> Vec<C> {
+        self.unread.begin_reading()
+    }
+
+    pub fn settle_after_reading(&mut self, read: &[WorkerId], outbox: &mut Outbox<C>) {
+        self.unread.end_reading(read);
+        self.settle(outbox);
+        self.unread.read.clear();
     }
 
     /// Responds to the offer or the receiver of `key` with `NOT_NOW`, if it is waiting.
@@ -277,10 +295,12 @@ impl<C: Client> Channel<C> {
         // The item that a process will put back comes before the next one that it takes.
         let is_retracting = |id| self.retractions.iter().any(|it| it.id() == id);
         let first = self.receivers.iter().find(|it| !is_retracting(it.client.id()));
-        let Some(receiver) = first.map(Requester::key).and_then(|key| self.receivers.remove(key))
-        else {
-            return false;
+        let is_ready = |it: &&Requester<C>| match has_item {
+            true => it.opcode != opcode::TAKE || !self.unread.must_wait_for(Some(&it.client)),
+            false => !self.unread.must_wait_for(None),
         };
+        let first = first.filter(is_ready).map(Requester::key);
+        let Some(receiver) = first.and_then(|key| self.receivers.remove(key)) else { return false };
         let next = self.items.front().or(self.offers.iter().next().map(|offer| &offer.1));
         match (receiver.opcode, next) {
             _ if !receiver.client.can_receive() => {}
@@ -302,6 +322,9 @@ impl<C: Client> Channel<C> {
             Some(item)
         });
         let before = self.streak.take().filter(|it| it.0.id() == receiver.client.id());
+        if before.is_none() && !receiver.client.is_owner() {
+            self.unread.takers.insert(receiver.client.id(), receiver.client.clone());
+        }
         self.streak = Some((receiver.client.clone(), before.map_or(1, |it| it.1 + 1)));
         if let Some(item) = item {
             outbox.give(receiver, code::DONE, item.into_outcome());
@@ -322,7 +345,12 @@ impl<C: Client> Channel<C> {
             let is_retracting = self.retractions.iter().any(|it| it.id() == key.0);
             let must_wait = match self.receivers.get(key) {
                 // The end of a closed channel is a moment away.
-                Some(receiver) => !sees_all(receiver) || self.is_closed || is_retracting,
+                Some(receiver) => {
+                    !sees_all(receiver)
+                        || self.is_closed
+                        || is_retracting
+                        || self.unread.is_waiting()
+                }
                 None => self.offers.get(key).is_some() && self.items.len() < self.capacity,
             };
             if must_wait { self.impatient.push(key) } else { self.refuse(key, outbox) }
@@ -408,6 +436,7 @@ impl<C: Client> Channel<C> {
         }
         self.offers.remove_all(|offer| !offer.0.client.is_alive());
         self.retractions.retain(Client::is_alive);
+        self.unread.takers.retain(|_, it| it.is_alive());
         self.accounts.forget_the_dead();
         self.settle(outbox);
     }

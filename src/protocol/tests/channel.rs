@@ -40,6 +40,14 @@ impl Client for Process {
         true
     }
 
+    fn has_unread_frames(&self) -> bool {
+        false
+    }
+
+    fn is_being_read(&self) -> bool {
+        false
+    }
+
     fn open_cursor(&self) -> Option<Cursor> {
         None
     }

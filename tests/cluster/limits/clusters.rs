@@ -41,7 +41,7 @@ fn workers_that_are_still_starting_count_toward_the_limit() {
 }
 
 #[test]
-#[ignore = "it starts 4,096 processes, and needs `ulimit -Hn` of 25,000"]
+#[ignore = "it starts 4,096 processes, and needs `ulimit -Hn` of 29,000"]
 fn a_cluster_has_4096_workers() {
     capped_at(1024, || {
         const WORKERS: usize = 4096;
