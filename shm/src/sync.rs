@@ -101,7 +101,7 @@ pub fn prefetch_all<T>(value: &T) {
 
 /// Asks for the cache line of `word` early, in a state that allows writing if `for_writing`.
 #[inline(always)]
-pub fn prefetch(word: &AtomicU64, for_writing: bool) {
+pub fn prefetch<A>(word: &A, for_writing: bool) {
     prefetch_at(std::ptr::from_ref(word).cast(), for_writing);
 }
 

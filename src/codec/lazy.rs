@@ -3,6 +3,7 @@
 
 use std::any::TypeId;
 
+use ringleader_shm::OptionalBox;
 use rkyv::de::{ErasedPtr, Metadata, Pool, Pooling, PoolingState};
 use rkyv::rancor::BoxedError;
 use rkyv::ser::Sharing;
@@ -11,12 +12,12 @@ use rkyv::validation::SharedContext;
 use rkyv::validation::shared::{SharedValidator, ValidationState};
 
 /// A `T` that is made on first use.
-pub struct Lazy<T>(Option<Box<T>>);
+pub struct Lazy<T>(OptionalBox<T>);
 
 impl<T: Default> Lazy<T> {
     #[inline(always)]
     pub(super) fn new() -> Self {
-        Self(None)
+        Self(OptionalBox::default())
     }
 
     fn get(&mut self) -> &mut T {

@@ -62,12 +62,15 @@ fn encode_in_block<P: Parameter>(
 ) -> Result<Attachments> {
     // A second try is for a value that grew, through a lock or an atomic, after it was measured.
     for _ in 0..2 {
-        let sink = Sink(BodyWriter::in_block(payload, heap::get()?.allocate(len)?));
+        let mut block = heap::get()?.allocate(len)?;
+        let sink = Sink(BodyWriter::in_block(payload, &mut block));
         let mut serializer = rkyv::ser::Serializer::new(sink, Scratch, Lazy::new());
         let collector = attachments::Collector::new();
         write_root::<P>(source, Strategy::wrap(&mut serializer)).map_err(explain)?;
         len = serializer.writer.0.position();
-        if serializer.writer.0.finish_block() {
+        drop(serializer);
+        if len <= block.len() {
+            payload.set_block(block.freeze().slice(0..len));
             return Ok(collector.finish());
         }
     }

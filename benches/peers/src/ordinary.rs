@@ -64,7 +64,7 @@ pub fn map_range() -> Sample {
     let (rounds, (cluster, _)) = (rounds_in_20_ns(), start(2));
     measure::latency(|| {
         let results = cluster.pool().map_range(0..ITEMS, rounds, |&rounds, _| work(rounds));
-        black_box(results.collect::<Result<Vec<_>, _>>().unwrap());
+        black_box(results.map(Result::unwrap).collect::<Vec<_>>());
     })
 }
 

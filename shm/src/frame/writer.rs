@@ -1,14 +1,14 @@
 //! Fills a payload with an encoded value.
 
 use super::{INLINE_LIMIT, Payload, SHORT_LIMIT};
-use crate::heap::BytesMut;
 
 /// Writes a body. Past its capacity it only counts, so that a second pass can go straight into a
 /// block of the exact size.
 pub struct BodyWriter<'a> {
     payload: &'a mut Payload,
     position: usize,
-    block: Option<BytesMut>,
+    /// Borrowed, so that a writer has nothing to drop.
+    block: Option<&'a mut [u8]>,
 }
 
 impl<'a> BodyWriter<'a> {
@@ -18,8 +18,8 @@ impl<'a> BodyWriter<'a> {
         Self { payload, position: 0, block: None }
     }
 
-    /// Starts it again, in `block`.
-    pub fn in_block(payload: &'a mut Payload, block: BytesMut) -> Self {
+    /// Starts it again, in `block`. That must then be [made the body](Payload::set_block).
+    pub fn in_block(payload: &'a mut Payload, block: &'a mut [u8]) -> Self {
         Self { payload, position: 0, block: Some(block) }
     }
 
@@ -56,11 +56,5 @@ impl<'a> BodyWriter<'a> {
     #[inline(always)]
     pub fn counted(&self) -> Option<usize> {
         (self.position > INLINE_LIMIT).then_some(self.position)
-    }
-
-    /// Completes a body in a block. False if it did not fit.
-    pub fn finish_block(&mut self) -> bool {
-        let block = self.block.take().filter(|block| self.position <= block.len());
-        block.map(|block| self.payload.set_block(block.freeze().slice(0..self.position))).is_some()
     }
 }

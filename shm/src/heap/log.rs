@@ -7,6 +7,8 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use super::{Bytes, Heap, Span};
 use crate::Result;
 use crate::frame::{Attachment, INLINE_LIMIT, Payload};
+use crate::ring::LINE;
+use crate::sync::prefetch;
 use crate::sys::is_guarded;
 
 /// These two say where the block was made, by which a copy of it is known.
@@ -16,8 +18,14 @@ const OFFSET: usize = 1;
 const END: usize = 2;
 /// A number from the writer.
 const NOTE: usize = 3;
-/// Each body is its length in bytes, and its words.
-const BODIES: usize = 4;
+/// How many of the first bodies are *short*: they have the usual length, which both ends know.
+const SHORT: usize = 4;
+/// A short body is its words. Each later one begins with its length in bytes.
+const BODIES: usize = 5;
+/// The most bytes in a short body.
+const LONGEST_SHORT: usize = 16;
+/// How many words ahead the writer fetches, since the reader has had those lines last.
+const AHEAD: usize = 128;
 
 /// A block that is mapped for writing, unless the process is guarded, and is used only through atomics.
 struct Words {
@@ -61,10 +69,11 @@ fn origin_of(span: &Span) -> [u64; 2] {
 pub struct Log {
     words: Words,
     next: usize,
+    short_read: u64,
 }
 
 impl Log {
-    /// The bytes that a body of `len` takes in a log.
+    /// The most bytes that a body of `len` takes in a log.
     pub fn size_of_body(len: usize) -> usize {
         8 + len.next_multiple_of(8)
     }
@@ -73,10 +82,10 @@ impl Log {
     pub fn new(heap: &Arc<Heap>, capacity: usize) -> Result<Self> {
         let mut block = heap.allocate(8 * BODIES + capacity)?;
         let [segment, offset] = origin_of(block.span());
-        let head = [segment, offset, BODIES as u64, u64::MAX];
+        let head = [segment, offset, BODIES as u64, u64::MAX, u64::MAX];
         block[..8 * BODIES].copy_from_slice(bytemuck::cast_slice(&head));
         let words = Words::new(block.freeze())?;
-        Ok(Self { words, next: BODIES })
+        Ok(Self { words, next: BODIES, short_read: 0 })
     }
 
     /// What [`LogWriter::open`] takes.
@@ -100,8 +109,8 @@ impl Log {
         self.words.get().get(NOTE).map(|it| it.load(Relaxed)).filter(|&it| it != u64::MAX)
     }
 
-    /// Copies out the next of the bodies that have been [counted](Self::count). False if the writer
-    /// has damaged it.
+    /// Copies out the next of the bodies that have been [counted](Self::count), once the
+    /// [short](Self::read_short) ones are read. False if the writer has damaged it.
     pub fn read(&mut self, into: &mut Payload) -> bool {
         let Some((len, rest)) = self.words.get().get(self.next..).and_then(<[_]>::split_first)
         else {
@@ -118,16 +127,27 @@ impl Log {
         true
     }
 
-    /// [Reads](Self::read) the next body if it has exactly `len` bytes, of at most 16.
+    /// Fills an empty list with up to `most` short bodies of `usual_len` bytes, the last one first.
     #[inline(always)]
-    pub fn read_short(&mut self, len: usize) -> Option<[u64; 2]> {
-        let end = self.next + 1 + len.div_ceil(8);
-        let (found, body) = self.words.get().get(self.next..end)?.split_first()?;
-        if len > 16 || found.load(Relaxed) != len as u64 {
-            return None;
+    pub fn read_short(&mut self, usual_len: usize, most: u64, into: &mut Vec<u128>) {
+        let (words, step) = (self.words.get(), usual_len.div_ceil(8));
+        let short = words
+            .get(SHORT)
+            .filter(|_| usual_len <= LONGEST_SHORT)
+            .map_or(0, |it| it.load(Relaxed));
+        let count = short.saturating_sub(self.short_read).min(most) as usize;
+        let Some((run, later)) =
+            words.get(self.next..).and_then(|it| it.split_at_checked(count * step))
+        else {
+            return;
+        };
+        later.iter().take(run.len()).step_by(LINE).for_each(|it| prefetch(it, false));
+        into.resize(count, 0);
+        for (slot, body) in into.iter_mut().rev().zip(run.chunks_exact(step.max(1))) {
+            let word = |at: usize| body.get(at).map_or(0, |it| it.load(Relaxed));
+            *slot = bytemuck::cast([word(0), word(1)]);
         }
-        self.next = end;
-        Some([0, 1].map(|at| body.get(at).map_or(0, |it| it.load(Relaxed))))
+        (self.next, self.short_read) = (self.next + run.len(), self.short_read + count as u64);
     }
 }
 
@@ -136,6 +156,7 @@ pub struct LogWriter {
     words: Words,
     count: u64,
     end: usize,
+    is_all_short: bool,
 }
 
 impl LogWriter {
@@ -147,26 +168,37 @@ impl LogWriter {
         let head = words.get().first_chunk::<BODIES>()?.each_ref().map(|it| it.load(Relaxed));
         let is_fit = [head[SEGMENT], head[OFFSET]] == origin_of(&words.bytes.0)
             && head[END] == BODIES as u64;
-        is_fit.then_some(Self { words, count: 0, end: BODIES })
+        is_fit.then_some(Self { words, count: 0, end: BODIES, is_all_short: true })
     }
 
-    /// False if the payload is more than a body in private memory, or there is no room. A body of
-    /// `usual_len` bytes takes no loop, if that is a constant.
+    /// False if the payload is more than a body in private memory, or there is no room.
     #[inline(always)]
     pub fn append(&mut self, payload: &Payload, usual_len: usize) -> bool {
-        let (Err(body), true) = (payload.place(), payload.is_plain()) else { return false };
-        match payload.body().len() {
-            len if len == usual_len => self.append_words(&body[..usual_len.div_ceil(8)], usual_len),
-            len => self.append_words(body, len),
+        match payload.as_line().filter(|it| it.0 == usual_len && usual_len <= LONGEST_SHORT) {
+            Some((_, body)) if self.is_all_short => {
+                self.append_words(&[], &body[..usual_len.div_ceil(8)])
+            }
+            _ => self.append_any(payload),
         }
     }
 
+    #[inline(never)]
+    fn append_any(&mut self, payload: &Payload) -> bool {
+        let (Err(body), true) = (payload.place(), payload.is_plain()) else { return false };
+        if std::mem::take(&mut self.is_all_short) {
+            self.words.get().get(SHORT).inspect(|it| it.store(self.count, Relaxed));
+        }
+        self.append_words(&[payload.body().len() as u64], body)
+    }
+
     #[inline(always)]
-    fn append_words(&mut self, body: &[u64], body_len: usize) -> bool {
-        let (words, end) = (self.words.get(), self.end + 1 + body.len());
-        let Some([len, room @ ..]) = words.get(self.end..end) else { return false };
-        len.store(body_len as u64, Relaxed);
-        room.iter().zip(body).for_each(|(word, &value)| word.store(value, Relaxed));
+    fn append_words(&mut self, head: &[u64], body: &[u64]) -> bool {
+        let (words, end) = (self.words.get(), self.end + head.len() + body.len());
+        let Some(room) = words.get(self.end..end) else { return false };
+        let (for_head, for_body) = room.split_at(head.len());
+        for_head.iter().zip(head).for_each(|(word, &value)| word.store(value, Relaxed));
+        for_body.iter().zip(body).for_each(|(word, &value)| word.store(value, Relaxed));
+        words.get(end + AHEAD).inspect(|it| prefetch(it, true));
         (self.count, self.end) = (self.count + 1, end);
         // Release: [appended]
         words[END].store(self.count << 32 | end as u64, Release);

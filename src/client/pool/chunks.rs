@@ -17,8 +17,10 @@ use crate::task::glue::{reply, with_arguments};
 use crate::task::registry::{Instance, listed};
 use crate::task::{Job, Task};
 
-/// More parts than threads, so that uneven parts still keep them all busy.
-const PARTS_PER_THREAD: usize = 16;
+/// Parts get shorter toward the end, so that all threads finish together. Each has this share of what is
+/// left for one thread, but no less than the second share of all that is for it.
+const SHARE_OF_REST: usize = 2;
+const LEAST_SHARE: usize = 32;
 
 /// A run of chunks, their length, and the shared value.
 type Parameters<T, S> = (Owned<BufferMut<T>, Identity>, (Owned<u64, Identity>, Owned<S, Identity>));
@@ -76,13 +78,17 @@ impl Pool {
         assert!(chunk_len > 0, "a chunk must have at least one element");
         let (task, shared, len) = (listed::<ChunkClosure<T, S, F>>(), &shared, chunk_len as u64);
         let threads = self.members().workers.len().max(1) * self.node().config.threads;
-        let chunks_per_part = buffer.len().div_ceil(chunk_len).div_ceil(threads * PARTS_PER_THREAD);
+        let least = buffer.len().div_ceil(threads * LEAST_SHARE);
+        let part_len = |rest: usize| {
+            let chunks = (rest / (threads * SHARE_OF_REST)).max(least).div_ceil(chunk_len);
+            chunks.max(1).saturating_mul(chunk_len)
+        };
         let job = |part| {
             Job::new(task, codec::decode_owned::<BufferMut<T>, Identity>, move |payload| {
                 codec::encode::<Parameters<T, S>>((&part, (&len, shared)), payload)
             })
         };
-        let parts = buffer.into_chunks(chunks_per_part.max(1).saturating_mul(chunk_len));
+        let parts = buffer.into_parts(part_len);
         BufferMut::join(self.map(parts.into_iter().map(job)).collect::<Result<Vec<_>>>()?)
     }
 }

@@ -27,13 +27,15 @@ use crate::task::closure::{Fallible, Whole, refuse_captures};
 /// How long a worker goes on with one part. Parts are sized to take half of it.
 const TIME_SLICE: Duration = Duration::from_millis(2);
 /// The most bytes of results in the log of one part.
-const MOST_LOGGED: usize = 256 << 10;
+const MOST_LOGGED: usize = 512 << 10;
 /// How many parts each thread of the pool is given ahead; and how many items, where each is a part.
 const PARTS_AHEAD: usize = 4;
 const ITEMS_AHEAD: usize = 256;
 /// No new part is begun while so many bytes of results, or so many parts for each thread, are unread.
 const MOST_HELD: usize = 32 << 20;
 const MOST_PARTS: usize = 1024;
+/// So many short results are copied out of a log at once.
+const SHORT_RUN: u64 = 128;
 
 impl Pool {
     /// Calls `closure(&shared, index)` on the workers for each index of a range, and yields the results
@@ -89,8 +91,10 @@ impl Pool {
 #[must_use = "no item is run until results are asked for"]
 pub struct MapRange<T> {
     parts: Parts,
-    /// The results that are yielded next.
+    /// The results that are yielded next: first these bodies from the last, and then `current`.
+    short: Vec<u128>,
     current: Results,
+    /// How many results follow those in `short`.
     left: u64,
     value: Payload,
     result: PhantomData<fn() -> T>,
@@ -180,6 +184,7 @@ impl<T> MapRange<T> {
         };
         Self {
             parts,
+            short: Vec::new(),
             current: Results::default(),
             left,
             value: Payload::default(),
@@ -313,16 +318,21 @@ impl Parts {
 }
 
 impl<T: Travels> MapRange<T> {
-    /// The next result, if it is in a log and is a number or as small.
+    /// The next result, if it is a number or as small, and has been copied out of its log.
     #[inline(always)]
     fn next_short(&mut self) -> Option<Result<T>> {
-        let (logged, len) = (self.current.logged.checked_sub(1)?, size_of::<T::Wire>());
-        let body = rkyv::util::Align(self.current.log.as_mut()?.read_short(len)?);
-        (self.current.logged, self.left) = (logged, self.left - 1);
-        Some(
-            codec::decode_plain(&bytemuck::bytes_of(&*body)[..len])
-                .map_err(|it| self.undecodable(it)),
-        )
+        let body = rkyv::util::Align(self.short.pop()?);
+        let body = &bytemuck::bytes_of(&*body)[..size_of::<T::Wire>().min(size_of::<u128>())];
+        Some(codec::decode_plain(body).map_err(|it| self.undecodable(it)))
+    }
+
+    fn copy_short_run(&mut self) {
+        let (Some(log), most) = (&mut self.current.log, self.current.logged.min(SHORT_RUN)) else {
+            return;
+        };
+        log.read_short(size_of::<T::Wire>(), most, &mut self.short);
+        self.current.logged -= self.short.len() as u64;
+        self.left -= self.short.len() as u64;
     }
 
     fn next_logged(&mut self) -> Option<Result<T>> {
@@ -348,8 +358,11 @@ impl<T: Travels> MapRange<T> {
         &mut self,
         mut wait: impl FnMut(&mut MapWindow<Payload>) -> Poll<()>,
     ) -> Poll<Option<Result<T>>> {
-        while self.left > 0 {
-            if let Some(result) = self.next_logged() {
+        while self.left > 0 || !self.short.is_empty() {
+            if self.short.is_empty() {
+                self.copy_short_run();
+            }
+            if let Some(result) = self.next_short().or_else(|| self.next_logged()) {
                 return Poll::Ready(Some(result));
             } else if let Some((outcome, times)) = self.current.last.take() {
                 let again = outcome.as_ref().err().filter(|_| times > 1);
@@ -393,7 +406,8 @@ impl<T: Travels> Iterator for MapRange<T> {
     }
 
     fn size_hint(&self) -> (usize, Option<usize>) {
-        (self.left as usize, Some(self.left as usize))
+        let left = self.left as usize + self.short.len();
+        (left, Some(left))
     }
 }
 
@@ -413,6 +427,8 @@ impl<T: Travels> Stream for RangeStream<T> {
 
 impl<T> fmt::Debug for MapRange<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("MapRange").field("left", &self.left).finish_non_exhaustive()
+        f.debug_struct("MapRange")
+            .field("left", &(self.left + self.short.len() as u64))
+            .finish_non_exhaustive()
     }
 }

@@ -23,7 +23,7 @@ use crate::task::glue::{reply, with_arguments};
 use crate::task::registry::{Instance, listed};
 
 /// The most items between two looks at the clock.
-const LONGEST_STRIDE: u64 = 32;
+const LONGEST_STRIDE: u64 = 128;
 /// A stride that takes longer than this is followed by one of a single item.
 const QUICK_STRIDE: Duration = Duration::from_micros(20);
 

@@ -79,14 +79,19 @@ impl<T: Element> BufferMut<T> {
     #[track_caller]
     pub fn into_chunks(self, len: usize) -> Vec<Self> {
         assert!(len > 0, "a chunk must have at least one element");
-        let chunk_size = len.saturating_mul(size_of::<T>());
-        let mut rest = self.into_bytes();
-        let mut chunks = Vec::with_capacity(rest.len().div_ceil(chunk_size));
-        while rest.len() > chunk_size {
-            chunks.push(Self::new(rest.split_to(chunk_size)));
+        self.into_parts(|_| len)
+    }
+
+    /// The same, with the length of each part from the number of elements that are left.
+    pub(crate) fn into_parts(self, part_len: impl Fn(usize) -> usize) -> Vec<Self> {
+        let (mut rest, mut parts) = (self.into_bytes(), Vec::new());
+        while let size = part_len(rest.len() / size_of::<T>()).saturating_mul(size_of::<T>())
+            && size < rest.len()
+        {
+            parts.push(Self::new(rest.split_to(size)));
         }
-        chunks.push(Self::new(rest));
-        chunks
+        parts.push(Self::new(rest));
+        parts
     }
 
     /// Puts parts together, in order. Nothing is copied if each directly follows the one before it
