@@ -85,7 +85,7 @@ ringleader::init_tests!();
 fn the_features_work_with_guarded_workers() {
     support::watchdog();
     let mut tests = std::process::Command::new(std::env::current_exe().unwrap());
-    tests.args(["handles::", "stopping::", "streams::", "topics::"]);
+    tests.args(["handles::", "stopping::", "state::", "standbys::"]);
     let output = tests.env("GUARD_MEMORY", "1").output().unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stdout));
 }

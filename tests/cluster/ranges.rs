@@ -116,7 +116,7 @@ fn an_endless_range_takes_bounded_memory_and_stops_when_it_is_dropped() {
     capped(|| {
         let cluster = start(2);
         let pool = cluster.pool();
-        let large = pool.map_range(0..u64::MAX, (), |(), _| vec![0_u8; MIB]);
+        let large = pool.map_range(0..u64::MAX, (), |(), _| "x".repeat(MIB));
         assert_eq!(large.take(300).map(|it| it.unwrap().len()).sum::<usize>(), 300 * MIB);
         assert_eq!(pool.map_range(0..u64::MAX, (), |(), n| n).nth(9999).unwrap().unwrap(), 9999);
         cluster.shutdown().unwrap();
