@@ -3,6 +3,7 @@
 mod bench;
 mod bridge;
 mod columns;
+mod compare;
 mod drawing;
 mod hosts;
 mod output;
@@ -45,6 +46,11 @@ enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Compare two builds of criterion benchmarks, also on a noisy machine
+    ///
+    /// It exits with 1 if a benchmark is slower or has failed.
+    #[command(override_usage = compare::USAGE)]
+    Compare(compare::Options),
     /// Write a new random key to a file that only you can read
     Keygen {
         /// The file, which must not exist yet
@@ -68,6 +74,7 @@ fn run(command: Command) -> Result {
         Command::Ps { json } => ps::run(json),
         Command::Top { name } => top::run(name),
         Command::Bench { json } => bench::run(json),
+        Command::Compare(options) => compare::run(options),
         Command::Keygen { file } => Ok(Key::generate()?.write_new(file)?),
         Command::Bridge(options) => bridge::run(options),
         Command::Ping(options) => ping::run(options),

@@ -19,6 +19,19 @@ pub fn parse_size(text: &str) -> Result<u64, String> {
     }
 }
 
+pub fn parse_seconds(text: &str) -> Result<Duration, String> {
+    let seconds =
+        text.trim_end_matches('s').trim().parse().ok().filter(|&it| it > 0.0 && it <= 1e6);
+    seconds.map(Duration::from_secs_f64).ok_or("expected seconds, above 0 and up to 1000000".into())
+}
+
+/// Returns a fraction.
+pub fn parse_percent(text: &str) -> Result<f64, String> {
+    let percent =
+        text.trim_end_matches('%').trim().parse().ok().filter(|&it| it > 0.0 && it < 100.0);
+    percent.map(|it: f64| it / 100.0).ok_or("expected a percentage between 0 and 100".into())
+}
+
 pub fn size(bytes: u64) -> String {
     ByteSize(bytes).display().iec().to_string()
 }

@@ -5,6 +5,7 @@ mod programs;
 #[path = "../../tests/support/mod.rs"]
 mod support;
 
+mod comparing;
 mod released;
 
 use std::path::Path;
