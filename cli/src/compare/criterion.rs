@@ -17,7 +17,7 @@ use crate::output::Result;
 const BASELINE: &str = "ringleader";
 /// A measurement is short, so that both halves of a pair meet the same machine. Criterion's own
 /// analysis is not used.
-const FLAGS: &str = "--bench --noplot --nresamples 2 --warm-up-time 0.005 --measurement-time 0.02";
+const FLAGS: &str = "--bench --noplot --nresamples 2 --warm-up-time 0.005 --measurement-time 0.01";
 
 #[data]
 #[derive(Clone, Copy)]
@@ -92,7 +92,7 @@ fn measure_in(home: &Path, executable: &Executable, request: &Request) -> Result
     command.env("CRITERION_HOME", home).env_remove("CARGO_CRITERION_PORT");
     command.args(FLAGS.split(' ')).args(["--save-baseline", BASELINE]);
     match request.sampling {
-        Sampling::Many => command.args(["--sample-size", "40"]),
+        Sampling::Many => command.args(["--sample-size", "30"]),
         Sampling::Quick => command.args(["--quick", "--significance-level", "0.99"]),
     };
     match &request.id {
