@@ -9,7 +9,7 @@ use std::path::Path;
 use ringleader::{data, task};
 use serde::Deserialize;
 
-use super::process::{Ended, Executable};
+use super::process::{Ended, Executable, PANIC};
 use super::statistics::lower_quartile;
 use crate::output::Result;
 
@@ -18,6 +18,14 @@ const BASELINE: &str = "ringleader";
 /// A measurement is short, so that both halves of a pair meet the same machine. Criterion's own
 /// analysis is not used.
 const FLAGS: &str = "--bench --noplot --nresamples 2 --warm-up-time 0.005 --measurement-time 0.01";
+
+#[data]
+pub enum Listing {
+    /// The last line of each, since a benchmark may print lines of its own between them.
+    Titles(Vec<String>),
+    /// With how it has ended.
+    NotCriterion(String),
+}
 
 #[data]
 #[derive(Clone, Copy)]
@@ -59,22 +67,25 @@ struct Samples {
     times: Vec<f64>,
 }
 
-/// The last line of each title, since a benchmark may print lines of its own between them. `None` if
-/// the executable is not criterion's.
 #[task]
-pub fn list(executable: Executable, filter: Option<String>) -> Result<Option<Vec<String>>> {
-    let help = Ended::run(executable.command()?.arg("--help"), None)?;
-    let text = help.stdout()?;
-    if !text.contains("Criterion.rs benchmark") || !text.contains("--exact") {
-        // Programs refuse an unknown flag with 1 or 2. Anything else is a crash.
-        return if matches!(help.status.code(), Some(1 | 2)) { Ok(()) } else { help.check() }
-            .map(|()| None);
+pub fn list(executable: Executable, filter: Option<String>) -> Result<Listing> {
+    // Criterion 0.5 has no `--help`, but it has words of its own for this mistake. Older versions
+    // stop before that, at `--format`.
+    let mistake = ["--bench", "--format", "terse", "--profile-time", "0"];
+    let probe = Ended::run(executable.command()?.args(mistake), None)?;
+    let stderr = probe.stderr.text();
+    if !stderr.contains("Profile time must be") {
+        return match probe.status.code() {
+            Some(_) if !stderr.contains(PANIC) => Ok(Listing::NotCriterion(probe.describe())),
+            _ => Err(probe.describe().into()),
+        };
     }
     let listing =
         Ended::run(executable.command()?.args(["--bench", "--list", "--"]).args(filter), None)?;
     listing.check()?;
     let text = listing.stdout()?;
-    Ok(Some(text.lines().filter_map(|it| it.strip_suffix(": benchmark")).map(Into::into).collect()))
+    let titles = text.split('\n').filter_map(|it| it.strip_suffix(": benchmark"));
+    Ok(Listing::Titles(titles.map(Into::into).collect()))
 }
 
 #[task]
@@ -89,7 +100,8 @@ pub fn measure(executable: Executable, request: Request) -> Result<Measurement> 
 
 fn measure_in(home: &Path, executable: &Executable, request: &Request) -> Result<Measurement> {
     let mut command = executable.command()?;
-    command.env("CRITERION_HOME", home).env_remove("CARGO_CRITERION_PORT");
+    // One level down, because criterion takes a group called `..` for a path.
+    command.env("CRITERION_HOME", home.join("criterion")).env_remove("CARGO_CRITERION_PORT");
     command.args(FLAGS.split(' ')).args(["--save-baseline", BASELINE]);
     match request.sampling {
         Sampling::Many => command.args(["--sample-size", "30"]),
@@ -103,7 +115,7 @@ fn measure_in(home: &Path, executable: &Executable, request: &Request) -> Result
 
     let mut saved = read_all(home)?;
     if saved.len() > 1 {
-        saved.retain(|(names, _)| names.title.lines().last() == Some(&request.title));
+        saved.retain(|(names, _)| names.title.rsplit('\n').next() == Some(&request.title));
     }
     match &saved[..] {
         [(names, Samples { iters, times })] => {

@@ -13,6 +13,7 @@ use std::ffi::OsString;
 use std::io::Write;
 
 use building::Targets;
+use criterion::Listing;
 use process::Executable;
 use report::{Report, Row};
 use runner::{Benchmark, Runner, SIDES, Settings};
@@ -22,6 +23,7 @@ use crate::text::plain;
 
 pub const USAGE: &str = "ringleader compare [OPTIONS] --base REV [FILTER] [-- CARGO_ARGUMENTS...]
        ringleader compare [OPTIONS] OLD NEW [FILTER]";
+const NOT_CRITERION: &str = "is not a benchmark of criterion 0.5 or later";
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -109,20 +111,11 @@ fn pair_up(
 ) -> Result<Vec<Benchmark>> {
     let mut listed = Vec::new();
     for (target, executables) in targets {
-        let list = |side: usize| {
-            let Some(executable) = &executables[side] else { return Ok(Vec::new()) };
-            let subject = format!("{} {:?}", SIDES[side], executable.path);
-            let titles = runner.list(&subject, executable, filter).map_err(|it| it.cause)?;
-            let foreign = "is not a benchmark of criterion 0.5 or later";
-            if titles.is_none() && is_built {
-                let subject = format!("{} {target:?}", SIDES[side]);
-                let _ = writeln!(std::io::stderr(), "Skipping {subject}, which {foreign}.");
-                return Ok(Vec::new());
+        match list(runner, executables, filter, is_built) {
+            Ok(Some(titles)) => listed.push((target, executables, titles)),
+            Ok(None) => {
+                _ = writeln!(std::io::stderr(), "Skipping {target:?}, which {NOT_CRITERION}.")
             }
-            titles.ok_or_else(|| format!("{subject} {foreign}"))
-        };
-        match list(0).and_then(|old| Ok([old, list(1)?])) {
-            Ok(titles) => listed.push((target, executables, titles)),
             Err(cause) if is_built => {
                 report.rows.push(Row { name: target.clone(), host: None, outcome: Err(cause) });
             }
@@ -149,4 +142,30 @@ fn pair_up(
         }
     }
     Ok(benchmarks)
+}
+
+/// The titles of both sides. `None` if neither is criterion's, and they `may_be_skipped`.
+fn list(
+    runner: &Runner,
+    executables: &[Option<Executable>; 2],
+    filter: Option<&str>,
+    may_be_skipped: bool,
+) -> std::result::Result<Option<[Vec<String>; 2]>, String> {
+    let (mut titles, mut complaints) = ([vec![], vec![]], Vec::new());
+    for (side, executable) in executables.iter().enumerate() {
+        let Some(executable) = executable else { continue };
+        let subject = format!("{} {:?}", SIDES[side], executable.path);
+        match runner.list(&subject, executable, filter).map_err(|it| it.cause)? {
+            Listing::Titles(found) => titles[side] = found,
+            Listing::NotCriterion(end) => {
+                complaints
+                    .push(format!("{subject} {NOT_CRITERION}: with criterion's flags it {end}"));
+            }
+        }
+    }
+    match complaints.len() {
+        0 => Ok(Some(titles)),
+        all if may_be_skipped && all == executables.iter().flatten().count() => Ok(None),
+        _ => Err(complaints.remove(0)),
+    }
 }

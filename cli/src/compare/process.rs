@@ -18,6 +18,8 @@ const KEPT_BYTES: usize = 16 << 20;
 /// A process that the executable has left behind can keep its output open for ever.
 const OUTPUT_GRACE: Duration = Duration::from_secs(1);
 const CAUSE_LINES: usize = 5;
+/// What Rust prints for a panic.
+pub const PANIC: &str = " panicked at ";
 
 #[data]
 #[derive(Clone)]
@@ -68,7 +70,7 @@ fn pinned<T: Send>(cpus: &[usize], work: impl FnOnce() -> T + Send) -> Result<T>
 pub struct Ended {
     pub status: ExitStatus,
     stdout: Tail,
-    stderr: Tail,
+    pub stderr: Tail,
 }
 
 impl Ended {
@@ -91,27 +93,29 @@ impl Ended {
             .ok_or_else(|| format!("printed {} MiB or more", KEPT_BYTES >> 20).into())
     }
 
-    /// The error has the start of its last panic, or else its last words.
     pub fn check(&self) -> Result {
-        if self.status.success() {
-            return Ok(());
-        }
+        if self.status.success() { Ok(()) } else { Err(self.describe().into()) }
+    }
+
+    /// Its status, and the start of its last panic or else its last words.
+    pub fn describe(&self) -> String {
         let stderr = self.stderr.text();
         let is_routine = |line: &str| {
-            line.is_empty() || ["Benchmarking ", "note: "].iter().any(|it| line.starts_with(it))
+            let starts = ["Benchmarking ", "Gnuplot not found", "note: "];
+            line.is_empty() || starts.iter().any(|it| line.starts_with(it))
         };
         let lines: Vec<_> = stderr.lines().filter(|it| !is_routine(it)).collect();
-        let panic = lines.iter().rposition(|it| it.contains(" panicked at "));
+        let panic = lines.iter().rposition(|it| it.contains(PANIC));
         let start = panic.unwrap_or(lines.len().saturating_sub(CAUSE_LINES));
         let words = (lines[start..].iter().take(CAUSE_LINES))
             .take_while(|&&it| it != "stack backtrace:")
             .map(|it| format!("\n{it:.300}"));
-        Err(format!("ended with {}{}", self.status, String::from_iter(words)).into())
+        format!("ended with {}{}", self.status, String::from_iter(words))
     }
 }
 
 /// The end of what has come through a pipe.
-struct Tail {
+pub struct Tail {
     bytes: Arc<Mutex<VecDeque<u8>>>,
     closed: mpsc::Receiver<()>,
 }
@@ -133,7 +137,7 @@ impl Tail {
         tail
     }
 
-    fn text(&self) -> String {
+    pub fn text(&self) -> String {
         let _ = self.closed.recv_timeout(OUTPUT_GRACE);
         String::from_utf8_lossy(self.bytes.lock().unwrap().make_contiguous()).into()
     }

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use ringleader::{ErrorKind, Pool};
 
-use super::criterion::{self, Measurement, Request, Sampling};
+use super::criterion::{self, Listing, Measurement, Request, Sampling};
 use super::process::{Executable, choose_cpus};
 use super::statistics::{Estimate, order};
 use crate::units;
@@ -57,13 +57,13 @@ impl Runner<'_> {
         cpus.map_err(|error| self.lost(&error))
     }
 
-    /// `None` if it is not criterion's. A failure's cause begins with `subject`.
+    /// A failure's cause begins with `subject`.
     pub fn list(
         &self,
         subject: &str,
         executable: &Executable,
         filter: Option<&str>,
-    ) -> Result<Option<Vec<String>>, Failure> {
+    ) -> Result<Listing, Failure> {
         let job = criterion::list::job(executable.clone(), filter.map(Into::into));
         self.pool.call(job.timeout(self.settings.timeout)).map_err(|it| self.failure(subject, &it))
     }

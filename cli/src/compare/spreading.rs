@@ -22,6 +22,7 @@ const ROUNDS: usize = 2;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Other hosts, each of which measures one benchmark at a time")]
+#[command(mut_arg("format", |it| it.long("machine-format")))]
 pub struct Hosts {
     /// The hosts of this file, through ssh [env: RINGLEADER_MACHINE_FILE]
     #[arg(long, value_name = "FILE")]

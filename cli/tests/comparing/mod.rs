@@ -123,7 +123,7 @@ a/1        100 ns    1.050  1.050 to 1.050     20           │    ●│       
 #[test]
 fn odd_names_are_measured_and_stay_text() {
     let long = ["a", "b"].map(|end| format!("long/{}{end}", "x".repeat(100)));
-    let names = ["-a/.*", "b/|`<i>\x1b[2J", "c/two\nlines", &long[0], &long[1], "d/1", "d/1"];
+    let names = ["../1", "b/|`<i>\x1b[2J", "-c/.*two\nlines", &long[0], &long[1], "d/1", "d/1"];
     let times = ["1", "2", "3", "4", "5", "6", "7"];
     let folder = sides(&names.map(|it| (it, "1")), &Vec::from_iter(names.into_iter().zip(times)));
     let (code, report) = report(&mut compare(&folder, "old new --json --budget 0.001"));
@@ -164,11 +164,11 @@ fn ctrl_c_leaves_nothing() {
 #[test]
 fn mistakes_are_named() {
     let folder = sides(&[("a/1", "1")], &[("a/1", "1")]);
-    write_executable(&folder.path().join("libtest"), "#!/bin/sh\necho '--exact a/1: benchmark'");
-    write_executable(&folder.path().join("crashing"), "#!/bin/sh\necho no data >&2; exit 101");
+    write_executable(&folder.path().join("libtest"), "#!/bin/sh\necho 'a/1: benchmark'");
+    write_executable(&folder.path().join("crashing"), "#!/bin/sh\nkill -ABRT $$");
     for (arguments, code, part) in [
         ("old libtest", 1, "libtest\" is not a benchmark of criterion 0.5 or later"),
-        ("crashing new", 1, "exit status: 101\nno data"),
+        ("crashing new", 1, "crashing\" ended with signal: 6"),
         ("old missing", 1, "cannot use \"missing\""),
         ("old tmp", 1, "cannot be run"),
         ("old new (", 1, "regular expression"),
