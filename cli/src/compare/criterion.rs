@@ -3,13 +3,12 @@
 //! A benchmark has an *id*, which filters match, and a *title*, which `--list` prints. The title is
 //! the id, cut to 100 bytes and `...`, and with ` #2` and so on if that is taken.
 
-use std::hash::{BuildHasher, RandomState};
 use std::path::Path;
 
 use ringleader::{data, task};
 use serde::Deserialize;
 
-use super::process::{Ended, Executable, PANIC};
+use super::process::{Ended, Executable, PANIC, scratch_folder};
 use super::statistics::lower_quartile;
 use crate::output::Result;
 
@@ -90,18 +89,10 @@ pub fn list(executable: Executable, filter: Option<String>) -> Result<Listing> {
 
 #[task]
 pub fn measure(executable: Executable, request: Request) -> Result<Measurement> {
-    // Criterion makes this folder after it has measured, so a hang or Ctrl-C leaves none behind.
-    let name = format!("ringleader-compare-{:016x}", RandomState::new().hash_one(()));
-    let home = std::path::absolute(std::env::temp_dir().join(name))?;
-    let measurement = measure_in(&home, &executable, &request);
-    let _ = std::fs::remove_dir_all(home);
-    measurement
-}
-
-fn measure_in(home: &Path, executable: &Executable, request: &Request) -> Result<Measurement> {
+    let home = tempfile::tempdir_in(scratch_folder()?)?;
     let mut command = executable.command()?;
     // One level down, because criterion takes a group called `..` for a path.
-    command.env("CRITERION_HOME", home.join("criterion")).env_remove("CARGO_CRITERION_PORT");
+    command.env("CRITERION_HOME", home.path().join("criterion")).env_remove("CARGO_CRITERION_PORT");
     command.args(FLAGS.split(' ')).args(["--save-baseline", BASELINE]);
     match request.sampling {
         Sampling::Many => command.args(["--sample-size", "30"]),
@@ -113,7 +104,7 @@ fn measure_in(home: &Path, executable: &Executable, request: &Request) -> Result
     };
     Ended::run(&mut command, Some(&request.cpus))?.check()?;
 
-    let mut saved = read_all(home)?;
+    let mut saved = read_all(home.path())?;
     if saved.len() > 1 {
         saved.retain(|(names, _)| names.title.rsplit('\n').next() == Some(&request.title));
     }
@@ -123,7 +114,7 @@ fn measure_in(home: &Path, executable: &Executable, request: &Request) -> Result
             let time = time.filter(|&it| it > 0.0).ok_or("measured no time")?;
             Ok(Measurement { id: names.full_id.clone(), time })
         }
-        [] => Err(format!("saved no samples in {:?}", std::env::temp_dir()).into()),
+        [] => Err("saved no samples in CRITERION_HOME".into()),
         _ => Err("has several benchmarks whose names end with this line".into()),
     }
 }

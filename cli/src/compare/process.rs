@@ -3,9 +3,10 @@
 
 use std::collections::VecDeque;
 use std::io::Read;
+use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
-use std::process::{Command, ExitStatus, Stdio};
-use std::sync::{Arc, Mutex, mpsc};
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::{Arc, Mutex, OnceLock, mpsc};
 use std::time::Duration;
 
 use ringleader::{Context, data, task};
@@ -65,6 +66,22 @@ fn pinned<T: Send>(cpus: &[usize], work: impl FnOnce() -> T + Send) -> Result<T>
     let pin_and_work = || sched_setaffinity(None, &set).map(|()| work());
     let outcome = std::thread::scope(|scope| scope.spawn(pin_and_work).join().unwrap());
     outcome.map_err(|cause| format!("cannot pin to the CPUs {cpus:?}: {cause}").into())
+}
+
+/// A folder that lasts as long as this worker. A hang or Ctrl-C kills the worker outright, so a shell
+/// outside its process group waits for the end of its stdin, and then removes the folder.
+pub fn scratch_folder() -> Result<PathBuf> {
+    static MADE: OnceLock<(PathBuf, Child)> = OnceLock::new();
+    if let Some((path, _)) = MADE.get() {
+        return Ok(path.clone());
+    }
+    let folder = tempfile::TempDir::with_prefix("ringleader-compare-")
+        .map_err(|cause| format!("needs a temporary folder: {cause}"))?;
+    let mut shell = Command::new("sh");
+    shell.args(["-c", r#"read -r line; rm -rf "$0""#]).arg(folder.path()).process_group(0);
+    let remover = shell.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn();
+    let remover = remover.map_err(|cause| format!("needs `sh`: {cause}"))?;
+    Ok(MADE.get_or_init(|| (folder.keep(), remover)).0.clone())
 }
 
 pub struct Ended {

@@ -73,7 +73,7 @@ fn sleeper(folder: &TempDir) -> u32 {
 }
 
 fn assert_no_file_is_left(folder: &TempDir) {
-    assert_eq!(fs::read_dir(folder.path().join("tmp")).unwrap().count(), 0);
+    until(|| fs::read_dir(folder.path().join("tmp")).unwrap().count() == 0);
     assert!(!folder.path().join("target").exists());
 }
 
@@ -156,6 +156,7 @@ fn ctrl_c_leaves_nothing() {
     let folder = sides(&[("a/1", "1")], &[("a/1", "hang")]);
     let (running, _) = Running::start(&mut compare(&folder, "old new --timeout 600"));
     let sleeper = sleeper(&folder);
+    assert_eq!(fs::read_dir(folder.path().join("tmp")).unwrap().count(), 1);
     signal(running.0.id(), Signal::SIGINT);
     until(|| has_ended(sleeper));
     assert_no_file_is_left(&folder);
