@@ -87,7 +87,8 @@ pub fn build(revision: &str, cargo_arguments: &[OsString]) -> Result<(Targets, F
     fs::copy(workspace.workspace_root.join("Cargo.lock"), old_lock_file)?;
     export(&root, OsStr::from_bytes(&commit), &old_root)?;
     let mut cargo = cargo_bench(&in_old(&manifest)?);
-    cargo.env("CARGO_TARGET_DIR", &old_target).env("CARGO_BUILD_BUILD_DIR", &old_target);
+    // In one folder the two builds would overwrite each other. Cargo refuses a second `--target-dir`.
+    cargo.arg("--target-dir").arg(&old_target).env("CARGO_BUILD_BUILD_DIR", &old_target);
     build_side(0, &old_root, &mut cargo)
         .map_err(|cause| format!("cannot build {revision:?}: {cause}"))?;
     Ok((targets, lock))
