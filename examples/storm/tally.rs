@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::fmt::{Debug, Display};
 use std::os::unix::process::ExitStatusExt;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{LazyLock, Mutex, MutexGuard};
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard};
 
 use ringleader::{Error, ErrorKind, Membership, Result, WorkerId};
 use rustix::process::Signal;
@@ -14,6 +14,11 @@ use crate::processes::{self, Process};
 const MOST_SHOWN: u64 = 20;
 
 pub static TALLY: LazyLock<Tally> = LazyLock::new(Tally::default);
+
+thread_local! {
+    /// How many values and errors this thread has had.
+    pub static RESULTS: Arc<AtomicU64> = Arc::default();
+}
 
 #[derive(Default)]
 pub struct Tally {
@@ -116,6 +121,7 @@ impl Tally {
 
     /// The value, unless there is an error. Only a death, or a launch that was struck, may cause one.
     pub fn survive<T>(&self, work: &str, result: Result<T>) -> Option<T> {
+        RESULTS.with(|it| it.fetch_add(1, Relaxed));
         result.map_err(|error| self.error(work, &error)).ok()
     }
 
