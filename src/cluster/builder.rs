@@ -262,7 +262,7 @@ impl ClusterBuilder {
     /// A call then takes microseconds, and a `BufferMut` that shares a page with other data is copied.
     /// It guards against accidents, not against hostile code. Shared workers are refused.
     pub fn guard_memory(mut self) -> Self {
-        self.settings.guards_memory = true;
+        self.settings.config.guards_memory = true;
         self
     }
 

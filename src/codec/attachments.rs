@@ -61,6 +61,7 @@ fn commit(mut list: List, payload: &mut Payload) -> Result<()> {
             Outgoing::Token(token) => token.check().map(|()| Attachment::Token(token))?,
             Outgoing::Moved(move_slot) => {
                 let bytes = lock(&move_slot).take().ok_or_else(shared)?;
+                bytes.deny_writes();
                 bytes.check().map(|()| Attachment::Exclusive(bytes))?
             }
         });

@@ -29,6 +29,8 @@ pub(crate) struct Config {
     pub cancel_grace: Duration,
     /// How many jobs a worker runs at once.
     pub threads: usize,
+    /// Whether a worker's shared memory is read-only to tasks, but for their buffers.
+    pub guards_memory: bool,
 }
 
 impl Default for Config {
@@ -38,6 +40,7 @@ impl Default for Config {
             queue_limit: 1024,
             cancel_grace: Duration::from_millis(100),
             threads: 1,
+            guards_memory: false,
         }
     }
 }

@@ -112,7 +112,7 @@ impl Coordinator {
             self.handle_death(instance)?;
         }
         while let Some(item) = self.saving.take_done() {
-            has_left |= item.survivor.is_none();
+            has_left |= self.workers.assigned[item.instance].is_none();
             has_news = true;
             self.handle_saved(item)?;
         }

@@ -127,7 +127,7 @@ struct Starter {
 
 impl Starter {
     fn spawn(node: &Node, settings: &WorkerSettings, venue: &Arc<ConnectedHost>) -> Result<Self> {
-        if venue.is_shared && settings.guards_memory {
+        if venue.is_shared && settings.config.guards_memory {
             let why = "a shared worker serves other clusters too, so it cannot have `guard_memory`";
             return Err(Error::new(ErrorKind::Refused, why));
         }

@@ -72,7 +72,7 @@ impl Bootstrap {
         let Ok([rings, bells, liveness]) = <[_; 3]>::try_from(descriptors) else {
             return Err(Error::new(ErrorKind::Refused, "the greeting lacks its descriptors"));
         };
-        if settings.guards_memory {
+        if settings.config.guards_memory {
             guard_memory();
         }
         let heap = Heap::join(liveness, Key(handshake.require("your_key")?))?;

@@ -32,8 +32,6 @@ pub(crate) struct WorkerSettings {
     pub shutdown_grace: Duration,
     /// Whether it outlives SIGTERM and SIGINT.
     pub leaves_signals: bool,
-    /// Whether its shared memory is read-only to tasks, but for their buffers.
-    pub guards_memory: bool,
     /// Whether it measures its jobs from the start, and whether it tells the timeline of each.
     pub is_measured: bool,
     pub has_timeline: bool,
@@ -57,7 +55,6 @@ impl Default for WorkerSettings {
             recycle_above: None,
             shutdown_grace: SHUTDOWN_GRACE,
             leaves_signals: false,
-            guards_memory: false,
             is_measured: false,
             has_timeline: false,
             log_level: LevelFilter::OFF,
@@ -92,7 +89,7 @@ impl WorkerSettings {
             .with("init_jobs", self.init_jobs)
             .with("shutdown_grace", self.shutdown_grace.as_nanos().min(u64::MAX.into()))
             .with("leave_signals", self.leaves_signals)
-            .with("guard_memory", self.guards_memory)
+            .with("guard_memory", self.config.guards_memory)
             .with("measured", self.is_measured)
             .with("timeline", self.has_timeline)
             .with("log_level", self.log_level)
@@ -116,6 +113,7 @@ impl WorkerSettings {
             topology: Topology::parse_for(slot.0, &handshake.require::<String>("topology")?),
             config: Config {
                 wait_policy,
+                guards_memory: handshake.get("guard_memory").unwrap_or(false),
                 threads: handshake.require("threads")?,
                 queue_limit: handshake.require("queue_limit")?,
                 cancel_grace: Duration::from_nanos(handshake.require("cancel_grace")?),
@@ -131,7 +129,6 @@ impl WorkerSettings {
                 .get("shutdown_grace")
                 .map_or(SHUTDOWN_GRACE, Duration::from_nanos),
             leaves_signals: handshake.get("leave_signals").unwrap_or(false),
-            guards_memory: handshake.get("guard_memory").unwrap_or(false),
             is_measured: handshake.require("measured")?,
             has_timeline: handshake.require("timeline")?,
             log_level: handshake.require("log_level")?,

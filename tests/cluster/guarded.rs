@@ -151,6 +151,37 @@ fn what_a_task_has_returned_or_frozen_is_read_only_to_it() {
 }
 
 #[test]
+fn a_buffer_that_waits_in_a_guarded_worker_is_read_only_there() {
+    /// The first chunk's task runs into the second.
+    #[task]
+    fn overrun(mut chunk: BufferMut<u8>) -> BufferMut<u8> {
+        if chunk[0] == 1 {
+            let end = chunk.as_mut_ptr_range().end.expose_provenance();
+            scribble(end..end + 50, &mut Dice(1));
+        }
+        chunk
+    }
+    #[task]
+    fn write_after_sending(to: ringleader::Sender<BufferMut<u8>>) -> ringleader::Result<()> {
+        let mut buffer = BufferMut::<u8>::zeroed(100)?;
+        let address = buffer.as_mut_ptr().expose_provenance();
+        to.send(buffer)?;
+        scribble(address..address + 50, &mut Dice(1));
+        Ok(())
+    }
+    let (cluster, worker) = with_worker(local(1).guard_memory());
+    let (sender, _receiver) = worker.channel(1).unwrap();
+    fails(worker.call(write_after_sending::job(sender)), ErrorKind::WorkerDied, &["SIGSEGV"]);
+
+    let pipeline = cluster.pipeline().then(overrun::stage()).start().unwrap();
+    let mut whole = BufferMut::zeroed(MIB).unwrap();
+    whole[0] = 1;
+    let mut results = pipeline.map(whole.into_chunks(MIB / 4));
+    fails(results.next().unwrap(), ErrorKind::WorkerDied, &["SIGSEGV"]);
+    assert!(results.map(|it| is_all(it.unwrap().freeze(), 0)).eq([true; 3]));
+}
+
+#[test]
 fn a_large_buffer_is_lent_to_a_guarded_worker_without_a_copy() {
     let (_cluster, worker) = with_worker(local(1).guard_memory());
     for len in [64 << 10, 1920 * 1080 * 3, MIB + 1] {

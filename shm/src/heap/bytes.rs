@@ -122,9 +122,9 @@ impl BytesMut {
     ///
     /// The span must have been made writable, and nothing else may use its bytes.
     #[inline]
-    pub(crate) unsafe fn assume_exclusive(span: Span, owns_last_page: bool) -> Result<Self> {
-        let open = || WriteAccess::new(span.block.clone(), span.offset..span.offset + span.len);
-        Ok(Self { access: is_guarded().then(open).transpose()?, span, owns_last_page })
+    pub(crate) unsafe fn assume_exclusive(span: Span, owns_last_page: bool) -> Self {
+        let access = || WriteAccess::new(span.block.clone(), span.offset..span.offset + span.len);
+        Self { access: is_guarded().then(access), span, owns_last_page }
     }
 
     pub(crate) fn span(&self) -> &Span {
@@ -135,9 +135,15 @@ impl BytesMut {
         self.owns_last_page
     }
 
+    /// Gives a guarded process access. The first write does that too, but cannot fail.
+    #[inline]
+    pub fn allow_writes(&self) -> Result<()> {
+        self.access.as_ref().map_or(Ok(()), |it| it.open())
+    }
+
     /// Gives up a guarded process's access until its next write, unless another part needs it.
     #[inline]
-    pub(crate) fn deny_writes(&self) {
+    pub fn deny_writes(&self) {
         self.access.iter().filter(|it| Arc::strong_count(it) == 1).for_each(|it| it.close());
     }
 
@@ -206,10 +212,8 @@ impl DerefMut for BytesMut {
     #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
         self.span.generation.assert_current();
-        if let Some(access) = &self.access {
-            // It was closed if it has been sent and taken back. If the kernel refuses, a write faults.
-            let _ = access.open();
-        }
+        // If the kernel refuses, a write faults.
+        let _ = self.allow_writes();
         // SAFETY: the range is mapped for writing, and this is the only handle on it.
         unsafe { std::slice::from_raw_parts_mut(self.span.address, self.span.len) }
     }

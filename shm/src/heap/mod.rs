@@ -107,7 +107,8 @@ impl Heap {
         let block = Block::made(self.clone(), new.segment, new.allocation);
         let span = Span::new(block, new.start, len, true)?;
         // SAFETY: the allocator has just set these bytes aside, and they are mapped for writing.
-        Ok((unsafe { BytesMut::assume_exclusive(span, new.has_own_pages) }?, new.is_zeroed))
+        let bytes = unsafe { BytesMut::assume_exclusive(span, new.has_own_pages) };
+        bytes.allow_writes().map(|()| (bytes, new.is_zeroed))
     }
 
     /// Keeps a segment that a peer sent.

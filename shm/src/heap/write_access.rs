@@ -1,5 +1,5 @@
-//! In a [guarded](crate::sys::guard_memory) process, a block's pages are writable only while it has a
-//! mutable handle on them that it has not sent away.
+//! In a [guarded](crate::sys::guard_memory) process, a block's pages are writable only while a mutable
+//! handle on them is in use: not while that waits in a queue, or has been sent away.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -17,10 +17,9 @@ pub struct WriteAccess {
 }
 
 impl WriteAccess {
-    /// `bytes` must have their pages to themselves.
-    pub fn new(block: Arc<Block>, bytes: Range<usize>) -> Result<Arc<Self>> {
-        let access = Self { block, pages: bytes.start..bytes.end.next_multiple_of(page_size()) };
-        access.open().map(|()| Arc::new(access))
+    /// A closed one. `bytes` must have their pages to themselves.
+    pub fn new(block: Arc<Block>, bytes: Range<usize>) -> Arc<Self> {
+        Arc::new(Self { block, pages: bytes.start..bytes.end.next_multiple_of(page_size()) })
     }
 
     #[inline(never)]

@@ -245,12 +245,14 @@ impl DescriptorTransfer {
             EXCLUSIVE => {
                 let (span, owns_last_page) = (span(true)?, place & OWNS_LAST_PAGE != 0);
                 if is_guarded() && !span.has_own_pages(owns_last_page) {
-                    return self.heap().copy(span.as_slice()).map(Attachment::Exclusive);
+                    let copy = self.heap().copy(span.as_slice());
+                    return copy.inspect(BytesMut::deny_writes).map(Attachment::Exclusive);
                 }
                 // SAFETY: it has been made writable. They are bytes of the block that was granted, and
                 // its sender is trusted to have given them up as `Link::send` demands.
-                unsafe { BytesMut::assume_exclusive(span, owns_last_page) }
-                    .map(Attachment::Exclusive)
+                Ok(Attachment::Exclusive(unsafe {
+                    BytesMut::assume_exclusive(span, owns_last_page)
+                }))
             }
             TOKEN => {
                 let token = Token::new(self.heap(), &span(false)?)?;

@@ -209,8 +209,9 @@ impl Parts {
     fn send(&mut self) {
         let members = self.pool.members();
         let threads = members.workers.len().max(1) * self.pool.node().config.threads;
-        // A worker beyond a bridge cannot write to a log here.
-        let has_logs = !members.workers.iter().any(|it| it.is_remote());
+        // A worker that is guarded, or beyond a bridge, cannot write to a log here.
+        let has_logs = !self.pool.node().config.guards_memory
+            && !members.workers.iter().any(|it| it.is_remote());
         drop(members);
         let ahead = threads * if has_logs { PARTS_AHEAD } else { ITEMS_AHEAD };
         while let Some(entry) = self.unsent.first_entry() {

@@ -36,6 +36,8 @@ impl<T: Element> BufferMut<T> {
     /// `bytes` must be aligned for `T`, and a whole number of them.
     pub(super) fn new(bytes: BytesMut) -> Self {
         bytes.guard();
+        // C code may write through a pointer that was taken for reading.
+        let _ = bytes.allow_writes();
         Self { bytes: Some(bytes), move_slot: OnceLock::new(), element: PhantomData }
     }
 

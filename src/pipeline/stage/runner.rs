@@ -165,9 +165,15 @@ impl<'a> Runner<'a> {
                 self.forwarder.refresh()?.into_iter().for_each(|lane| self.intake.report(lane));
             }
             self.send_credits();
-            if let Some(command) = self.commands.pop_front() {
+            if self.awaits_saving {
+                // No job may come between a call and its journal entry.
+                self.wait(Side::Nobody)?;
+                if !self.awaits_saving {
+                    self.send_pending()?;
+                }
+            } else if let Some(command) = self.commands.pop_front() {
                 self.obey(command)?;
-            } else if !self.has_begun || self.awaits_saving {
+            } else if !self.has_begun {
                 self.wait(Side::Nobody)?;
             } else if self.pending.members > 0 {
                 self.send_pending()?;
@@ -214,6 +220,10 @@ impl<'a> Runner<'a> {
                 }
                 (_, command::CREDIT) => {
                     self.forwarder.router.credit(header.task as usize, header.call as u32);
+                }
+                (_, command::SAVE) => {
+                    (self.pending.error, self.awaits_saving) =
+                        (Some(failure::decode(payload)), false);
                 }
                 (_, command::CLOSE) => self.is_closing = true,
                 (_, command::DISMISS) => self.is_dismissed = true,
@@ -529,18 +539,13 @@ impl<'a> Runner<'a> {
     }
 
     #[cold]
-    fn obey(&mut self, Frame { header, mut payload }: Frame) -> Result<()> {
+    fn obey(&mut self, Frame { header, payload }: Frame) -> Result<()> {
         match header.flags {
             command::APPLY => self.apply(Frame { header, payload }),
             command::BEGIN => {
                 self.has_begun = true;
                 self.node.local.state_epoch.store(self.forwarder.router.epoch, Relaxed);
                 self.forwarder.tell(stage_header(command::BEGUN, mark::ATTENTION, 0, 0))
-            }
-            command::SAVE => {
-                self.pending.error = Some(failure::decode(&mut payload));
-                self.awaits_saving = false;
-                Ok(())
             }
             command::REPLAY if header.depth & mark::LAST == 0 => {
                 self.replayed.extend((header.depth & mark::CALLED != 0).then_some(payload));
