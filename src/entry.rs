@@ -2,11 +2,13 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use ringleader_shm::sys::{Socket, leave_terminal};
+use ringleader_shm::sys::{Message, Socket, leave_terminal};
 
 use crate::base::{Result, cannot, log};
 use crate::executor::STACK_BYTES;
+use crate::protocol::forking::FORK;
 use crate::worker::boot;
+use crate::worker::fork_server::{self, Fork};
 use crate::worker::readiness::IS_INITIALISED;
 
 /// Must be the first line of `main`. In a worker process it serves jobs and never returns, and so
@@ -42,8 +44,34 @@ fn play_part() {
     crate::cluster::replay_if_asked();
 }
 
+/// Like [`init`], for an interpreter, which may also be started as a fork server. It returns when the
+/// process has played its part, so that the interpreter can exit in its own way; or with false at once.
+pub fn serve_interpreter(fork: Fork<'_>) -> Result<bool> {
+    IS_INITIALISED.store(true, Relaxed);
+    let Some(socket) = Socket::inherited() else {
+        #[cfg(feature = "bridge")]
+        crate::hosts::stand_if_asked()?;
+        return Ok(false);
+    };
+    leave_terminal();
+    let first = first_message(&socket)?;
+    if first.bytes != FORK {
+        return answer(socket, first).map(|()| true);
+    }
+    let forked =
+        fork_server::serve(socket, first, fork).map_err(|it| cannot("fork workers", it))?;
+    forked.map_or(Ok(()), serve).map(|()| true)
+}
+
+fn first_message(socket: &Socket) -> Result<Message> {
+    socket.next().map_err(|cause| cannot("read the greeting", cause))
+}
+
 fn serve(socket: Socket) -> Result<()> {
-    let first = socket.next().map_err(|cause| cannot("read the greeting", cause))?;
+    first_message(&socket).and_then(|first| answer(socket, first))
+}
+
+fn answer(socket: Socket, first: Message) -> Result<()> {
     #[cfg(feature = "bridge")]
     if first.bytes.starts_with(ringleader_bridge::hub::OPENING) {
         boot::set_name("rl-bridge");

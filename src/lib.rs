@@ -43,7 +43,7 @@
 //! | `pointer_width_64` | on | Turns on rkyv's feature of that name, which changes rkyv's format for the whole program. Without it `usize` is cut to 32 bits and a payload is limited to 2 GiB. |
 //! | `status` | on | A named cluster publishes the page that `ringleader top` reads. The [`status`] types get serde's traits. |
 //! | `metrics` | off | A named cluster reports its figures through the `metrics` facade. |
-//! | `serde` | off | `Serde<T>`, for values that have only serde's traits. |
+//! | `serde` | off | `Serde<T>`, for values that have only serde's traits, and Python functions as stages and jobs. |
 //! | `tokio` | off | Async tasks and methods can use tokio's timers, sockets and `spawn`. |
 //! | `indicatif` | off | `Map::progress`, which drives a progress bar. |
 
@@ -156,7 +156,24 @@ pub mod graph {
     pub use crate::pipeline::{Batches, Flow, Graph, Input, Output, RunningGraph, Source};
 }
 
-/// What the macros' output refers to. It may change in any release.
+#[cfg(feature = "serde")]
+pub mod python {
+    //! Python functions as jobs; [`Stage::python`](crate::Stage::python) makes stages of them.
+    //!
+    //! ```no_run
+    //! use ringleader::{Buffer, Cluster, Serde, python};
+    //!
+    //! let cluster = Cluster::builder().python().start()?;
+    //! let samples = Buffer::from_slice(&[1.0_f32, 2.0, 6.0])?;
+    //! let mean: Serde<f64> = cluster.pool().call(python::job("numpy:mean", samples))?;
+    //! assert_eq!(*mean, 3.0);
+    //! # Ok::<(), ringleader::Error>(())
+    //! ```
+
+    pub use crate::pipeline::python::{Value, job};
+}
+
+/// What the macros' output and the Python package refer to. It may change in any release.
 #[doc(hidden)]
 pub mod __private {
     pub use ringleader_macros::restore_types;
@@ -166,18 +183,22 @@ pub mod __private {
     pub use crate::client::stream::outlet::Outlet;
     pub use crate::client::stream::stream_method;
     pub use crate::codec::adapters::{Each, Recursive};
-    pub use crate::codec::encode;
+    pub use crate::codec::buffer::address_for_writing;
     pub use crate::codec::parameters::{Borrowable, Borrowed, Flat, InPlace, Owned};
     pub use crate::codec::time::TimeWrapper;
-    pub use crate::entry::serve_if_test_worker;
+    pub use crate::codec::{decode_owned, encode};
+    pub use crate::entry::{serve_if_test_worker, serve_interpreter};
+    pub use crate::executor::metrics::RUNNING_NAME;
     pub use crate::executor::reactor::on_runtime;
     pub use crate::pipeline::glue::*;
+    #[cfg(feature = "serde")]
+    pub use crate::pipeline::python::{INTERPRETER, Interpreter};
     pub use crate::runtime::blocking::block_on;
     pub use crate::task::actors::{ActorLoan, start_async_method, start_method};
     pub use crate::task::checks::*;
     pub use crate::task::glue::*;
     pub use crate::task::registry::{Instance, LAYOUTS, TASKS, Task, TaskId, listed};
-    pub use crate::task::results::ItemSink;
+    pub use crate::task::results::{ItemSink, Results};
     pub use crate::task::state::{Loan, keep, keep_checkpointed, share};
     pub use crate::worker::readiness::WORKER_TESTS;
 }

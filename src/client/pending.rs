@@ -70,6 +70,19 @@ impl<T> Pending<T> {
         self.call().into_iter().for_each(CallHandle::cancel);
     }
 
+    /// Like [`cancel`](Self::cancel), but a job that has started goes on, and only loses its retries.
+    /// One that has not is ready when this returns, unless its worker is out of reach.
+    #[doc(hidden)]
+    pub fn withdraw(&self) {
+        self.call().into_iter().for_each(CallHandle::withdraw);
+    }
+
+    /// Whether a worker is running the job now.
+    #[doc(hidden)]
+    pub fn is_running(&self) -> bool {
+        self.call().is_some_and(CallHandle::is_running)
+    }
+
     /// Blocks until the job has ended, and gives its result in place.
     pub fn into_view(mut self) -> Result<View<T>>
     where

@@ -22,7 +22,8 @@ use crate::pipeline::Pipelines;
 use crate::protocol::Selection;
 use crate::protocol::compatibility::Compatibility;
 use crate::supervisor::{
-    Command, ConnectedHost, Destination, Folder, OutputLine, Plan, Standbys, Supervisor,
+    Command, ConnectedHost, Destination, Folder, ForkingHost, OutputLine, Plan, Standbys,
+    Supervisor, WorkerHost,
 };
 use crate::task::{EncodedJob, Job};
 use crate::worker::WorkerSettings;
@@ -48,6 +49,11 @@ pub struct ClusterBuilder {
     settings: WorkerSettings,
     program: Option<PathBuf>,
     allows_other_builds: bool,
+    /// If this host's workers fork from a server, the variables that only that one gets.
+    fork_server: Option<Vec<(OsString, Option<OsString>)>>,
+    /// This process is an interpreter, whose executable alone does not become a bridge.
+    #[cfg_attr(not(any(feature = "bridge", feature = "serde")), allow(dead_code))]
+    is_interpreter: bool,
     arguments: Vec<OsString>,
     environment: Vec<(OsString, Option<OsString>)>,
     folder: Option<PathBuf>,
@@ -122,6 +128,23 @@ impl ClusterBuilder {
     pub fn allow_other_builds(mut self) -> Self {
         self.allows_other_builds = true;
         self
+    }
+
+    /// Makes the workers Python processes, whose pool takes [`python::job`](crate::python::job) and no
+    /// Rust task. They fork from the interpreter that `RINGLEADER_PYTHON` names, or else from `python3`,
+    /// which must have the package `ringleader`. [`env`](Self::env) can set that variable.
+    #[cfg(feature = "serde")]
+    pub fn python(self) -> Self {
+        let builder = Self { fork_server: Some(Vec::new()), ..self };
+        builder.program("python3").allow_other_builds()
+    }
+
+    /// For the Python package, whose [`program`](Self::program) calls `serve_interpreter`. That is also
+    /// the leader's own bridge, and this host's fork server, which alone gets `variables`.
+    #[doc(hidden)]
+    pub fn in_interpreter(self, variables: impl IntoIterator<Item = (OsString, OsString)>) -> Self {
+        let variables = variables.into_iter().map(|(name, value)| (name, Some(value))).collect();
+        Self { fork_server: Some(variables), is_interpreter: true, ..self }.allow_other_builds()
     }
 
     /// Adds command-line arguments for the workers, which have none by default.
@@ -348,14 +371,17 @@ impl ClusterBuilder {
         let unset = [defaults::WORKERS, defaults::MACHINE_FILE, defaults::NAME, defaults::TRACE]
             .map(|name| (name.into(), None));
         let environment = [&unset[..], &self.environment].concat();
-        let command = Arc::new(Command::new(
-            self.program,
-            self.arguments,
-            environment.clone(),
-            self.folder.clone(),
-        )?);
-        let local =
-            Arc::new(ConnectedHost::local(command.clone(), local_compatibility, artifacts.clone()));
+        let local_environment = [&environment[..], self.fork_server.as_deref().unwrap_or_default()];
+        let (folder, forks) = (self.folder.clone(), self.fork_server.is_some());
+        let mut command =
+            Command::new(self.program, self.arguments, local_environment.concat(), folder)?;
+        command.leaves_terminal = forks;
+        #[cfg(feature = "serde")]
+        if forks && !self.is_interpreter {
+            command = command.for_python();
+        }
+        let command = Arc::new(command);
+        let local = ConnectedHost::local(command.clone(), local_compatibility, artifacts.clone());
         #[cfg(feature = "bridge")]
         let hosts = self.hosts.map_or_else(defaults::hosts, Ok)?;
         #[cfg(feature = "bridge")]
@@ -377,21 +403,27 @@ impl ClusterBuilder {
                     artifacts,
                     may_spin,
                     leaves_signals: self.settings.leaves_signals,
+                    is_interpreter: self.is_interpreter,
                 },
             )
         };
         #[cfg(not(feature = "bridge"))]
         let has_hosts = defaults::refuse_hosts().map(|()| false)?;
         let workers = self.workers.map_or_else(|| defaults::workers(local.cpus, has_hosts), Ok)?;
+        let startup_timeout = self.startup_timeout.map_or_else(defaults::startup_timeout, Ok)?;
+        let local: Arc<dyn WorkerHost> = match forks {
+            true => Arc::new(ForkingHost::new(local, command.clone(), startup_timeout, false)),
+            false => Arc::new(Arc::new(local)),
+        };
         let plan = Plan {
             command,
             artifacts,
-            local: Arc::new(local),
+            local,
             prefers_local: workers > 0,
             settings: self.settings,
             cpus: self.cpus,
             init_jobs: self.init_jobs.into_iter().collect::<Result<_>>()?,
-            startup_timeout: self.startup_timeout.map_or_else(defaults::startup_timeout, Ok)?,
+            startup_timeout,
             replaces_the_dead: !self.leaves_the_dead,
             standbys: Standbys::new(self.standbys)?,
             failed_jobs: self

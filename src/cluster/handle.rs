@@ -159,6 +159,7 @@ impl Cluster {
     /// `Closed`. It fails only if a killed worker does not disappear. A second call does nothing.
     pub fn shutdown(&self) -> Result<()> {
         let outcome = self.supervisor.get()?.shut_down(|| self.pipelines.wind_down());
+        self.supervisor.close_local_site();
         #[cfg(feature = "bridge")]
         self.network.shut_down();
         self.publisher.stop();

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
+use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 use rkyv::{Archive, Deserialize, Serialize};
@@ -13,6 +14,9 @@ use crate::task::Task;
 
 /// Rates and percentiles are taken over at least this long, once there has been time for that.
 const WINDOW: Duration = Duration::from_secs(1);
+
+/// For a worker that is an interpreter: names the function that it runs, which says more than its task.
+pub static RUNNING_NAME: OnceLock<fn() -> String> = OnceLock::new();
 
 #[derive(Clone, Default, Archive, Serialize, Deserialize)]
 pub(crate) struct Metrics {
@@ -91,8 +95,9 @@ impl Meter {
         if elapsed >= WINDOW {
             (*window, self.times) = (new(false), Timings::default());
         }
+        let name_of = |task: &Task| RUNNING_NAME.get().map_or(task.name().into(), |name| name());
         Metrics {
-            running: self.running.values().next().map(|it| (it.0.name().into(), it.1.elapsed())),
+            running: self.running.values().next().map(|it| (name_of(it.0), it.1.elapsed())),
             running_jobs: self.running.len(),
             calls,
             memory: File::open("/proc/self/statm").ok().and_then(|it| resident(&it)).unwrap_or(0),

@@ -27,6 +27,8 @@ pub(crate) struct Deployment {
     pub artifacts: Artifacts,
     pub may_spin: bool,
     pub leaves_signals: bool,
+    /// The leader's own bridge starts from `command`, and not from the leader's executable.
+    pub is_interpreter: bool,
 }
 
 pub(crate) struct Network {
@@ -63,7 +65,10 @@ impl Network {
         if let Some(hub) = hub.as_ref().filter(|hub| hub.is_alive()) {
             return Ok(hub.clone());
         }
-        let command = Command::new(None, Vec::new(), Vec::new(), None)?;
+        let command = match self.deployment.is_interpreter {
+            true => self.deployment.command.clone(),
+            false => Arc::new(Command::new(None, Vec::new(), Vec::new(), None)?),
+        };
         let Deployment { may_spin, leaves_signals, .. } = self.deployment;
         let new = Hub::start(&self.heap, may_spin, leaves_signals, |socket| command.spawn(socket));
         Ok(hub

@@ -17,7 +17,7 @@ use super::stage::frames::NO_LANE;
 use super::stage::intake::MAX_BATCH;
 use crate::base::{Error, Result, WorkerId};
 use crate::protocol::WorkerSlot;
-use crate::supervisor::{Role, Standbys, Supervisor};
+use crate::supervisor::{Role, Standbys, Supervisor, WorkerHost};
 use crate::task::{EncodedJob, Task};
 
 const MAX_BOUND: usize = 1 << 16;
@@ -99,6 +99,8 @@ pub(super) struct StagePlan {
     cpus: Vec<usize>,
     standbys: Option<Arc<Standbys>>,
     hosts: Vec<String>,
+    /// Where its workers start, if they are not of the cluster's program.
+    site: Option<Arc<dyn WorkerHost>>,
     pub init_jobs: Arc<[EncodedJob]>,
 }
 
@@ -183,6 +185,15 @@ impl StagePlan {
                  any item; `route_by` gives the items of one key to one worker"
             )));
         }
+        #[cfg(feature = "serde")]
+        let site = match settings.is_python {
+            true if settings.hosts.iter().any(|it| it != "local") => {
+                return refuse("a Python stage runs only on the leader's host".into());
+            }
+            is_python => is_python.then(|| supervisor.python_site()),
+        };
+        #[cfg(not(feature = "serde"))]
+        let site = None;
         let has_state = task.takes_state || !init_jobs.is_empty();
         let is_recyclable = mode != Mode::Source && (settings.allows_recycling || !has_state);
         let finish_jobs = settings.finish_jobs.into_iter().map(|job| job.map(Arc::new));
@@ -208,6 +219,7 @@ impl StagePlan {
             cpus: settings.cpus,
             standbys: Standbys::new(settings.standbys)?,
             hosts: settings.hosts,
+            site,
             init_jobs,
         })
     }
@@ -369,7 +381,8 @@ impl Layout {
             (0..stage.workers).map(|nth| {
                 let host = nth.checked_rem(stage.hosts.len()).map(|at| stage.hosts[at].as_str());
                 let cpu = nth.checked_rem(stage.cpus.len()).map(|at| stage.cpus[at]);
-                let site = supervisor.site(host).map_err(|it| it.in_task(stage.task.name()))?;
+                let site = stage.site.clone().map_or_else(|| supervisor.site(host), Ok);
+                let site = site.map_err(|it| it.in_task(stage.task.name()))?;
                 let (init_jobs, standbys) = (stage.init_jobs.clone(), stage.standbys.clone());
                 Ok((site, Some(Role { is_stage: true, cpu, init_jobs, standbys })))
             })

@@ -29,6 +29,8 @@ mod workers;
 
 mod closing;
 mod closure;
+#[cfg(feature = "serde")]
+pub(crate) mod python;
 mod status;
 
 mod coordinator;

@@ -42,6 +42,9 @@ pub(super) struct Settings {
     pub checkpoint_every: Option<u64>,
     pub source_job: Option<Result<EncodedJob>>,
     pub is_resumable: bool,
+    /// Its workers are Python processes.
+    #[cfg(feature = "serde")]
+    pub is_python: bool,
 }
 
 impl Settings {
@@ -62,6 +65,8 @@ impl Settings {
             checkpoint_every: None,
             source_job: None,
             is_resumable: false,
+            #[cfg(feature = "serde")]
+            is_python: false,
         }
     }
 

@@ -11,6 +11,7 @@ pub(crate) mod channel;
 pub(crate) mod compatibility;
 pub(crate) mod completions;
 pub(crate) mod failure;
+pub(crate) mod forking;
 pub(crate) mod frames;
 pub(crate) mod handshake;
 pub(crate) mod job_queue;

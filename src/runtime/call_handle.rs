@@ -22,7 +22,7 @@ use crate::task::EncodedJob;
 
 /// How many unused completion queues a thread keeps.
 const SPARE: usize = 64;
-/// How long an interrupt waits to hear what a worker on another host is running.
+/// How long a caller waits to hear what a worker on another host is running.
 const STATUS_TIMEOUT: Duration = Duration::from_secs(1);
 
 type Twins = (Arc<Completions>, Arc<Completions>);
@@ -304,6 +304,30 @@ impl CallHandle {
     pub fn cancel(&self) {
         self.tracker.completions.iter().for_each(|it| it.cancel());
         self.change_call(true, |calls, id| _ = calls.stop(id, Stop::Cancel, Instant::now()));
+    }
+
+    /// Cancels the job unless it has started.
+    pub fn withdraw(&self) {
+        self.tracker.completions.iter().for_each(|it| it.cancel());
+        self.change_call(true, |calls, id| calls.withdraw(id, Instant::now()));
+        self.sent_with_fresh_records();
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.sent_with_fresh_records().is_some_and(|(connection, id)| {
+            connection.running_jobs().iter().any(|job| job.call == id.0)
+        })
+    }
+
+    /// Where the job is, if it is on a worker.
+    fn sent_with_fresh_records(&self) -> Option<(Arc<Connection>, CallId)> {
+        let location = self.tracker.completions.as_ref()?.location();
+        let (connection, id) = self.tracker.locate(&self.home, location)?;
+        if connection.is_remote() {
+            let deadline = Instant::now() + STATUS_TIMEOUT;
+            self.home.node.wait_until_delivered(&connection, Some(deadline));
+        }
+        Some((connection, id))
     }
 
     /// Tells a streaming job that items of this weight have been read.

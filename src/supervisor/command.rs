@@ -11,7 +11,7 @@ use crate::base::{Error, ErrorKind, Result, WorkerId, cannot};
 use crate::worker::readiness;
 
 /// Everything is fixed when the cluster starts, so that a replacement is like the first worker.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub(crate) struct Command {
     /// `None` for this process's own executable.
     program: Option<PathBuf>,
@@ -22,6 +22,17 @@ pub(crate) struct Command {
     folder: Option<PathBuf>,
     /// The test harness prints a preamble before the worker starts.
     pub is_test: bool,
+    /// The program is known to be no wrapper, and gives up the terminal as this one does.
+    pub leaves_terminal: bool,
+}
+
+fn absolute(path: PathBuf) -> PathBuf {
+    std::path::absolute(&path).unwrap_or(path)
+}
+
+/// A bare name is left to be looked up in `PATH`.
+fn absolute_if_path(program: PathBuf) -> PathBuf {
+    if program.as_os_str().as_bytes().contains(&b'/') { absolute(program) } else { program }
 }
 
 impl Command {
@@ -53,9 +64,7 @@ impl Command {
         }
         let assign = |(name, value)| [name, value].join(OsStr::new("="));
 
-        let absolute = |path: PathBuf| std::path::absolute(&path).unwrap_or(path);
-        let is_path = |program: &Path| program.as_os_str().as_bytes().contains(&b'/');
-        let program = program.map(|it| if is_path(&it) { absolute(it) } else { it });
+        let program = program.map(absolute_if_path);
         let name = program.clone().unwrap_or_else(own_name);
         Ok(Self {
             program,
@@ -64,7 +73,20 @@ impl Command {
             base: WorkingDir::current(),
             folder: folder.map(absolute),
             is_test: test.is_some(),
+            leaves_terminal: false,
         })
+    }
+
+    /// Like this one, for a Python process that serves as a worker or a fork server.
+    #[cfg(feature = "serde")]
+    pub fn for_python(&self) -> Self {
+        let mut variables = self.environment.iter().map(|it| it.as_bytes());
+        let named = variables.find_map(|it| it.strip_prefix(b"RINGLEADER_PYTHON="));
+        let python = named.filter(|it| !it.is_empty()).unwrap_or(b"python3");
+        let python = absolute_if_path(OsStr::from_bytes(python).into());
+        let arguments = vec![python.clone().into(), "-P".into(), "-m".into(), "ringleader".into()];
+        let program = Some(python);
+        Self { program, arguments, is_test: false, leaves_terminal: true, ..self.clone() }
     }
 
     /// The file that is started, if it is not this process's own executable.
@@ -89,15 +111,9 @@ impl Command {
         let spawn = || {
             let path = self.program.clone().map_or_else(own_executable, Ok)?;
             let Self { arguments, environment, base, folder, .. } = self;
-            Program {
-                path: path.as_os_str(),
-                arguments,
-                environment,
-                base,
-                folder: folder.as_deref(),
-                socket,
-            }
-            .spawn()
+            let (path, folder) = (path.as_os_str(), folder.as_deref());
+            let program = Program { path, arguments, environment, base, folder, socket };
+            if self.leaves_terminal { program.spawn_in_session() } else { program.spawn() }
         };
         spawn().map_err(|cause| match &self.folder {
             Some(folder) if !folder.is_dir() => Error::new(

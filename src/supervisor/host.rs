@@ -50,7 +50,7 @@ impl ProcessHandle for Process {
 }
 
 /// A worker, and the pipes from its stdout and stderr.
-type Started = (Box<dyn ProcessHandle>, [OwnedFd; 2]);
+pub(super) type Started = (Box<dyn ProcessHandle>, [OwnedFd; 2]);
 
 type Spawn = dyn Fn(WorkerId, &Socket) -> Result<Started> + Send + Sync;
 
@@ -114,6 +114,11 @@ pub(crate) enum Hook {
 pub(crate) trait WorkerHost: Send + Sync {
     fn name(&self) -> &str;
     fn is_shared(&self) -> bool;
+    /// Whether its workers run another program than the cluster's, which lacks the user's tasks. They
+    /// are given neither the cluster's init jobs nor its replays.
+    fn is_foreign(&self) -> bool {
+        false
+    }
     /// Connects to it, unless it is connected.
     fn reach(&self, launch_limit: LaunchLimit<'_>) -> Result<Arc<ConnectedHost>>;
     /// It runs the user's code.

@@ -49,6 +49,22 @@ impl Supervisor {
         }
     }
 
+    /// This host, for the workers of a Python stage.
+    #[cfg(feature = "serde")]
+    pub fn python_site(&self) -> Arc<dyn WorkerHost> {
+        use crate::protocol::compatibility::Compatibility;
+        let command = Arc::new(self.plan.command.for_python());
+        let artifacts = self.plan.artifacts.clone();
+        let local = ConnectedHost::local(command.clone(), Compatibility::Tasks, artifacts);
+        let timeout = self.plan.startup_timeout;
+        Arc::new(super::fork_server::ForkingHost::new(local, command, timeout, true))
+    }
+
+    /// Ends the fork server, if there is one.
+    pub fn close_local_site(&self) {
+        self.plan.local.close();
+    }
+
     /// The host of this name, or else the next in turn.
     pub fn site(&self, name: Option<&str>) -> Result<Arc<dyn WorkerHost>> {
         let mut state = self.state();

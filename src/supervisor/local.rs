@@ -24,6 +24,7 @@ impl Supervisor {
             worker: Worker(self.node.peer(self.node.own_connection())),
             threads: self.node.config.threads,
             role: None,
+            is_foreign: false,
         };
         let state = self.prepare(&[leader], self.launch_limit().deadline)?;
         self.publish(&state, vec![MembershipEvent::LeaderWorks]);

@@ -12,6 +12,7 @@ mod restart_policy;
 mod host;
 mod output;
 
+mod fork_server;
 mod handshake;
 
 mod child;
@@ -34,9 +35,10 @@ mod watching;
 
 pub(crate) use command::Command;
 pub(crate) use folder::Folder;
-pub(crate) use host::ConnectedHost;
+pub(crate) use fork_server::ForkingHost;
+pub(crate) use host::{ConnectedHost, WorkerHost};
 #[cfg(feature = "bridge")]
-pub(crate) use host::{End, Hook, LOCAL, LaunchLimit, ProcessHandle, WorkerHost};
+pub(crate) use host::{End, Hook, LOCAL, LaunchLimit, ProcessHandle};
 #[cfg(feature = "bridge")]
 pub(crate) use hosts::{in_parallel, reach_all};
 pub(crate) use logs::subscriber;

@@ -39,6 +39,8 @@ pub(super) struct Newcomer<'a> {
     pub worker: Worker,
     pub threads: usize,
     pub role: Option<&'a Role>,
+    /// See [`WorkerHost::is_foreign`].
+    pub is_foreign: bool,
 }
 
 #[crate::task(name = "ringleader::link_to_existing_peers")]
@@ -210,6 +212,7 @@ impl Supervisor {
                 worker: self.handle_on(child),
                 threads: settings.config.threads,
                 role: new.role.as_deref(),
+                is_foreign: new.site.is_foreign(),
             })
             .collect();
         let mut state = self.prepare(&newcomers, launch_limit.deadline)?;
@@ -246,7 +249,7 @@ impl Supervisor {
             slot,
             name: self.plan.command.short_name(id),
             cpu: self.cpu_of(slot, role.as_deref()).filter(|_| !is_standby && !site.is_shared()),
-            init_jobs: self.plan.init_jobs.len(),
+            init_jobs: if site.is_foreign() { 0 } else { self.plan.init_jobs.len() },
             ..self.plan.settings.clone()
         };
         if role.is_some() || site.is_shared() {
@@ -311,13 +314,16 @@ impl Supervisor {
     ) -> Result<MutexGuard<'_, State>> {
         let is_eager = self.plan.settings.topology == Topology::AllToAllEager;
         let linking = is_eager.then(|| link_to_existing_peers::job().encode()).transpose()?;
-        let first_jobs = workers.iter().flat_map(|Newcomer { worker, threads, role }| {
-            let on_each_thread = (0..*threads).flat_map(|_| &self.plan.init_jobs);
-            let of_role = role.iter().flat_map(|role| role.init_jobs.iter());
-            on_each_thread.chain(&linking).chain(of_role).map(move |job| (worker, job))
-        });
+        let first_jobs =
+            workers.iter().flat_map(|Newcomer { worker, threads, role, is_foreign }| {
+                let on_each_thread =
+                    (0..*threads).filter(|_| !*is_foreign).flat_map(|_| &self.plan.init_jobs);
+                let of_role = role.iter().flat_map(|role| role.init_jobs.iter());
+                on_each_thread.chain(&linking).chain(of_role).map(move |job| (worker, job))
+            });
         run_all(first_jobs, deadline)?;
         let newcomers = workers.iter().map(|it| &it.worker);
+        let replayers = workers.iter().filter(|it| !it.is_foreign).map(|it| &it.worker);
         let mut next_replay = 0;
         loop {
             let state = self.state();
@@ -333,7 +339,7 @@ impl Supervisor {
             next_replay = state.next_replay;
             drop(state);
             run_all(
-                newcomers.clone().flat_map(|worker| replays.iter().map(move |it| (worker, &**it))),
+                replayers.clone().flat_map(|worker| replays.iter().map(move |it| (worker, &**it))),
                 deadline,
             )?;
         }
@@ -360,8 +366,9 @@ impl Supervisor {
             .into_iter()
             .map(|it| Worker(self.node.peer(it)))
             .collect();
+        let own_standbys = Self::standbys(&state).filter(|it| !it.1.site.is_foreign());
         let (standbys, handles): (Vec<_>, Vec<_>) =
-            Self::standbys(&state).map(|it| (it.1.clone(), self.handle_on(it.1))).unzip();
+            own_standbys.map(|it| (it.1.clone(), self.handle_on(it.1))).unzip();
         // Under the lock, so that one which is promoted has it before any other job.
         let on_standbys = job.send(&handles, flag::SETUP);
         drop(state);

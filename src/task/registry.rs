@@ -210,6 +210,10 @@ impl Task {
 
     /// The signature, followed by the fields of every data type that it reaches.
     pub(crate) fn full_signature(&self) -> String {
+        // The protocol's version stands for the library's own types, whose names a user's may share.
+        if self.name().starts_with("ringleader::") {
+            return self.signature.to_owned();
+        }
         let (layouts, mut reached) = (LAYOUTS.items(), BTreeSet::new());
         let mut unread = vec![self.signature];
         while let Some(text) = unread.pop() {

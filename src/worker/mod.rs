@@ -1,6 +1,7 @@
 //! A worker process: how it starts, the threads that run its jobs, and how it leaves.
 
 mod exit_timer;
+pub(crate) mod fork_server;
 pub(crate) mod forwarding;
 pub mod readiness;
 

@@ -4,6 +4,7 @@
 //! the receiver in the segment's [refcount table](refcounts) and sends the block's place. The
 //! creator reuses the block when no living holder is left.
 
+mod aliased;
 mod allocator;
 mod block;
 mod bytes;

@@ -32,8 +32,9 @@ pub struct Process {
 }
 
 impl Process {
-    /// Takes charge of a child that was just started in a new group.
-    pub(super) fn adopt(raw_pid: i32) -> io::Result<Self> {
+    /// Takes charge of a child that was just started in a new group. It may be that of another process
+    /// which has yet to reap it; then only that one learns its status.
+    pub fn adopt(raw_pid: i32) -> io::Result<Self> {
         let pid = Pid::from_raw(raw_pid).ok_or(Errno::SRCH)?;
         let watch = || {
             let pidfd = process::pidfd_open(pid, PidfdFlags::empty())

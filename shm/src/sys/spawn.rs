@@ -47,7 +47,7 @@ pub fn own_executable() -> io::Result<PathBuf> {
 }
 
 /// This process's working folder at one moment.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct WorkingDir {
     path: PathBuf,
     /// Its device and inode.
@@ -106,6 +106,15 @@ impl Program<'_> {
     /// Starts it. Write to its socket only afterwards: if this process dies before the program is
     /// tied to it, finding that socket empty and closed is what makes the program exit.
     pub fn spawn(&self) -> io::Result<Spawned> {
+        self.start(Path::new(self.path).starts_with(OWN_DESCRIPTORS) || terminal().is_none())
+    }
+
+    /// Like [`Self::spawn`], for another program that is known to call [`leave_terminal`].
+    pub fn spawn_in_session(&self) -> io::Result<Spawned> {
+        self.start(true)
+    }
+
+    fn start(&self, may_stay: bool) -> io::Result<Spawned> {
         let path = c_string(self.path)?;
         let arguments = c_strings(self.arguments)?;
         let prefix = format!("{VARIABLE}=");
@@ -130,14 +139,13 @@ impl Program<'_> {
         for folder in base.into_iter().chain(self.folder) {
             add_chdir(&mut actions, &c_string(folder.as_os_str())?)?;
         }
-        let attributes = self.attributes()?;
+        let attributes = Self::attributes(may_stay)?;
         let pid = posix_spawnp(&path, &actions, &attributes, &arguments, &environment)?;
         Point::ChildStarted.pass();
         Ok(Spawned { process: Process::adopt(pid.as_raw())?, output: [stdout, stderr] })
     }
 
-    fn attributes(&self) -> io::Result<PosixSpawnAttr> {
-        let may_stay = Path::new(self.path).starts_with(OWN_DESCRIPTORS) || terminal().is_none();
+    fn attributes(may_stay: bool) -> io::Result<PosixSpawnAttr> {
         let apart = match may_stay {
             true => PosixSpawnFlags::POSIX_SPAWN_SETPGROUP,
             false => PosixSpawnFlags::from_bits_retain(libc::POSIX_SPAWN_SETSID.into()),

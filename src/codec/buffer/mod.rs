@@ -8,4 +8,4 @@ mod shared;
 pub use archived::{ArchivedBuffer, ArchivedBufferMut};
 pub use element::Element;
 pub use exclusive::BufferMut;
-pub use shared::Buffer;
+pub use shared::{Buffer, address_for_writing};

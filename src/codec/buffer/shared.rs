@@ -56,6 +56,12 @@ impl<T: Element> Buffer<T> {
     }
 }
 
+/// For the Python package, which reaches the bytes only through pointers. See
+/// [`Bytes::address_for_writing`].
+pub fn address_for_writing(buffer: &Buffer<u8>) -> Result<*mut u8> {
+    Ok(buffer.bytes.address_for_writing()?)
+}
+
 impl<T> Clone for Buffer<T> {
     fn clone(&self) -> Self {
         Self { bytes: self.bytes.clone(), element: PhantomData }

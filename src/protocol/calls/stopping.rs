@@ -63,6 +63,14 @@ impl Calls {
         self.request_status(None, now);
     }
 
+    /// Asks for a job back, whether or not it is a pool's. If it has started, it goes on.
+    pub fn withdraw(&mut self, id: CallId, now: Instant) {
+        if self.table.get(id).is_some_and(|open| !std::mem::replace(&mut open.is_revoked, true)) {
+            self.revoke(id, false);
+            self.request_status(None, now);
+        }
+    }
+
     fn revoke(&mut self, call: CallId, cancels: bool) {
         self.revoked.push(call);
         self.transmits.push_back(Transmit::Revoke { call, cancels });
