@@ -211,6 +211,7 @@ pub mod __private {
 #[doc = concat!(include_str!("../docs/graphs.md"), include_str!("../docs/actors.md"))]
 #[doc = include_str!("../docs/migrating.md")]
 #[cfg_attr(feature = "tokio", doc = include_str!("../docs/async.md"))]
+#[cfg_attr(feature = "serde", doc = include_str!("../docs/python.md"))]
 #[cfg_attr(feature = "bridge", doc = include_str!("../docs/bridge.md"))]
 struct Manual;
 

@@ -1,0 +1,5 @@
+"""What workers and bridges are started with."""
+
+from ._startup import main
+
+main()
