@@ -40,7 +40,11 @@ fn main() {
         ["--chart", path, ref filters @ ..] => {
             let first = table::print(rows::all(), filters).expect("no row has that name");
             chart::draw(path, &first).unwrap();
+            scripted::print_python_pools(filters);
         }
-        ref filters => drop(table::print(rows::all(), filters)),
+        ref filters => {
+            table::print(rows::all(), filters);
+            scripted::print_python_pools(filters);
+        }
     }
 }

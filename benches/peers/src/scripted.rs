@@ -34,6 +34,15 @@ impl Executor {
     }
 }
 
+/// Prints the table of the Python package, if `python3` has that.
+pub fn print_python_pools(filters: &[&str]) {
+    let probe = Command::new("python3").args(["-c", "import numpy, ringleader"]).output();
+    if probe.is_ok_and(|it| it.status.success()) {
+        let script = concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/python_pools.py");
+        assert!(Command::new("python3").arg(script).args(filters).status().unwrap().success());
+    }
+}
+
 struct Script(Child, Lines<BufReader<ChildStdout>>);
 
 impl Script {
