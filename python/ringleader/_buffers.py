@@ -49,6 +49,7 @@ def copy_array(array: "ndarray[Any, Any]") -> tuple[Block, tuple[int, ...]]:
     return block, copy.strides
 
 
-def locate(buffer: Any) -> tuple[Block, int] | None:
+def locate(buffer: Any, must_be_read_only: bool) -> tuple[Block, int] | None:
     """The shared block that a buffer lies in, and the offset of its first element."""
-    return find_shared(buffer) if buffer.nbytes else None
+    place = find_shared(buffer) if buffer.nbytes else None
+    return place if place and (not must_be_read_only or memoryview(place[0]).readonly) else None

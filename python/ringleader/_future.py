@@ -46,7 +46,13 @@ class Future(concurrent.futures.Future[T]):
         with self._lock:
             if self._call is None:
                 return
-            kind, value = self._call.outcome()
+            try:
+                kind, value = self._call.outcome()
+            except BaseException as error:
+                is_main = threading.current_thread() is threading.main_thread()
+                if is_main and not isinstance(error, Exception):
+                    raise
+                kind, value = RAISED, error
             if kind == RETURNED:
                 self._result = value
             elif kind == RAISED:

@@ -28,7 +28,9 @@ class Relay:
     def run(self) -> None:
         """Returns when the queue is closed."""
         while self.queue.wait():
-            self.pass_on()
+            # A handler's `SystemExit` must not leave workers blocked on their output.
+            with contextlib.suppress(BaseException):
+                self.pass_on()
 
     def pass_on(self) -> None:
         with self._lock:

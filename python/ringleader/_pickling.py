@@ -21,7 +21,7 @@ import cloudpickle
 
 from . import _buffers, _namespace
 from ._native import Actor, Block, Function
-from ._snapshot import CACHED_FUNCTION, Snapshot
+from ._snapshot import CACHED_FUNCTION, Snapshot, undefined_names
 
 Part = Block | Actor
 Pickled = tuple[bytes, list[Part]]
@@ -48,8 +48,8 @@ _keys = itertools.count()
 # By the ids of their objects.
 _sent_classes: dict[int, tuple[type, Snapshot, Definition]] = {}
 _sent_functions: dict[int, tuple[object, Snapshot, Function]] = {}
-# What has been received, with its globals: under even keys, and under odd ones.
-_loaded: list[dict[int, tuple[Any, _namespace.Globals]]] = [{}, {}]
+# What has been received, with what that has set: under even keys, and under odd ones.
+_loaded: list[dict[int, tuple[Any, _namespace.Recording]]] = [{}, {}]
 # The classes that have travelled by value, by numbers that all processes agree on.
 _classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
 _numbers: weakref.WeakKeyDictionary[type, int] = weakref.WeakKeyDictionary()
@@ -110,9 +110,10 @@ def function_for(fn: object, is_for_map: bool, has_retries: bool, name: str = ""
 
 
 def recall(key: int) -> Any:
-    """What has been loaded under this key, or `None`. Its globals are put back."""
-    value, used = _loaded[key & 1].get(key, (None, {}))
-    _namespace.receive(used)
+    """What has been loaded under this key, or `None`. Its globals and classes are put back."""
+    value, used = _loaded[key & 1].get(key, (None, None))
+    if used is not None:
+        _namespace.replay(used)
     return value
 
 
@@ -146,7 +147,7 @@ def _find_class(number: int, name: str) -> type:
 
 def _set_class_state(cls: type, numbered: tuple[int, Callable[..., object], object]) -> None:
     number, set_state, state = numbered
-    set_state(cls, state)
+    _namespace.receive_state(cls, functools.partial(set_state, cls, state))
     _classes[number], _numbers[cls] = cls, number
     _received_classes.add(cls)
 
@@ -213,7 +214,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         def stays_in_band(buffer: pickle.PickleBuffer) -> bool:
             part = markers.get(buffer)
             data = buffer.raw()
-            if part is None and (place := _buffers.locate(data)):
+            if part is None and (place := _buffers.locate(data, shares)):
                 part = place[0].part(place[1], data.nbytes)
             elif part is None:
                 if data.nbytes < (1 if shares else _buffers.LARGE):
@@ -250,7 +251,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return NotImplemented
 
     def _reduce_array(self, array: Any) -> Any:
-        place = _buffers.locate(array)
+        place = _buffers.locate(array, self._shares)
         if place is not None:
             return _buffers.array_in, (*place, array.shape, array.strides, array.dtype)
         if array.nbytes < (1 if self._shares else _buffers.LARGE):
@@ -276,6 +277,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         spaces = (vars(sys.modules["__main__"]), _namespace.namespace())
         if self._is_for_leader or all(function.__globals__ is not it for it in spaces):
             return reduced
+        used = {**dict.fromkeys(undefined_names(function), _namespace.Undefined), **used}
         state = (used, set_state, (attributes, {**slots, "__globals__": {}}))
         return make, (code, _Namespace(), *rest), state, None, None, _set_function_state
 

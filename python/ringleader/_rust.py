@@ -68,6 +68,11 @@ def _write(layout: str, value: Any) -> object:
     array = numpy.asarray(memoryview(value) if isinstance(value, bytes) else value)
     if array.ndim == 0:
         raise TypeError(f"it must return an array of {element}, not {type(value).__name__}")
+    if array.dtype != element and array.dtype.kind in "iu" and element.kind in "iu":
+        bounds = numpy.iinfo(element)
+        if array.size and not bounds.min <= int(array.min()) <= int(array.max()) <= bounds.max:
+            raise OverflowError(f"it has returned a number that is no {element}")
+        array = array.astype(element)
     array = array.astype(element, order="C", casting="same_kind", copy=False)
     return numpy.require(array, requirements="A").reshape(-1).view("uint8")
 

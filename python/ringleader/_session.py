@@ -9,9 +9,28 @@ import threading
 from collections.abc import Callable
 
 from . import _native
+from ._future import Future
 from ._output import Relay
 
+# The seconds for which one future may hold up the others.
+_LOCK_WAIT = 0.1
+
 _running: set["Session"] = set()
+
+
+def start_thread(name: str, run: Callable[[], None]) -> threading.Thread:
+    thread = threading.Thread(target=run, name=f"ringleader-{name}", daemon=True)
+    thread.start()
+    return thread
+
+
+def _settle(future: Future[object]) -> None:
+    # An interrupt in `wait` or `as_completed` leaves the main thread holding some futures' locks.
+    if future._lock.acquire(timeout=_LOCK_WAIT):
+        future._lock.release()
+        future._settle()
+    else:
+        start_thread("settler", future._settle)
 
 
 def settle_futures(collector: _native.Collector) -> None:
@@ -21,13 +40,7 @@ def settle_futures(collector: _native.Collector) -> None:
         while futures:
             # A callback's `SystemExit` must not leave the other futures waiting.
             with contextlib.suppress(BaseException):
-                futures.pop()._settle()
-
-
-def start_thread(name: str, run: Callable[[], None]) -> threading.Thread:
-    thread = threading.Thread(target=run, name=f"ringleader-{name}", daemon=True)
-    thread.start()
-    return thread
+                _settle(futures.pop())
 
 
 class Session:
@@ -98,4 +111,7 @@ def _finish() -> None:
         session.join()
 
 
+# Like theirs, this runs before the program's own exit handlers, and in a `multiprocessing.Process`.
+with contextlib.suppress(RuntimeError):
+    threading._register_atexit(_finish)  # type: ignore[attr-defined]
 os.register_at_fork(after_in_child=_running.clear)

@@ -5,6 +5,7 @@ is immutable, it is enough to look whether the same objects are still in the sam
 """
 
 import collections
+import dis
 import enum
 import functools
 import logging
@@ -43,11 +44,25 @@ def _is_immutable(value: object) -> bool:
     return isinstance(value, types.ModuleType) and sys.modules.get(value.__name__) is value
 
 
-def _names_in(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
+def _codes_in(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _names_in(constant)
+            yield from _codes_in(constant)
+
+
+def undefined_names(function: types.FunctionType) -> set[str]:
+    """The names in its code that its globals lack."""
+    names = {name for code in _codes_in(function.__code__) for name in code.co_names}
+    return names.difference(function.__globals__)
+
+
+def _assigns_to_closure(code: types.CodeType) -> bool:
+    return bool(code.co_freevars) and any(
+        it.opname in ("STORE_DEREF", "DELETE_DEREF") and it.argval in code.co_freevars
+        for inner in _codes_in(code)
+        for it in dis.get_instructions(inner)
+    )
 
 
 def _is_generated(function: types.FunctionType) -> bool:
@@ -103,7 +118,9 @@ class Snapshot:
             (function, it, getattr(function, it)) for it in _FUNCTION_ATTRIBUTES
         )
         space = function.__globals__
-        undefined = set(_names_in(function.__code__)).difference(space)
+        undefined = undefined_names(function)
+        # A worker that kept it would start the next call from this one's values.
+        self.is_complete = self.is_complete and not _assigns_to_closure(function.__code__)
         self._items.extend((space, name, used.get(name, _MISSING)) for name in [*used, *undefined])
         values = [function.__defaults__, *used.values()]
         for mapping in (vars(function), function.__kwdefaults__):

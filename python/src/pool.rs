@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyIterator};
-use ringleader::{Actor as _, Cluster, Membership, Worker, WorkerId};
+use ringleader::{Cluster, Membership, WorkerId};
 use ringleader_shm::lock;
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
@@ -49,8 +49,6 @@ struct Settings<'py> {
 pub struct Pool {
     cluster: Arc<Cluster>,
     pool: ringleader::Pool,
-    /// Those of actors, which are in no pool.
-    lone_workers: Mutex<Vec<Worker>>,
     /// The workers that have been sent a signal, and the news since then.
     signalled: Mutex<Option<(Vec<WorkerId>, Receiver<Membership>)>>,
 }
@@ -100,12 +98,7 @@ impl Pool {
         }
         let cluster = interruptibly(py, || builder.start())?.or_raise(py)?;
         let pool = cluster.pool();
-        Ok(Self {
-            cluster: Arc::new(cluster),
-            pool,
-            lone_workers: Mutex::default(),
-            signalled: Mutex::default(),
-        })
+        Ok(Self { cluster: Arc::new(cluster), pool, signalled: Mutex::default() })
     }
 
     fn worker_count(&self) -> usize {
@@ -168,10 +161,6 @@ impl Pool {
         };
         let handle = interruptibly(py, create)?
             .or_else(|error| Err(PyErr::from_value(exception_for(py, &error, Some(&name))?)))?;
-        let worker = py.detach(|| handle.worker());
-        let mut workers = lock(&self.lone_workers);
-        workers.retain(Worker::is_alive);
-        workers.push(worker);
         Ok(Actor { handle })
     }
 
@@ -179,10 +168,8 @@ impl Pool {
         let signal =
             Signal::from_named_raw(signal).ok_or(PyValueError::new_err("no such signal"))?;
         let (changes, mut dying) = (self.cluster.subscribe(), Vec::new());
-        let mut workers = self.cluster.workers();
-        workers.extend(lock(&self.lone_workers).iter().cloned());
         py.detach(|| {
-            for worker in workers {
+            for worker in self.cluster.every_worker() {
                 let pid = Pid::from_raw(worker.pid() as i32).filter(|_| worker.is_local());
                 match pid.and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok()) {
                     // While the worker is alive, that number has not been given to another process.

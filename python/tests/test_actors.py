@@ -110,3 +110,19 @@ def test_it_ends_with_the_executor(single):
     assert isinstance(stuck.exception(), ringleader.WorkerDied) and has_ended(pid)
     with pytest.raises(RuntimeError, match="after shutdown"):
         counter.add()
+
+
+def test_killing_the_workers_reaches_an_actor_that_has_restarted(single, gate):
+    class Fragile:
+        def crash(self):
+            os._exit(3)
+
+        def enter(self):
+            gate.enter()
+
+    actor = single.options(restarts=1).create(Fragile)
+    assert isinstance(actor.crash().exception(), ringleader.WorkerDied)
+    stuck = actor.enter()
+    until(gate.has_entered)
+    single.kill_workers()
+    assert isinstance(stuck.exception(), ringleader.WorkerDied)

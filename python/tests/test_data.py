@@ -196,3 +196,10 @@ def test_memory_is_used_again():
                 executor.submit(support.identity, ringleader.share(array)).result()
             assert array.nbytes < heap() < 20 * array.nbytes, heap()
     """)
+
+
+def test_sharing_a_writable_array_makes_a_read_only_copy():
+    writable = ringleader.empty(10)
+    copy = ringleader.share(writable)
+    writable[:] = 1
+    assert not copy.flags.writeable and not copy.any()

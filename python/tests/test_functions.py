@@ -193,3 +193,51 @@ def test_a_script_needs_no_main_guard_and_finds_the_modules_beside_it(tmp_path):
     )
     script = str(tmp_path / "script.py")
     assert run(f"os.execv(sys.executable, [sys.executable, {script!r}])", cwd="/") == "once 42\n"
+
+
+def test_a_kept_function_brings_back_its_classes_and_loses_deleted_globals():
+    run("""
+        executor = ringleader.Executor(1)
+        call = lambda function: executor.submit(function).result()
+        class Config:
+            x = 1
+        def first(): return Config.x
+        def second(): return Config.x
+        assert call(first) == 1
+        Config.x = 2
+        assert call(second) == 2
+        Config.x = 1
+        assert call(first) == 1
+
+        def total(): return sum([1, 2])
+        assert call(total) == 3
+        sum = 5
+        assert call(lambda: sum) == 5
+        del sum
+        assert call(total) == 3
+    """)
+
+
+def test_what_an_initializer_sets_on_a_class_or_a_function_stays():
+    run("""
+        class State:
+            db, cache, gain = None, {}, 1
+        def work(): return State.db, State.cache, State.gain, work.name
+        def initialize():
+            State.db, State.cache["key"], work.name = "open", 1, "named"
+        with ringleader.Executor(1, initializer=initialize) as executor:
+            assert executor.submit(work).result() == ("open", {"key": 1}, 1, "named")
+            State.gain = 2
+            assert executor.submit(work).result() == ("open", {"key": 1}, 2, "named")
+    """)
+
+
+def test_a_closure_starts_each_call_from_the_submitters_values(single):
+    count = 0
+
+    def step():
+        nonlocal count
+        count += 1
+        return count
+
+    assert [single.submit(step).result() for _ in range(3)] == [1, 1, 1]

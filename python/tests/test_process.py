@@ -190,3 +190,24 @@ def test_workers_fork_from_a_server_that_has_preloaded(tmp_path, monkeypatch):
         importers, servers, numbers = zip(*(pool.submit(look).result() for _ in "abc"), strict=True)
         assert len({*importers, *servers}) == 1 and len(set(numbers)) == 3
         assert len(os.listdir(f"/proc/{servers[0]}/task")) == 1
+
+
+def test_pending_calls_finish_before_the_programs_exit_handlers():
+    output = run("""
+        import atexit
+        executor = ringleader.Executor(1)
+        executor.submit(time.sleep, 0.05)
+        future = executor.submit(abs, -1)
+        atexit.register(lambda: print(future.done()))
+    """)
+    assert output == "True\n"
+
+
+def test_a_lock_that_an_interrupt_has_left_taken_holds_up_no_other_future(single, gate):
+    first, second = single.submit(gate.enter), single.submit(abs, -1)
+    done = threading.Event()
+    second.add_done_callback(lambda _: done.set())
+    with first._condition:
+        gate.open()
+        done.wait()
+    assert first.exception() is None

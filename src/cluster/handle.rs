@@ -44,6 +44,12 @@ impl Cluster {
         self.supervisor.get().map_or(Vec::new(), |it| it.workers())
     }
 
+    /// Like [`workers`](Self::workers), with those of stages and of actors that are alone.
+    #[doc(hidden)]
+    pub fn every_worker(&self) -> Vec<Worker> {
+        self.supervisor.get().map(|it| it.every_worker()).unwrap_or_default()
+    }
+
     /// The worker with this id. An id that the cluster never had is `Invalid`; that of a worker
     /// that has ended is `WorkerDied`.
     pub fn worker(&self, id: impl Into<WorkerId>) -> Result<Worker> {

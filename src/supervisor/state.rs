@@ -207,6 +207,11 @@ impl Supervisor {
             .collect()
     }
 
+    pub fn every_worker(&self) -> Vec<Worker> {
+        let state = self.state();
+        state.children.values().filter(|it| it.has_joined()).map(|it| self.handle_on(it)).collect()
+    }
+
     pub fn worker(&self, id: WorkerId) -> Result<Worker> {
         let state = self.state();
         state.find(id).map(|_| self.handle_on(&state.children[&id]))
