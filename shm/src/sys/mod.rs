@@ -21,6 +21,7 @@ mod signal;
 mod socket;
 mod spawn;
 mod thread;
+mod working_dir;
 
 pub use build_id::gnu_build_id;
 pub use closures::{AtLoad, captures_nothing, closure_of, run_at_load};
@@ -44,11 +45,10 @@ pub use protection::{WriteWindow, guard_memory};
 pub use sentinel::{Sentinel, StartingSentinel};
 pub use signal::{ignore_sigterm_in, keep_exit_statuses, kill_self, survive_termination_signals};
 pub use socket::{Message, Socket, is_same_user, wait_readable};
-pub use spawn::{
-    Program, Spawned, WorkingDir, grow_pipe, leave_terminal, output_pipe, own_executable,
-};
+pub use spawn::{Program, Spawned, grow_pipe, leave_terminal, output_pipe, own_executable};
 pub(crate) use thread::preemptions;
 pub use thread::{spawn_thread, thread_id, unblock_signals_of};
+pub use working_dir::WorkingDir;
 
 /// Nanoseconds on the clock that all processes of a host share.
 pub fn monotonic_nanos() -> u64 {

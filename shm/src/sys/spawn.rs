@@ -7,22 +7,21 @@
 //! `std::process::Command` can place a descriptor only after a full `fork`, whose cost grows with the
 //! parent's memory. `posix_spawn` does it without copying page tables.
 
-use std::ffi::{CStr, CString, OsStr, OsString, c_int};
+use std::ffi::{CString, OsStr, OsString, c_int};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use nix::fcntl::{FcntlArg, FdFlag, OFlag, fcntl, open};
-use nix::spawn::{PosixSpawnAttr, PosixSpawnFileActions, PosixSpawnFlags, posix_spawnp};
+use nix::spawn::{PosixSpawnAttr, PosixSpawnFlags, posix_spawnp};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::stat::Mode;
 use nix::unistd::{getpid, getsid, pipe2};
 
 use super::socket::VARIABLE;
-use super::{Process, Socket};
+use super::{Process, Socket, WorkingDir};
 use crate::crash::Point;
 
 /// The descriptor at which a program finds its socket, unless it inherits another file there.
@@ -44,36 +43,6 @@ pub fn own_executable() -> io::Result<PathBuf> {
         }
     };
     Ok(format!("{OWN_DESCRIPTORS}/{}", fd.as_raw_fd()).into())
-}
-
-/// This process's working folder at one moment.
-#[derive(Debug, Clone)]
-pub struct WorkingDir {
-    path: PathBuf,
-    /// Its device and inode.
-    id: Option<(u64, u64)>,
-}
-
-impl WorkingDir {
-    /// The present one.
-    pub fn current() -> Self {
-        // Unlike `.`, this needs no permission on the folder.
-        let id = std::fs::metadata("/proc/self/cwd").ok().map(|it| (it.dev(), it.ino()));
-        Self { path: std::env::current_dir().unwrap_or_default(), id }
-    }
-
-    /// The path by which a child enters it. `None` if that no longer leads there, as after a rename
-    /// or after giving up root, but this process is still inside, so that the child inherits it.
-    fn path_for_child(&self) -> io::Result<Option<&Path>> {
-        match std::fs::metadata(self.path.join(".")) {
-            Ok(_) if self.path.is_absolute() => Ok(Some(&self.path)),
-            _ if Self::current().id == self.id => Ok(None),
-            _ => Err(io::Error::other(format!(
-                "its working folder {:?} can no longer be entered",
-                self.path
-            ))),
-        }
-    }
 }
 
 /// What to start. Its stdin is `/dev/null`.
@@ -123,24 +92,18 @@ impl Program<'_> {
         let socket_fd = spare_descriptor();
         let place = format!("{prefix}{socket_fd}:{}", self.socket.inode()?);
         let environment = c_strings(inherited.chain([&place.into()]))?;
-        let base = match self.folder {
-            Some(folder) if folder.is_absolute() => None,
-            _ => self.base.path_for_child()?,
-        };
         let (stdout, child_stdout) = output_pipe()?;
         let (stderr, child_stderr) = output_pipe()?;
         let passed = above_stdio(self.socket.as_fd().try_clone_to_owned()?)?;
 
-        let mut actions = PosixSpawnFileActions::init()?;
-        actions.add_dup2(child_stdout.as_raw_fd(), 1)?;
-        actions.add_dup2(child_stderr.as_raw_fd(), 2)?;
-        actions.add_dup2(passed.as_raw_fd(), socket_fd)?;
-        actions.add_open(0, c"/dev/null", OFlag::O_RDONLY, Mode::empty())?;
-        for folder in base.into_iter().chain(self.folder) {
-            add_chdir(&mut actions, &c_string(folder.as_os_str())?)?;
-        }
-        let attributes = Self::attributes(may_stay)?;
-        let pid = posix_spawnp(&path, &actions, &attributes, &arguments, &environment)?;
+        let pid = self.base.spawn_in(self.folder, |mut actions| {
+            actions.add_dup2(child_stdout.as_raw_fd(), 1)?;
+            actions.add_dup2(child_stderr.as_raw_fd(), 2)?;
+            actions.add_dup2(passed.as_raw_fd(), socket_fd)?;
+            actions.add_open(0, c"/dev/null", OFlag::O_RDONLY, Mode::empty())?;
+            let attributes = Self::attributes(may_stay)?;
+            Ok(posix_spawnp(&path, &actions, &attributes, &arguments, &environment)?)
+        })?;
         Point::ChildStarted.pass();
         Ok(Spawned { process: Process::adopt(pid.as_raw())?, output: [stdout, stderr] })
     }
@@ -175,19 +138,6 @@ fn spare_descriptor() -> RawFd {
         number += 1;
     }
     number
-}
-
-/// `nix` lacks this action.
-fn add_chdir(actions: &mut PosixSpawnFileActions, folder: &CStr) -> io::Result<()> {
-    const _: () = assert!(
-        size_of::<PosixSpawnFileActions>() == size_of::<libc::posix_spawn_file_actions_t>()
-    );
-    let actions = std::ptr::from_mut(actions).cast();
-    // SAFETY: the type is a transparent wrapper of the initialised C object, which copies the path.
-    match unsafe { libc::posix_spawn_file_actions_addchdir_np(actions, folder.as_ptr()) } {
-        0 => Ok(()),
-        code => Err(io::Error::from_raw_os_error(code)),
-    }
 }
 
 fn terminal() -> Option<OwnedFd> {
