@@ -55,6 +55,8 @@ class Gate:
 def start(source, **options):
     """Starts a script, whose functions are those of `__main__`."""
     prelude = f"import sys; sys.path.append({os.path.dirname(__file__)!r}); "
+    # A shell's background jobs ignore SIGINT, and the tests may be one.
+    prelude += "import signal; signal.signal(signal.SIGINT, signal.default_int_handler); "
     code = prelude + "import os, time, ringleader, support\n" + textwrap.dedent(source)
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     return subprocess.Popen([sys.executable, "-P", "-c", code], **pipes, **options)

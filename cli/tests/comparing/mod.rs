@@ -2,10 +2,11 @@
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
 
-use nix::sys::signal::Signal;
+use nix::sys::signal::{SigHandler, Signal};
 use ringleader::Key;
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -154,7 +155,15 @@ fn a_hang_is_killed_with_its_children_and_a_groups_own_times_are_no_hang() {
 #[test]
 fn ctrl_c_leaves_nothing() {
     let folder = sides(&[("a/1", "1")], &[("a/1", "hang")]);
-    let (running, _) = Running::start(&mut compare(&folder, "old new --timeout 600"));
+    let mut command = compare(&folder, "old new --timeout 600");
+    // A shell's background jobs ignore it, and the tests may be one.
+    // SAFETY: it runs between fork and exec, and only sets a default disposition.
+    unsafe {
+        command.pre_exec(|| {
+            Ok(nix::sys::signal::signal(Signal::SIGINT, SigHandler::SigDfl).map(drop)?)
+        })
+    };
+    let (running, _) = Running::start(&mut command);
     let sleeper = sleeper(&folder);
     assert_eq!(fs::read_dir(folder.path().join("tmp")).unwrap().count(), 1);
     signal(running.0.id(), Signal::SIGINT);
