@@ -302,7 +302,8 @@ fn a_recycled_worker_stays_for_a_reference_that_any_of_its_threads_makes_last() 
         until(|| a.call(pid::job()).is_err());
         drop(held);
         let reference = made.wait().unwrap();
-        until(|| !a.is_alive() || threads_of(a.pid()).len() <= 4);
+        // The harness's two, the first executor, the service thread and the sentinel.
+        until(|| !a.is_alive() || threads_of(a.pid()).len() <= 5);
         assert_eq!(reference.fetch().unwrap(), a.pid());
     }
 }
