@@ -212,7 +212,8 @@ impl Connection {
             id: info.id,
             info,
             local: local.clone(),
-            reader: Mutex::default(),
+            // This list changes places with that of the calls, and needs the same room.
+            reader: Mutex::new(Reader { call_events: Vec::with_capacity(1), ..Reader::default() }),
             actors: 0.into(),
             port: OnceLock::new(),
             state: Mutex::new(state),

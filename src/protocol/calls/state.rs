@@ -104,7 +104,8 @@ impl Calls {
             has_answered: false,
             has_pool_activity: false,
             transmits: VecDeque::new(),
-            events: Vec::new(),
+            // With room, so that the first call that has a waker does not allocate.
+            events: Vec::with_capacity(1),
         }
     }
 
