@@ -11,13 +11,14 @@ use ringleader_shm::sys::{Flag, monotonic_nanos, spawn_thread};
 use tracing::Dispatch;
 
 use super::child::Child;
-use super::host::{End, Hook};
+use super::host::Hook;
 use super::output::{Destination, Relay};
 use super::poller::Poller;
 use super::restart_policy::RestartPolicy;
 use super::state::{Membership, Plan, State, Supervisor, Watched};
 use crate::base::event_queue::EventQueue;
 use crate::base::{Error, ErrorKind, Result, WorkerId, cannot, heap};
+use crate::connection::ExitReport;
 use crate::protocol::membership::MembershipEvent;
 use crate::protocol::{MemberInfo, WorkerSlot};
 use crate::runtime::{Command, Identity, Node, Role, TraceEntry};
@@ -25,6 +26,9 @@ use crate::worker::Executor;
 
 /// How long after the leader's executor has failed to start it is tried again.
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
+/// While one CPU frees a worker's memory, its callers could wait for milliseconds behind the start of its
+/// replacement. So they get this long first.
+const CALLERS_TURN: Duration = Duration::from_micros(100);
 
 /// For as long as that fails, so do the jobs that come. Only a peer's first job wakes the service
 /// thread, so it is the timer that finds the later ones.
@@ -129,7 +133,9 @@ impl Supervisor {
         let is_unburied = self.state().children.contains_key(&id);
         if is_unburied && let Some(end) = child.early_end() {
             self.state().unreaped.insert(id);
-            self.ended(child, end);
+            let closed = child.close(&self.node, end);
+            std::thread::sleep(CALLERS_TURN);
+            self.ended(child, closed);
         }
     }
 
@@ -138,7 +144,7 @@ impl Supervisor {
         let was_buried = self.state().unreaped.remove(&id);
         match was_buried {
             true => self.changed.notify_all(),
-            false => self.ended(child, end),
+            false => self.ended(child, child.close(&self.node, end)),
         }
         self.exits.remove(id.get(), child.exit_fd());
         self.exits.forget(Watched::hangup_token(id));
@@ -169,8 +175,8 @@ impl Supervisor {
         self.fill(order, &mut state);
     }
 
-    fn ended(&self, child: &Child, end: End) {
-        let (id, (exit_report, is_orderly)) = (child.connection.id, child.close(&self.node, end));
+    fn ended(&self, child: &Child, (exit_report, is_orderly): (ExitReport, bool)) {
+        let id = child.connection.id;
         // Its last frames may have asked for a replacement.
         self.run_commands();
         let mut state = self.state();
