@@ -282,7 +282,7 @@ impl ClusterBuilder {
     /// read-only but for the [`BufferMut`](crate::BufferMut)s that it has, so a stray write kills its
     /// worker and changes nobody else's data.
     ///
-    /// A call then takes microseconds, and a `BufferMut` that shares a page with other data is copied.
+    /// A call then takes tens of microseconds, and a `BufferMut` that shares a page is copied.
     /// It guards against accidents, not against hostile code. Shared workers are refused.
     pub fn guard_memory(mut self) -> Self {
         self.settings.config.guards_memory = true;
