@@ -228,6 +228,8 @@ fn a_task_that_is_cancelled_beneath_another_job_keeps_its_grace() {
     let other = b.spawn(call_pass::job(a.clone(), first.path(), second.path()));
     let held = first.arrival();
     let beneath = started(|job| a.spawn(job), call_add_and_tidy::job(b, false));
+    // It must be the first to wait, or the other worker may be the one to let a job in.
+    until(|| threads_of(a.pid()).into_iter().all(|thread| state_of(thread) == Some('S')));
     drop(held);
     let held = second.arrival();
     beneath.cancel();
