@@ -86,7 +86,7 @@ fn maps(cluster: &Cluster, random: &mut Rng) -> Option<()> {
     Some(())
 }
 
-/// Parts of a range are sent only to a pool whose workers are all on this host.
+/// Only a pool whose workers are all on this host is sent parts of a range, and claims chunks.
 fn ranges(cluster: &Cluster, random: &mut Rng) -> Option<()> {
     let workers: Vec<_> = cluster.workers().into_iter().filter(Worker::is_local).collect();
     let is_local = random.bool() && !workers.is_empty();
@@ -99,6 +99,11 @@ fn ranges(cluster: &Cluster, random: &mut Rng) -> Option<()> {
         resolved += 1;
     }
     TALLY.expect("the count of a range's items", Ok(resolved), count);
+
+    let (len, chunk_len) = (any_len(random), random.usize(1..100));
+    let add = |n: &u64, chunk: &mut [u64]| chunk.iter_mut().for_each(|it| *it += n);
+    let words = pool.for_each_chunk(BufferMut::zeroed(len).unwrap(), chunk_len, first, add);
+    TALLY.expect("chunks", words.map(|it| *it == *vec![first; len]), true);
     Some(())
 }
 

@@ -87,7 +87,7 @@ impl fmt::Display for Obstacle {
             Self::Method => "needs its actor, whose state is not known",
             Self::BufferMut => "held a `BufferMut`, which it may have changed in place",
             Self::Handle => "held a channel, a topic, a reference or an actor",
-            Self::Part => "is a stream, or a part of a range",
+            Self::Part => "is a stream, or a part of a range or of a buffer",
         })
     }
 }

@@ -156,3 +156,29 @@ fn chunks_are_changed_in_place() {
     let buffer = BufferMut::from_slice(&[1, 9, 1]).unwrap();
     fails(pool.for_each_chunk(buffer, 1, (), crashing), ErrorKind::WorkerDied, &[]);
 }
+
+#[test]
+fn each_chunk_is_changed_once_although_a_worker_is_stopped() {
+    let cluster = local(3).start().unwrap();
+    let (pool, stopped) = (cluster.pool(), cluster.workers().remove(0));
+    pause(stopped.pid());
+    let mut buffer = BufferMut::<u32>::zeroed(300_007).unwrap();
+    for round in 1..=20 {
+        let count = |_: &(), chunk: &mut [u32]| chunk.iter_mut().for_each(|it| *it += 1);
+        buffer = pool.for_each_chunk(buffer, 7, (), count).unwrap();
+        assert!(buffer.iter().all(|&it| it == round));
+    }
+    signal(stopped.pid(), Signal::SIGCONT);
+}
+
+#[test]
+fn a_chunk_that_panics_fails_the_whole_and_costs_no_worker() {
+    let cluster = start(2);
+    let (pool, workers) = (cluster.pool(), cluster.workers());
+    let mut buffer = BufferMut::<u8>::zeroed(100_000).unwrap();
+    buffer[70_000] = 1;
+    let check = |_: &(), chunk: &mut [u8]| assert!(chunk[0] == 0, "a bad chunk");
+    fails(pool.for_each_chunk(buffer, 10, (), check), ErrorKind::Panicked, &["a bad chunk"]);
+    assert!(pool.for_each_chunk(BufferMut::zeroed(100).unwrap(), 10, (), check).is_ok());
+    assert_eq!(cluster.workers(), workers);
+}

@@ -32,6 +32,7 @@ unsafe impl Send for Span {}
 unsafe impl Sync for Span {}
 
 impl Span {
+    #[inline(always)]
     pub fn new(block: Block, offset: usize, len: usize, writable: bool) -> Result<Self> {
         if offset.checked_add(len).is_none_or(|end| end > block.segment.len) {
             return Err(Error::malformed("a block lies outside its segment"));
@@ -49,6 +50,14 @@ impl Span {
     pub fn has_own_pages(&self, owns_last_page: bool) -> bool {
         self.offset.is_multiple_of(page_size())
             && (owns_last_page || self.len.is_multiple_of(page_size()))
+    }
+
+    /// See [`BytesMut::guard`].
+    #[inline]
+    pub fn guard(&self) {
+        if self.len >= GUARDED && !self.generation.is_inherited() {
+            self.block.segment.guard(self.block.entry(), self.offset..self.offset + self.len);
+        }
     }
 
     fn part(&self, range: Range<usize>) -> Self {
@@ -81,6 +90,12 @@ impl Bytes {
     #[inline]
     pub fn check(&self) -> Result<()> {
         self.0.generation.check()
+    }
+
+    /// Says that they are about to be sent, which writes to a line that their last receiver has.
+    #[inline]
+    pub fn prefetch_count(&self) {
+        self.0.block.segment.refcounts.prefetch(self.0.block.entry());
     }
 
     /// Calls `validate`, unless this process has found these very bytes valid as that type.
@@ -156,9 +171,8 @@ impl BytesMut {
     /// If they are 64 KiB or more, makes running off the ends of their block a fault in this process.
     #[inline]
     pub fn guard(&self) {
-        let Span { block, offset, len, generation, .. } = &self.span;
-        if *len >= GUARDED && self.access.is_none() && !generation.is_inherited() {
-            block.segment.guard(block.entry(), *offset..offset + len);
+        if self.access.is_none() {
+            self.span.guard();
         }
     }
 

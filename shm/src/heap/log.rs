@@ -1,10 +1,10 @@
 //! A block that another process appends small bodies to. What it has appended outlasts its death.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use super::{Bytes, Heap, Span};
+use super::Heap;
+use super::words::{Words, origin_of};
 use crate::Result;
 use crate::frame::{Attachment, INLINE_LIMIT, Payload};
 use crate::ring::LINE;
@@ -26,44 +26,6 @@ const BODIES: usize = 5;
 const LONGEST_SHORT: usize = 16;
 /// How many words ahead the writer fetches, since the reader has had those lines last.
 const AHEAD: usize = 128;
-
-/// A block that is mapped for writing, unless the process is guarded, and is used only through atomics.
-struct Words {
-    bytes: Bytes,
-    start: *const AtomicU64,
-}
-
-// SAFETY: `start` points into a mapping that `bytes` keeps alive, and any thread may use it.
-unsafe impl Send for Words {}
-// SAFETY: it gives out only atomics.
-unsafe impl Sync for Words {}
-
-impl Words {
-    fn new(bytes: Bytes) -> Result<Self> {
-        let start = bytes
-            .0
-            .block
-            .segment
-            .address(bytes.0.offset..bytes.0.offset + bytes.0.len, true)?
-            .cast();
-        Ok(Self { bytes, start })
-    }
-
-    /// Empty in a forked child.
-    #[inline(always)]
-    fn get(&self) -> &[AtomicU64] {
-        if self.bytes.0.generation.is_inherited() || !self.start.is_aligned() {
-            return &[];
-        }
-        // SAFETY: the range is mapped and aligned. Both ends of a log use it only through this slice,
-        // and a peer is trusted to name no other block as one.
-        unsafe { std::slice::from_raw_parts(self.start, self.bytes.0.len / 8) }
-    }
-}
-
-fn origin_of(span: &Span) -> [u64; 2] {
-    [span.block.segment.id.word(), span.offset as u64]
-}
 
 /// The end that has made the log, and reads it once the writer has stopped.
 pub struct Log {
@@ -198,7 +160,7 @@ impl LogWriter {
         let (for_head, for_body) = room.split_at(head.len());
         for_head.iter().zip(head).for_each(|(word, &value)| word.store(value, Relaxed));
         for_body.iter().zip(body).for_each(|(word, &value)| word.store(value, Relaxed));
-        words.get(end + AHEAD).inspect(|it| prefetch(it, true));
+        words.get(end + AHEAD).inspect(|it| prefetch(*it, true));
         (self.count, self.end) = (self.count + 1, end);
         // Release: [appended]
         words[END].store(self.count << 32 | end as u64, Release);

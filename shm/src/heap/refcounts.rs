@@ -192,9 +192,14 @@ impl RefcountTable {
     }
 
     #[inline]
+    pub(crate) fn prefetch(&self, entry: BlockEntry) {
+        self.words.get(Self::start_of(entry)).inspect(|it| prefetch(*it, true));
+    }
+
+    #[inline]
     fn count(&self, entry: BlockEntry, holder: Key, flag: u64) -> Option<BlockRef> {
         // A load and then a swap would each wait for the line to come from the last holder.
-        prefetch(&self.words[Self::start_of(entry)], true);
+        self.prefetch(entry);
         let _window = self.words.write_window();
         let tag = tag(holder, entry) | flag;
         let raise = |cell: u64| match cell & COUNT {
@@ -220,7 +225,7 @@ impl RefcountTable {
     #[inline]
     pub fn counts(&self, reference: BlockRef) -> bool {
         // Its release will write to the line.
-        let cell = self.words.get(reference.cell as usize).inspect(|cell| prefetch(cell, true));
+        let cell = self.words.get(reference.cell as usize).inspect(|cell| prefetch(*cell, true));
         let cell = cell.map_or(0, |cell| cell.load(Relaxed));
         (reference.entry.0 as usize) < self.entries && Self::cell_counts(cell, reference)
     }

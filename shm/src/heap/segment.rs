@@ -109,7 +109,7 @@ impl Segment {
 
     /// Makes bytes usable, and returns their address. The segment is mapped read-only until someone
     /// needs to write, and in a guarded process it stays so.
-    #[inline]
+    #[inline(always)]
     pub fn address(&self, bytes: Range<usize>, writable: bool) -> Result<*mut u8> {
         let data = self.data()?;
         if writable && !self.writable.load(Relaxed) && !is_guarded() {

@@ -1,33 +1,45 @@
 //! Changes a buffer in place, on all workers at once.
+//!
+//! Each thread of the pool gets one job, which claims runs of chunks through shared memory. Workers that
+//! cannot write to the caller's memory are sent parts of the buffer instead.
 
 use std::marker::PhantomData;
 
 use bytemuck::Pod;
+use ringleader_shm::frame::{Attachment, Payload};
+use ringleader_shm::heap::{BytesMut, Claimant, Claims};
 use ringleader_shm::sys::closure_of;
 use rkyv::with::Identity;
 
 use super::handle::Pool;
-use crate::base::Result;
-use crate::client::verbs::Target;
+use super::window::MapWindow;
+use crate::base::{Error, Result};
+use crate::client::verbs::{Target, write};
 use crate::codec;
 use crate::codec::buffer::BufferMut;
 use crate::codec::parameters::{Owned, Travels};
 use crate::task::closure::{refuse_captures, task_of};
+use crate::task::current::check_cancellation;
 use crate::task::glue::{reply, with_arguments};
 use crate::task::registry::{Instance, listed};
 use crate::task::{Job, Task};
 
-/// Parts get shorter toward the end, so that all threads finish together. Each has this share of what is
-/// left for one thread, but no less than the second share of all that is for it.
-const SHARE_OF_REST: usize = 2;
-const LEAST_SHARE: usize = 32;
+/// A part that is sent costs a job, so there are at most so many for each thread.
+const MOST_PARTS: usize = 32;
 
-/// A run of chunks, their length, and the shared value.
+/// The length of the next run, in whole chunks. It is half of one thread's share of what is `left`, so
+/// runs get shorter toward the end, and all threads finish together.
+fn run_len(left: usize, threads: usize, chunk_len: usize) -> usize {
+    (left / threads.max(1) / 2).div_ceil(chunk_len).max(1).saturating_mul(chunk_len)
+}
+
+/// A part of the buffer, the length of a chunk, and the shared value.
 type Parameters<T, S> = (Owned<BufferMut<T>, Identity>, (Owned<u64, Identity>, Owned<S, Identity>));
 
-struct ChunkClosure<T, S, F>(PhantomData<(T, S, F)>);
+/// The job that changes one part.
+struct PartClosure<T, S, F>(PhantomData<(T, S, F)>);
 
-impl<T: Pod, S: Travels, F: Fn(&S, &mut [T]) + Send> Instance for ChunkClosure<T, S, F> {
+impl<T: Pod, S: Travels, F: Fn(&S, &mut [T]) + Send> Instance for PartClosure<T, S, F> {
     const TASK: &'static Task = &task_of::<Self, F>(|arguments, result| {
         // SAFETY: only `for_each_chunk` lists this function, and it has been given the closure.
         let closure = unsafe { closure_of::<F>() };
@@ -39,10 +51,45 @@ impl<T: Pod, S: Travels, F: Fn(&S, &mut [T]) + Send> Instance for ChunkClosure<T
     });
 }
 
+/// The job that claims runs until none is left.
+struct ClaimingClosure<T, S, F>(PhantomData<(T, S, F)>);
+
+impl<T: Pod, S: Travels, F: Fn(&S, &mut [T]) + Send> Instance for ClaimingClosure<T, S, F> {
+    const TASK: &'static Task = &task_of::<Self, F>(|arguments, _| {
+        // SAFETY: as above.
+        let closure = unsafe { closure_of::<F>() };
+        let Some((mut claimant, threads, chunk_len)) = detach_claims(arguments)? else {
+            return Ok(());
+        };
+        with_arguments::<Owned<S, Identity>, _>(arguments, |shared| {
+            let run_len = |left| run_len(left, threads, chunk_len.saturating_mul(size_of::<T>()));
+            let change = |run: &mut [u8]| {
+                let chunks = bytemuck::cast_slice_mut(run).chunks_mut(chunk_len);
+                chunks.for_each(|chunk| closure(&shared, chunk));
+            };
+            while claimant.change_next(run_len, change) {
+                check_cancellation()?;
+            }
+            Ok(())
+        })
+    });
+}
+
+/// Also gives the number of threads and the length of a chunk. `None` if this process has got a copy.
+fn detach_claims(arguments: &mut Payload) -> Result<Option<(Claimant, usize, usize)>> {
+    arguments.check()?;
+    let (Some(Attachment::Tag([threads, chunk_len, _])), Some(counts), Some(bytes)) =
+        (arguments.pop(), arguments.pop(), arguments.pop())
+    else {
+        return Err(Error::invalid("the job lacks its buffer"));
+    };
+    Ok(Claimant::open([bytes, counts]).map(|it| (it, threads as usize, chunk_len as usize)))
+}
+
 impl Pool {
     /// Calls `closure(&shared, chunk)` on the workers for each run of `chunk_len` elements, of which the
     /// last may be shorter, and gives the buffer back. The rules of [`job`](crate::job) hold for the
-    /// closure. On one host nothing is copied.
+    /// closure. On one host nothing is copied, and each worker claims more chunks as it gets through them.
     ///
     /// The first panic or crash is returned, and the buffer is lost with it.
     ///
@@ -67,7 +114,7 @@ impl Pool {
         buffer: BufferMut<T>,
         chunk_len: usize,
         shared: S,
-        _closure: F,
+        closure: F,
     ) -> Result<BufferMut<T>>
     where
         T: Pod + Send,
@@ -76,19 +123,62 @@ impl Pool {
     {
         const { refuse_captures::<F>() }
         assert!(chunk_len > 0, "a chunk must have at least one element");
-        let (task, shared, len) = (listed::<ChunkClosure<T, S, F>>(), &shared, chunk_len as u64);
-        let threads = self.members().workers.len().max(1) * self.node().config.threads;
-        let least = buffer.len().div_ceil(threads * LEAST_SHARE);
-        let part_len = |rest: usize| {
-            let chunks = (rest / (threads * SHARE_OF_REST)).max(least).div_ceil(chunk_len);
-            chunks.max(1).saturating_mul(chunk_len)
-        };
+        drop(closure);
+        let (mut bytes, mut finished) = (buffer.into_bytes(), 0);
+        if self.shares_memory() {
+            let job = || {
+                let (task, shared) = (listed::<ClaimingClosure<T, S, F>>(), &shared);
+                Job::new(task, |_| Ok(()), |it| codec::encode::<Owned<S, Identity>>(shared, it))
+            };
+            (bytes, finished) = self.have_claimed(bytes, chunk_len, job)?;
+            if finished == bytes.len() {
+                return Ok(BufferMut::new(bytes));
+            }
+        }
+        let done = (finished > 0).then(|| Ok(BufferMut::new(bytes.split_to(finished))));
+        let (rest, threads) = (BufferMut::<T>::new(bytes), self.threads());
+        let shortest = rest.len().div_ceil(MOST_PARTS) * 2;
+        let parts = rest.into_parts(|left| run_len(left.max(shortest), threads, chunk_len));
+        let (task, shared, len) = (listed::<PartClosure<T, S, F>>(), &shared, chunk_len as u64);
         let job = |part| {
             Job::new(task, codec::decode_owned::<BufferMut<T>, Identity>, move |payload| {
                 codec::encode::<Parameters<T, S>>((&part, (&len, shared)), payload)
             })
         };
-        let parts = buffer.into_parts(part_len);
-        BufferMut::join(self.map(parts.into_iter().map(job)).collect::<Result<Vec<_>>>()?)
+        let parts = done.into_iter().chain(self.map(parts.into_iter().map(job)));
+        BufferMut::join(parts.collect::<Result<Vec<_>>>()?)
+    }
+
+    /// Gives each thread a `job` that claims runs. Returns the bytes, and how many are finished.
+    fn have_claimed<'a>(
+        &self,
+        bytes: BytesMut,
+        chunk_len: usize,
+        job: impl Fn() -> Job<'a, ()>,
+    ) -> Result<(BytesMut, usize)> {
+        self.node().check_open()?;
+        let threads = self.threads();
+        let mut jobs = MapWindow::new(self, false);
+        let count = threads.min(bytes.len().div_ceil(chunk_len));
+        let claims = Claims::new(self.node().endpoint.heap(), bytes)?;
+        for mut job in std::iter::repeat_with(job).take(count) {
+            jobs.push_with(job.task(), job.decoder(), |node, encoded| {
+                write(node, &mut job, encoded)?;
+                encoded.check_repeatable("it cannot be in the shared value")?;
+                let tag = Attachment::Tag([threads as u64, chunk_len as u64, 0]);
+                claims.attachments().chain([tag]).for_each(|it| encoded.payload.push(it));
+                Ok(())
+            });
+        }
+        // A job that is still waiting for a busy worker is not needed once the others have finished.
+        while jobs.len() > 0 {
+            match jobs.pop() {
+                Some((_, Err(error))) => return Err(error),
+                Some(_) if claims.is_finished() => break,
+                Some(_) => {}
+                None => jobs.wait(),
+            }
+        }
+        claims.close().ok_or_else(|| Error::invalid("a worker has left a chunk unfinished"))
     }
 }

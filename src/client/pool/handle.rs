@@ -65,6 +65,18 @@ impl Pool {
         Guard::from_inner(members)
     }
 
+    /// How many jobs it can run at once. It is at least one.
+    pub(super) fn threads(&self) -> usize {
+        self.members().workers.len().max(1) * self.0.home.node.config.threads
+    }
+
+    /// Whether its workers can write to this process's blocks. One that is guarded, or beyond a bridge,
+    /// cannot.
+    pub(super) fn shares_memory(&self) -> bool {
+        !self.0.home.node.config.guards_memory
+            && !self.members().workers.iter().any(|it| it.is_remote())
+    }
+
     /// That of a job which this thread submits now.
     #[inline(always)]
     pub(super) fn route(&self, flags: u16) -> Route {

@@ -44,7 +44,8 @@ impl Pool {
     /// Workers get the range in parts of about a millisecond, so an item costs about 20 ns. Still
     /// each runs at most once, and one that panics or crashes is an error in its own place only.
     /// `shared` is decoded for each part: put a large value in a [`Shared`](crate::Shared). While the pool
-    /// has a worker on another host, each item is a job of its own.
+    /// has a worker on another host, and under [`guard_memory`](crate::ClusterBuilder::guard_memory), each
+    /// item is a job of its own.
     ///
     /// It is lazy, as [`map`](Self::map) is.
     ///
@@ -207,12 +208,7 @@ impl<T> MapRange<T> {
 
 impl Parts {
     fn send(&mut self) {
-        let members = self.pool.members();
-        let threads = members.workers.len().max(1) * self.pool.node().config.threads;
-        // A worker that is guarded, or beyond a bridge, cannot write to a log here.
-        let has_logs = !self.pool.node().config.guards_memory
-            && !members.workers.iter().any(|it| it.is_remote());
-        drop(members);
+        let (threads, has_logs) = (self.pool.threads(), self.pool.shares_memory());
         let ahead = threads * if has_logs { PARTS_AHEAD } else { ITEMS_AHEAD };
         while let Some(entry) = self.unsent.first_entry() {
             let is_full = self.held_bytes >= MOST_HELD || self.done.len() >= threads * MOST_PARTS;

@@ -4,7 +4,6 @@ use std::ops::Range;
 
 use super::handle::Pool;
 use crate::base::{Error, Result};
-use crate::client::verbs::Target;
 use crate::task::Job;
 
 /// More parts than threads, so that uneven parts still keep them all busy.
@@ -47,8 +46,7 @@ impl Pool {
     where
         N: TryInto<i128> + TryFrom<i128>,
     {
-        let threads = self.workers().len().max(1) * self.node().config.threads;
-        let parts = split(range, threads * PARTS_PER_THREAD)
+        let parts = split(range, self.threads() * PARTS_PER_THREAD)
             .ok_or_else(|| Error::invalid("the range does not fit in an `i128`"))?;
         let mut values = self.map(parts.into_iter().map(map)).collect::<Result<Vec<_>>>()?;
         while values.len() > 1 {

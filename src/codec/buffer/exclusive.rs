@@ -34,7 +34,7 @@ pub struct BufferMut<T> {
 
 impl<T: Element> BufferMut<T> {
     /// `bytes` must be aligned for `T`, and a whole number of them.
-    pub(super) fn new(bytes: BytesMut) -> Self {
+    pub(crate) fn new(bytes: BytesMut) -> Self {
         bytes.guard();
         // C code may write through a pointer that was taken for reading.
         let _ = bytes.allow_writes();
@@ -68,7 +68,7 @@ impl<T: Element> BufferMut<T> {
         Ok(buffer)
     }
 
-    pub(super) fn into_bytes(mut self) -> BytesMut {
+    pub(crate) fn into_bytes(mut self) -> BytesMut {
         self.bytes.take().expect("a buffer is consumed once")
     }
 
