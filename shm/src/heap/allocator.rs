@@ -20,6 +20,8 @@ use crate::{Error, Result};
 const FIRST_SEGMENT: usize = 4 << 20;
 /// Touching this many cold bytes costs about as much as checking one lent block.
 const BYTES_PER_CHECK: usize = 128;
+/// Blocks below this size can be lent by the million, so they are listed apart from the others.
+const SMALL: usize = 16 << 10;
 
 /// The place of one block.
 #[derive(Debug, Clone, Copy)]
@@ -60,7 +62,8 @@ pub struct Allocator {
     segments: Vec<OwnSegment>,
     warm: Extents,
     cold: Extents,
-    lent: VecDeque<Allocation>,
+    /// The large ones, and the small.
+    lent: [VecDeque<Allocation>; 2],
     lent_bytes: usize,
     /// Bytes in use or lent.
     taken_bytes: usize,
@@ -78,7 +81,7 @@ impl Allocator {
             segments: Vec::new(),
             warm: Extents::default(),
             cold: Extents::default(),
-            lent: VecDeque::new(),
+            lent: Default::default(),
             lent_bytes: 0,
             taken_bytes: 0,
             cold_bytes_since_check: 0,
@@ -120,11 +123,11 @@ impl Allocator {
         // Only whole pages can be protected.
         let len = bytes.max(1).next_multiple_of(if is_guarded() { page_size() } else { GRANULE });
         // Blocks mostly come back in the order in which they were lent.
-        while let Some(&allocation) =
-            self.lent.front().filter(|&&allocation| !self.is_held(allocation))
-        {
-            self.lent.pop_front();
-            self.take_back(allocation);
+        for list in 0..self.lent.len() {
+            while let Some(&allocation) = self.lent[list].front().filter(|it| !self.is_held(**it)) {
+                self.lent[list].pop_front();
+                self.take_back(allocation);
+            }
         }
         if self.taken_bytes + len > limit {
             self.check_lent();
@@ -166,8 +169,12 @@ impl Allocator {
             .segment
             .refcounts
             .disown(allocation.entry);
+        self.take_back_unless_held(allocation);
+    }
+
+    fn take_back_unless_held(&mut self, allocation: Allocation) {
         if self.is_held(allocation) {
-            self.lent.push_back(allocation)
+            self.lent[usize::from(allocation.len < SMALL)].push_back(allocation)
         } else {
             self.take_back(allocation)
         }
@@ -176,12 +183,20 @@ impl Allocator {
     /// Takes back every lent block that has no living holder.
     pub fn check_lent(&mut self) {
         self.cold_bytes_since_check = 0;
-        for _ in 0..self.lent.len() {
-            let Some(allocation) = self.lent.pop_front() else { break };
-            if self.is_held(allocation) {
-                self.lent.push_back(allocation)
-            } else {
-                self.take_back(allocation)
+        self.check_some_lent(usize::MAX);
+    }
+
+    /// How many small blocks are lent.
+    pub fn small_lent(&self) -> usize {
+        self.lent[1].len()
+    }
+
+    /// Like [`Self::check_lent`], for the large blocks and the next `count` of the small, which take turns.
+    pub fn check_some_lent(&mut self, count: usize) {
+        for (list, count) in [usize::MAX, count].into_iter().enumerate() {
+            for _ in 0..self.lent[list].len().min(count) {
+                let Some(allocation) = self.lent[list].pop_front() else { break };
+                self.take_back_unless_held(allocation);
             }
         }
         // The room of guards is warm too, once their block is free.
@@ -227,7 +242,9 @@ impl Allocator {
     fn take_warm(&mut self, len: usize) -> Option<Extent> {
         Self::take_from(&mut self.warm, &self.segments, len).or_else(|| {
             self.cold_bytes_since_check += len;
-            (self.cold_bytes_since_check / BYTES_PER_CHECK >= self.lent.len()).then(|| {
+            (self.cold_bytes_since_check / BYTES_PER_CHECK
+                >= self.lent.iter().map(VecDeque::len).sum())
+            .then(|| {
                 self.check_lent();
                 Self::take_from(&mut self.warm, &self.segments, len)
             })?

@@ -17,6 +17,8 @@ use crate::sync::{fence, futex, lock};
 const IDLE: Duration = Duration::from_millis(750);
 /// A busy heap wakes it after every round, so it rests this long, and longer after a long round.
 const SHORTEST_REST: Duration = Duration::from_millis(20);
+/// The most small blocks that one round checks. No other thread can allocate meanwhile.
+const SMALL_PER_ROUND: usize = 4096;
 /// Fewer spare bytes than this are not worth a thread.
 pub const NEGLIGIBLE: usize = 1 << 20;
 
@@ -52,16 +54,24 @@ fn run(heap: &Heap) {
     let (reclaimer, word) = (&heap.reclaimer, heap.liveness.futex_of(heap.key));
     let set_word = |value| heap.liveness.swap_futex(heap.key, value);
     let (mut last_cooled, mut pause) = (Instant::now(), IDLE);
+    // How many small blocks are still to be checked.
+    let mut unchecked = 0;
     loop {
         // The lock orders this against `wake`.
         let is_running = lock(&reclaimer.is_running);
-        set_word(AWAITS_RELEASE);
+        let is_requested = set_word(AWAITS_RELEASE) == ROUND_REQUESTED;
         drop(is_running);
         // SeqCst: [reclaim] either this round sees a release, or the releaser sees the word.
         fence(SeqCst);
         let began = Instant::now();
         let orphans_left = heap.imports.sweep();
-        lock(&heap.allocator).check_lent();
+        let mut allocator = lock(&heap.allocator);
+        if is_requested || unchecked == 0 {
+            unchecked = allocator.small_lent();
+        }
+        allocator.check_some_lent(unchecked.min(SMALL_PER_ROUND));
+        unchecked = unchecked.saturating_sub(SMALL_PER_ROUND);
+        drop(allocator);
         let rest = (20 * began.elapsed()).clamp(SHORTEST_REST, IDLE / 2);
         if last_cooled.elapsed() >= IDLE {
             last_cooled = Instant::now();
@@ -89,6 +99,9 @@ fn run(heap: &Heap) {
         let expected = if has_warm && set_word(0) == AWAITS_RELEASE { 0 } else { AWAITS_RELEASE };
         drop(is_running);
         std::thread::sleep(rest);
+        if unchecked > 0 {
+            continue;
+        }
         pause = if has_warm {
             IDLE.saturating_sub(last_cooled.elapsed())
         } else {

@@ -83,6 +83,22 @@ fn idle_memory_goes_back_to_the_system() {
 }
 
 #[test]
+fn small_blocks_go_back_though_they_are_more_than_one_round_checks() {
+    #[task]
+    fn blocks(count: usize) -> ringleader::Result<Vec<Buffer<u8>>> {
+        (0..count).map(|_| Buffer::from_slice(&[1; 4096])).collect()
+    }
+    let (_cluster, worker) = with_worker(local(1));
+    let resident = || status_of(worker.pid(), "RssShmem").parse::<usize>().unwrap() << 10;
+    let mut blocks = worker.call(blocks::job(20_000)).unwrap();
+    assert!(resident() > 75 * MIB);
+    // Those that were lent first stay, so that the others are not simply next in line.
+    blocks.truncate(5000);
+    until(|| resident() < 40 * MIB);
+    assert!(blocks.iter().all(|it| it.iter().all(|&byte| byte == 1)));
+}
+
+#[test]
 fn the_result_of_a_dropped_pending_is_freed() {
     let (cluster, worker) = one_worker();
     drop((via(&worker).spawn(filled::job(MIB, 1)), cluster.pool().spawn(filled::job(MIB, 1))));
@@ -209,13 +225,13 @@ fn a_worker_that_once_read_a_buffer_does_not_pin_its_dead_makers_memory() {
 fn a_release_wakes_the_maker_to_give_its_memory_back() {
     let (_cluster, worker) = with_worker(local(1));
     let buffer = via(&worker).call(new_buffer::job(64 * MIB, 1)).unwrap();
-    let janitor = || {
-        let is_janitor = |thread: &u32| status_of(*thread, "Name") == "rl-reclaimer";
-        threads_of(worker.pid()).into_iter().find(is_janitor)
+    let reclaimer = || {
+        let is_reclaimer = |thread: &u32| status_of(*thread, "Name") == "rl-reclaimer";
+        threads_of(worker.pid()).into_iter().find(is_reclaimer)
     };
     // The seconds for which it has gone to sleep, from the last argument of its futex call.
     let asleep_for = || {
-        let call = std::fs::read_to_string(format!("/proc/{}/syscall", janitor()?)).ok()?;
+        let call = std::fs::read_to_string(format!("/proc/{}/syscall", reclaimer()?)).ok()?;
         let mut words = call.split(' ');
         words.next().filter(|it| *it == libc::SYS_futex.to_string())?;
         let timeout = u64::from_str_radix(words.nth(3)?.strip_prefix("0x")?, 16).ok()?;
