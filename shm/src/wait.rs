@@ -22,8 +22,8 @@ use crate::contention;
 
 /// How long a thread stays awake for one wait.
 const AWAKE: Duration = Duration::from_micros(50);
-/// The same for an answer that passes through bridges.
-const AWAKE_FOR_DISTANT: Duration = Duration::from_micros(150);
+/// The same for a frame that passes through bridges or stages, whose wake-ups would add up.
+const AWAKE_FOR_RELAYED: Duration = Duration::from_micros(150);
 /// How long it stays awake for one in every `TRIAL_EVERY` long waits.
 const TRIAL: Duration = Duration::from_micros(300);
 const TRIAL_EVERY: u32 = 64;
@@ -119,14 +119,14 @@ pub struct SpinWait {
     waking: u32,
     /// It has lasted most of the time that waits have lately taken.
     is_due: bool,
-    is_remote: bool,
+    is_relayed: bool,
 }
 
 impl SpinWait {
     /// Begins a wait.
     #[inline]
     pub fn new(policy: WaitPolicy) -> Self {
-        Self { policy, since: None, waking: 0, is_due: false, is_remote: false }
+        Self { policy, since: None, waking: 0, is_due: false, is_relayed: false }
     }
 
     /// Begins one that ends in sleep even under [`WaitPolicy::Spin`], on a thread with other duties.
@@ -135,10 +135,10 @@ impl SpinWait {
         Self::new(if policy == WaitPolicy::Spin { WaitPolicy::Adaptive } else { policy })
     }
 
-    /// Says whether the wait is for another host.
+    /// Says whether the wait is for a frame that passes through bridges or stages.
     #[inline]
-    pub fn remote(self, is_remote: bool) -> Self {
-        Self { is_remote, ..self }
+    pub fn relayed(self, is_relayed: bool) -> Self {
+        Self { is_relayed, ..self }
     }
 
     /// Says that it is likely to end soon, so that polling pays even if others want this CPU.
@@ -148,7 +148,7 @@ impl SpinWait {
 
     #[inline]
     fn awake(&self) -> Duration {
-        if self.is_remote { AWAKE_FOR_DISTANT } else { AWAKE }
+        if self.is_relayed { AWAKE_FOR_RELAYED } else { AWAKE }
     }
 
     /// Whether [`Self::watch`] would look more than once.
@@ -208,7 +208,7 @@ impl SpinWait {
         count_shared_cpu_wait(shares_cpu);
         if ban.is_some_and(|(until, _)| now < until) {
             // Others want this CPU, and a thread that sleeps gets it back sooner.
-            return !shares_cpu && !self.is_remote;
+            return !shares_cpu && !self.is_relayed;
         }
         std::thread::yield_now();
         let after = Instant::now();
@@ -229,6 +229,17 @@ impl SpinWait {
         true
     }
 
+    /// Stays awake only by yielding, until `has_work`. Returns false when it is time to sleep.
+    pub fn yield_until(&mut self, has_work: impl Fn() -> bool) -> bool {
+        let may_yield = || YIELD_BAN.get().is_none_or(|(until, _)| until <= Instant::now());
+        while may_yield() && self.stay_awake(false) {
+            if has_work() {
+                return true;
+            }
+        }
+        false
+    }
+
     /// Notes how long ago the bell that has just woken the thread was rung.
     pub fn woke_after(&mut self, waking: Duration) {
         self.waking = waking.as_micros() as u32;
@@ -237,7 +248,9 @@ impl SpinWait {
     /// Ends the wait and learns from its length.
     #[inline(always)]
     pub fn finish(&mut self) {
-        LONG_WAITS.set(self.since.take().map_or(0, |since| self.count_after(since.elapsed())));
+        let count = self.since.take().map_or(0, |since| self.count_after(since.elapsed()));
+        // `set` would be a call from another crate.
+        LONG_WAITS.with(|it| it.set(count));
     }
 
     fn count_after(&self, waited: Duration) -> u32 {

@@ -413,11 +413,9 @@ impl Layout {
             let branch = self.branch_into(receiver, is_sorted);
             let (limit, sequences) = (self.limit_of(sender, receiver), sender.sequences_out());
             let is_balanced = branch.choice == Choice::LeastBusy && branch.lanes > 1;
-            let credit_batch = if limit == UNLIMITED {
-                0
-            } else {
-                (limit / if is_balanced { 4 } else { 2 }).max(1)
-            };
+            // A short lane would pay a frame of credit for nearly every item.
+            let batches = if is_balanced || limit >= 256 { 4 } else { 2 };
+            let credit_batch = if limit == UNLIMITED { 0 } else { (limit / batches).max(1) };
             let template = IncomingLane {
                 sender: Address { slot: WorkerId::LEADER.get(), lane: 0 },
                 first_sequence,

@@ -89,7 +89,7 @@ impl AsyncWait {
         context: &Context<'_>,
     ) -> Poll<C::Output> {
         let spin = self.spin.get_or_insert_with(|| {
-            SpinWait::bounded(node.config.wait_policy).remote(is_remote(condition))
+            SpinWait::bounded(node.config.wait_policy).relayed(is_remote(condition))
         });
         let mut output = condition.poll(node, None);
         if output.is_none() && self.watches.as_ref().is_none_or(|it| it.is_empty()) {

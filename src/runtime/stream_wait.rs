@@ -128,6 +128,10 @@ impl Condition for StreamWait {
     fn wake_threshold(&self) -> u32 {
         self.wake_threshold
     }
+
+    fn is_in_chain(&self) -> bool {
+        true
+    }
 }
 
 impl Drop for StreamWait {

@@ -494,6 +494,10 @@ impl<T> Condition for TaskWait<'_, T> {
     fn wake_threshold(&self) -> u32 {
         self.condition.wake_threshold()
     }
+
+    fn is_in_chain(&self) -> bool {
+        self.condition.is_in_chain()
+    }
 }
 
 impl<T> Drop for TaskWait<'_, T> {

@@ -39,6 +39,11 @@ pub(crate) trait Condition {
         0
     }
 
+    /// Whether those peers wait for others in turn, as the stages of a graph do.
+    fn is_in_chain(&self) -> bool {
+        false
+    }
+
     /// Whether the very next frame is likely to meet it.
     fn is_next(&self) -> bool {
         true
@@ -81,10 +86,19 @@ impl Node {
         if let Some(output) = condition.poll(self, None) {
             return Some(output);
         }
-        let mut spin = SpinWait::new(self.config.wait_policy).remote(is_remote(condition));
+        let is_relayed = condition.is_in_chain() || is_remote(condition);
+        let mut spin = SpinWait::new(self.config.wait_policy).relayed(is_relayed);
         let may_sleep = self.config.wait_policy != WaitPolicy::Spin;
         // While a batch is made, the workers have more use for this CPU than we do.
         if let threshold @ 1.. = if may_sleep { condition.wake_threshold() } else { 0 } {
+            // Stages soon give it back, so a yield will do. A pool's worker would keep it for long.
+            if condition.is_in_chain()
+                && spin.yield_until(|| condition.has_changed(self))
+                && let Some(output) = condition.poll(self, None)
+            {
+                spin.finish();
+                return Some(output);
+            }
             let end = Instant::now() + BATCH_TIMEOUT;
             let end = deadline.map_or(end, |it| it.min(end));
             if let Some(output) = self.sleep(condition, &mut spin, threshold, Some(end)) {

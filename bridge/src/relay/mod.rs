@@ -132,7 +132,7 @@ impl Relay {
 
     pub fn run(&mut self, role: &mut impl Role, may_spin: bool) {
         let policy = if may_spin { WaitPolicy::Adaptive } else { WaitPolicy::Sleep };
-        let (mut spin_wait, mut may_sleep) = (SpinWait::new(policy).remote(true), false);
+        let (mut spin_wait, mut may_sleep) = (SpinWait::new(policy).relayed(true), false);
         loop {
             let has_worked = self.turn(role, may_sleep);
             if !role.go_on(self) {
