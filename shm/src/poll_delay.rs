@@ -10,8 +10,6 @@ use std::cell::Cell;
 const LONGEST: u8 = 16;
 /// The delay is kept in these parts of a pause.
 const PARTS: u8 = 8;
-/// What an early look adds. Any other takes one part off, so about one look in four is early.
-const RAISE: u8 = 3;
 
 /// How long one ring is left alone after its peer has been sent a frame.
 #[derive(Debug, Default)]
@@ -30,11 +28,11 @@ impl PollDelay {
         (0..self.0.get() / PARTS).for_each(|_| std::hint::spin_loop());
     }
 
-    /// A look is early if the frame was not there, but came soon after.
+    /// A look is early if the frame was not there, but came soon after. The delay settles where half are.
     #[inline(always)]
     pub fn learn(&self, was_early: bool) {
         self.0.set(match was_early {
-            true => (self.0.get() + RAISE).min(LONGEST * PARTS),
+            true => (self.0.get() + 1).min(LONGEST * PARTS),
             false => self.0.get().saturating_sub(1),
         });
     }

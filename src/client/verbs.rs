@@ -38,7 +38,8 @@ pub(super) fn write<T>(node: &Node, job: &mut Job<'_, T>, encoded: &mut EncodedJ
 #[inline(always)]
 pub(super) fn call<T>(target: &impl Target, job: &mut Job<'_, T>) -> Result<T> {
     wait_for_room(target)?;
-    let (mut encoded, mut value) = (EncodedJob::blank(job.task()), Payload::default());
+    let mut encoded = EncodedJob::blank(job.task());
+    let mut value = Payload::default();
     write(target.node(), job, &mut encoded)?;
     let worker = target.run(&mut encoded, &mut value)?;
     encoded.payload.clear();

@@ -3,7 +3,7 @@
 //! The link goes through the thread and not through rkyv's context, so that a buffer can be a field
 //! of any rkyv type, whatever bounds that type puts on its serializer.
 
-use std::cell::{Cell, RefCell};
+use std::cell::Cell;
 use std::mem::ManuallyDrop;
 use std::sync::{Arc, Mutex};
 
@@ -26,12 +26,19 @@ pub(crate) enum Outgoing {
 /// A list with room for more is not kept for the next frame.
 const MOST_SPARE: usize = 64;
 
-#[allow(clippy::box_collection, reason = "one word is returned in a register")]
-type List = Box<Vec<Outgoing>>;
+/// What has been attached to one frame.
+#[derive(Default)]
+struct List {
+    /// A `BufferMut` has a place here, which is filled from `moves`.
+    attachments: Vec<Attachment>,
+    moves: Vec<(usize, MoveSlot)>,
+    /// That of the frame whose writing this one's has interrupted.
+    outer: Option<Box<List>>,
+}
 
 /// The buffers of a value that has been written. Its `BufferMut`s have not moved yet.
 #[must_use]
-pub struct Attachments(Option<List>);
+pub struct Attachments(Option<Box<List>>);
 
 impl Attachments {
     pub(crate) fn is_empty(&self) -> bool {
@@ -41,7 +48,7 @@ impl Attachments {
     /// Whether the value must be dropped before they can be attached.
     #[inline]
     pub(crate) fn has_moves(&self) -> bool {
-        self.0.as_ref().is_some_and(|list| list.iter().any(|it| matches!(it, Outgoing::Moved(_))))
+        self.0.as_ref().is_some_and(|list| !list.moves.is_empty())
     }
 
     /// Attaches them. Call it after dropping the value that was encoded.
@@ -52,21 +59,17 @@ impl Attachments {
 }
 
 /// Moves the `BufferMut`s, which must have been dropped by now, into the payload.
-fn commit(mut list: List, payload: &mut Payload) -> Result<()> {
-    for item in list.drain(..) {
+fn commit(mut list: Box<List>, payload: &mut Payload) -> Result<()> {
+    while let Some((at, move_slot)) = list.moves.pop() {
         let shared =
             || Error::invalid("a `BufferMut` cannot travel while something else shares it");
-        payload.push(match item {
-            Outgoing::Shared(bytes) => bytes.check().map(|()| Attachment::Shared(bytes))?,
-            Outgoing::Token(token) => token.check().map(|()| Attachment::Token(token))?,
-            Outgoing::Moved(move_slot) => {
-                let bytes = lock(&move_slot).take().ok_or_else(shared)?;
-                bytes.deny_writes();
-                bytes.check().map(|()| Attachment::Exclusive(bytes))?
-            }
-        });
+        let bytes = lock(&move_slot).take().ok_or_else(shared)?;
+        bytes.deny_writes();
+        list.attachments[at] = Attachment::Exclusive(bytes);
     }
-    if list.capacity() <= MOST_SPARE {
+    list.attachments.iter().try_for_each(Attachment::check)?;
+    payload.append(&mut list.attachments);
+    if list.attachments.capacity().max(list.moves.capacity()) <= MOST_SPARE {
         let _ = SPARE_LIST.try_with(|spare| spare.set(Some(list)));
     }
     Ok(())
@@ -75,9 +78,9 @@ fn commit(mut list: List, payload: &mut Payload) -> Result<()> {
 thread_local! {
     /// How many buffers the frame that this thread is writing has; the most if it is writing none.
     static ATTACHED: Cell<u32> = const { Cell::new(u32::MAX) };
-    /// They are at the end; a frame that is written meanwhile puts its own after them.
-    static OUTGOING: RefCell<Vec<Outgoing>> = const { RefCell::new(Vec::new()) };
-    static SPARE_LIST: Cell<Option<List>> = const { Cell::new(None) };
+    /// That of the innermost frame which is being written and has any.
+    static OPEN_LIST: Cell<Option<Box<List>>> = const { Cell::new(None) };
+    static SPARE_LIST: Cell<Option<Box<List>>> = const { Cell::new(None) };
 }
 
 /// Gathers what this thread [attaches](attach) while it exists.
@@ -93,33 +96,58 @@ impl Collector {
 
     #[inline(always)]
     pub fn finish(self) -> Attachments {
-        let count = ATTACHED.replace(ManuallyDrop::new(self).outer);
-        Attachments((count > 0).then(|| take_last(count)))
+        Attachments(ManuallyDrop::new(self).close())
+    }
+
+    #[inline(always)]
+    fn close(&self) -> Option<Box<List>> {
+        if ATTACHED.replace(self.outer) > 0 { take_open_list() } else { None }
     }
 }
 
 #[inline(never)]
-fn take_last(count: u32) -> List {
-    let mut last = SPARE_LIST.try_with(Cell::take).ok().flatten().unwrap_or_default();
-    let _ = OUTGOING.try_with(|list| {
-        let mut list = list.borrow_mut();
-        let first = list.len() - count as usize;
-        last.extend(list.drain(first..));
-    });
-    last
+fn take_open_list() -> Option<Box<List>> {
+    let take = |open: &Cell<Option<Box<List>>>| {
+        let mut list = open.take()?;
+        open.set(list.outer.take());
+        Some(list)
+    };
+    OPEN_LIST.try_with(take).ok()?
 }
 
 impl Drop for Collector {
     fn drop(&mut self) {
-        take_last(ATTACHED.replace(self.outer));
+        self.close();
     }
 }
 
 /// Adds to the frame that this thread is writing, and returns the index. `None` if there is none.
+#[inline]
 pub(crate) fn attach(item: Outgoing) -> Option<u32> {
     let index = ATTACHED.get();
     let count = index.checked_add(1)?;
-    OUTGOING.try_with(|list| list.borrow_mut().push(item)).ok()?;
+    let add = |open: &Cell<Option<Box<List>>>| {
+        let mut list = match open.take() {
+            Some(list) if index > 0 => list,
+            outer => new_list(outer),
+        };
+        list.attachments.push(match item {
+            Outgoing::Shared(bytes) => Attachment::Shared(bytes),
+            Outgoing::Token(token) => Attachment::Token(token),
+            Outgoing::Moved(move_slot) => {
+                list.moves.push((index as usize, move_slot));
+                Attachment::Taken
+            }
+        });
+        open.set(Some(list));
+    };
+    OPEN_LIST.try_with(add).ok()?;
     ATTACHED.set(count);
     Some(index)
+}
+
+fn new_list(outer: Option<Box<List>>) -> Box<List> {
+    let mut list = SPARE_LIST.try_with(Cell::take).ok().flatten().unwrap_or_default();
+    list.outer = outer;
+    list
 }

@@ -49,6 +49,7 @@ pub(super) fn lend<'a>(body: &[u8], attachments: &'a mut Vec<Attachment>) -> imp
 }
 
 /// Uses an attachment of the body around `address`, if this thread is decoding it.
+#[inline]
 pub(crate) fn with_lent<R>(
     address: usize,
     index: u32,
@@ -57,6 +58,7 @@ pub(crate) fn with_lent<R>(
     LOANS.try_with(|loans| in_loans(loans, address, index, access)).ok()?
 }
 
+#[inline]
 fn in_loans<R>(
     loans: &Loans,
     address: usize,

@@ -80,7 +80,8 @@ impl Call {
     /// Moves out of `job` what an empty call must keep of it.
     #[inline(always)]
     pub fn fill(&mut self, job: &mut EncodedJob, route: &Route, target: Option<Target>) {
-        (self.job.task, self.job.options, self.target) = (job.task, job.options.take(), target);
+        (self.job.task, self.target) = (job.task, target);
+        self.job.options.take_from(&mut job.options);
         (self.route.flags, self.route.depth, self.route.stalls) =
             (route.flags, route.depth, route.stalls);
         if route.pool.is_some() {

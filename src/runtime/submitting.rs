@@ -73,10 +73,11 @@ impl Node {
     ) -> Result<CallId, Refusal> {
         let target = target.map(|(completions, token)| (completions.clone(), token));
         self.check_job(to, job, route)?;
-        let mut locked = to.lock();
-        let id = Self::send_job(&mut locked, job, route)?;
-        let traced = self.open_call(&mut locked, id, (job, route), target);
-        drop(locked);
+        let (id, traced) = {
+            let mut locked = to.lock();
+            let id = Self::send_job(&mut locked, job, route)?;
+            (id, self.open_call(&mut locked, id, (job, route), target))
+        };
         self.record_call(traced);
         Ok(id)
     }

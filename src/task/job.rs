@@ -184,7 +184,7 @@ impl<'a, T> Job<'a, T> {
     #[inline(always)]
     pub(crate) fn write(&mut self, encoded: &mut EncodedJob) -> Result<()> {
         let task = self.task;
-        encoded.options = self.options.take();
+        encoded.options.take_from(&mut self.options);
         if let Some(capture) = origin::CAPTURE.get() {
             encoded.note_origin(*capture);
         }

@@ -39,11 +39,14 @@ pub(crate) struct RareOptions {
 }
 
 impl Options {
-    /// Field by field: to copy a whole struct that has just been written stalls the CPU.
+    /// Fills blank ones, field by field: to copy a whole struct that has just been written stalls the CPU.
     #[inline(always)]
-    pub fn take(&mut self) -> Self {
-        let Self { timeout, retries, finishes_on_drop, .. } = *self;
-        Self { timeout, retries, finishes_on_drop, rare: self.rare.take().into() }
+    pub fn take_from(&mut self, other: &mut Self) {
+        self.timeout = other.timeout.map(|it| Duration::new(it.as_secs(), it.subsec_nanos()));
+        (self.retries, self.finishes_on_drop) = (other.retries, other.finishes_on_drop);
+        if other.rare.is_some() {
+            self.rare = other.rare.take().into();
+        }
     }
 
     #[inline]

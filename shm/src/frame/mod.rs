@@ -67,6 +67,17 @@ pub enum Attachment {
 }
 
 impl Attachment {
+    /// Fails in a forked child, which holds no reference to it.
+    #[inline]
+    pub fn check(&self) -> Result<()> {
+        match self {
+            Self::Shared(bytes) => bytes.check(),
+            Self::Exclusive(bytes) => bytes.check(),
+            Self::Token(token) => token.check(),
+            Self::File(_) | Self::Tag(_) | Self::Taken => Ok(()),
+        }
+    }
+
     /// Another attachment for the same thing, if there can be two.
     pub fn try_clone(&self) -> Option<Self> {
         match self {
@@ -196,6 +207,15 @@ impl Payload {
         }
     }
 
+    /// Moves `attachments` behind those that it has.
+    #[inline]
+    pub fn append(&mut self, attachments: &mut Vec<Attachment>) {
+        match &mut self.extra.get_or_insert_with(Extra::take_spare).attachments {
+            own if own.is_empty() => std::mem::swap(own, attachments),
+            own => own.append(attachments),
+        }
+    }
+
     /// Adds an attachment after those that the body refers to.
     #[inline]
     pub fn push(&mut self, attachment: Attachment) {
@@ -208,8 +228,9 @@ impl Payload {
     }
 
     /// The body, if it is in the shared heap.
+    #[inline(always)]
     pub fn block(&self) -> Option<&Bytes> {
-        self.place().ok()
+        if let LongBody::Block(bytes) = &self.extra.as_ref()?.body { Some(bytes) } else { None }
     }
 
     /// The body and the attachments that are immutable bytes in the shared heap.

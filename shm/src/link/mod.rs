@@ -175,16 +175,17 @@ impl Link {
         if payload.is_plain() && sender.try_send([&head, &[], inline], options, &mut self.wakes) {
             return Ok(());
         }
-        let manifest = Manifest::new(payload, &mut self.transfer);
+        let mut manifest = Manifest::default();
+        let filled = manifest.fill(payload, &mut self.transfer);
         self.wakes.merge(std::mem::take(&mut self.transfer.wakes));
-        let mut manifest = manifest?;
+        filled?;
         let after_files = if payload.is_plain() { 0 } else { self.transfer.file_queue.awaited() };
         manifest.describe_in(&mut head);
-        let grants = std::mem::take(&mut manifest.grants);
-        let parts = [&head, manifest.words(), inline];
+        let parts = [&head, manifest.descriptors.as_flattened(), inline];
         if after_files == 0 && sender.try_send(parts, options, &mut self.wakes) {
-            grants.into_iter().for_each(Grant::delivered);
+            manifest.grants.iter_mut().for_each(Grant::delivered);
         } else {
+            let grants = std::mem::take(&mut manifest.grants);
             sender.queue(parts, grants, after_files, options, &mut self.wakes);
         }
         Ok(())
@@ -237,6 +238,7 @@ impl Link {
         poll_delay.hold_back();
         // The CPU of the peer, reading ahead, may have taken that line at either time.
         sender.claim_line();
+        self.receivers[lane as usize].expect_record();
         let is_there = self.is_ready(lane);
         let has_work =
             is_there || spin_wait.watch(shares_cpu, || self.is_ready(lane) || is_distracted());

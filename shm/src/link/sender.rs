@@ -2,17 +2,15 @@
 
 use std::collections::VecDeque;
 
-use smallvec::SmallVec;
-
 use super::flow_window::FlowWindow;
 use super::lane::SendOptions;
-use super::transfer::Grant;
+use super::transfer::{Grant, Grants};
 use crate::doorbell::{Bell, Notifier, PendingWakes, Urgency};
 use crate::ring::{LINE, Producer};
 
 struct QueuedRecord {
     words: Vec<u64>,
-    grants: SmallVec<[Grant; 2]>,
+    grants: Grants,
     /// It waits until the link has sent so many descriptors.
     after_files: u64,
     options: SendOptions,
@@ -142,7 +140,7 @@ impl Sender {
     pub fn queue(
         &mut self,
         parts: [&[u64]; 3],
-        grants: SmallVec<[Grant; 2]>,
+        grants: Grants,
         after_files: u64,
         options: SendOptions,
         wakes: &mut PendingWakes,
@@ -170,14 +168,14 @@ impl Sender {
     }
 
     fn publish_backlog(&mut self, mut must_tell_if_full: bool, wakes: &mut PendingWakes) {
-        while let Some(queued) = self.backlog.pop_front() {
+        while let Some(mut queued) = self.backlog.pop_front() {
             if queued.after_files > self.files_sent
                 || !self.publish([&queued.words, &[], &[]], queued.options, wakes)
             {
                 self.backlog.push_front(queued);
                 break;
             }
-            queued.grants.into_iter().for_each(Grant::delivered);
+            queued.grants.iter_mut().for_each(Grant::delivered);
             must_tell_if_full = true;
         }
         if !self.has_backlog() {

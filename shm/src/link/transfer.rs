@@ -5,8 +5,10 @@
 
 use std::collections::{BTreeSet, VecDeque};
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
+
+use smallvec::SmallVec;
 
 use super::files::Files;
 use crate::crash::Point;
@@ -40,19 +42,17 @@ fn exclusive_type(bytes: &BytesMut) -> u64 {
 }
 
 /// A reference counted for the peer. Unless it is delivered, dropping it releases the reference.
-#[derive(Default)]
 pub struct Grant {
     reference: Option<(Arc<Segment>, BlockRef)>,
     /// Dropped after the reference, so that a token's owner hears if that was the last.
     token: Option<Token>,
 }
 
-impl Grant {
-    pub fn holds_something(&self) -> bool {
-        self.reference.is_some()
-    }
+/// Those of one frame.
+pub type Grants = SmallVec<[Grant; 2]>;
 
-    pub fn delivered(mut self) {
+impl Grant {
+    pub fn delivered(&mut self) {
         self.reference = None;
     }
 }
@@ -74,6 +74,8 @@ pub struct DescriptorTransfer {
     peer_inbox: Key,
     /// The segments that the peer has, besides its own.
     known: BTreeSet<SegmentId>,
+    /// That of the latest block which was received. The next is likely to be in it too.
+    latest: Weak<Segment>,
     files_sent: u64,
     /// Read from the socket ahead of their frames, by their numbers.
     files: VecDeque<(u64, OwnedFd)>,
@@ -96,6 +98,7 @@ impl DescriptorTransfer {
             peer,
             peer_inbox,
             known,
+            latest: Weak::new(),
             files_sent: 0,
             files,
         }
@@ -120,46 +123,64 @@ impl DescriptorTransfer {
         self.heap().liveness().is_alive(self.peer_inbox)
     }
 
-    pub fn grant_attachment(&mut self, attachment: &Attachment) -> Result<(Descriptor, Grant)> {
+    #[inline]
+    pub fn grant_attachment(
+        &mut self,
+        attachment: &Attachment,
+        grants: &mut Grants,
+    ) -> Result<Descriptor> {
         match attachment {
-            Attachment::Shared(bytes) => self.grant_bytes(bytes),
+            Attachment::Shared(bytes) => self.grant_bytes(bytes, grants),
             Attachment::Exclusive(bytes) => {
                 bytes.deny_writes();
-                self.grant(bytes.span(), exclusive_type(bytes))
+                self.grant(bytes.span(), exclusive_type(bytes), grants)
             }
             Attachment::Token(token) => {
-                let (descriptor, mut grant) = self.grant_in_place(token.span(), TOKEN)?;
+                let descriptor = self.grant_in_place(token.span(), TOKEN, grants)?;
                 Point::TokenGranted.pass();
-                grant.token = Some(token.clone());
-                Ok((descriptor, grant))
+                grants.last_mut().into_iter().for_each(|it| it.token = Some(token.clone()));
+                Ok(descriptor)
             }
-            Attachment::File(file) => {
-                self.files_sent += 1;
-                let keep = || file.try_clone().map(|it| Arc::new(it) as _);
-                self.file_queue.send([0, self.files_sent], file.as_fd(), keep, &mut self.wakes)?;
-                Ok(([self.files_sent, FILE, 0, 0], Grant::default()))
-            }
-            &Attachment::Tag([a, b, c]) => Ok(([a, TAG, b, c], Grant::default())),
-            Attachment::Taken => Ok(([0, TAKEN, 0, 0], Grant::default())),
+            Attachment::File(file) => self.grant_file(file),
+            &Attachment::Tag([a, b, c]) => Ok([a, TAG, b, c]),
+            Attachment::Taken => Ok([0, TAKEN, 0, 0]),
         }
     }
 
-    pub fn grant_bytes(&mut self, bytes: &Bytes) -> Result<(Descriptor, Grant)> {
-        self.grant(&bytes.0, SHARED)
+    #[cold]
+    fn grant_file(&mut self, file: &OwnedFd) -> Result<Descriptor> {
+        self.files_sent += 1;
+        let keep = || file.try_clone().map(|it| Arc::new(it) as _);
+        self.file_queue.send([0, self.files_sent], file.as_fd(), keep, &mut self.wakes)?;
+        Ok([self.files_sent, FILE, 0, 0])
     }
 
-    fn grant(&mut self, span: &Span, kind: u64) -> Result<(Descriptor, Grant)> {
+    #[inline]
+    pub fn grant_bytes(&mut self, bytes: &Bytes, grants: &mut Grants) -> Result<Descriptor> {
+        self.grant(&bytes.0, SHARED, grants)
+    }
+
+    #[inline]
+    fn grant(&mut self, span: &Span, kind: u64, grants: &mut Grants) -> Result<Descriptor> {
         span.generation.check()?;
-        self.grant_in_place(span, kind).or_else(|_| {
-            // Its segment's descriptor is closed or cannot be sent, its refcount table is full, or
-            // it is another cluster's, or this process is guarded and can still write to it.
-            let copy = self.heap().copy(span.as_slice())?;
-            let kind = if kind == SHARED { SHARED } else { exclusive_type(&copy) };
-            self.grant_in_place(&copy.freeze().0, kind)
-        })
+        self.grant_in_place(span, kind, grants).or_else(|_| self.grant_copy(span, kind, grants))
     }
 
-    fn grant_in_place(&mut self, span: &Span, mut kind: u64) -> Result<(Descriptor, Grant)> {
+    /// For a block whose segment's descriptor is closed or cannot be sent, whose refcount table is full,
+    /// that is another cluster's, or that this guarded process can still write to.
+    #[cold]
+    fn grant_copy(&mut self, span: &Span, kind: u64, grants: &mut Grants) -> Result<Descriptor> {
+        let copy = self.heap().copy(span.as_slice())?;
+        let kind = if kind == SHARED { SHARED } else { exclusive_type(&copy) };
+        self.grant_in_place(&copy.freeze().0, kind, grants)
+    }
+
+    fn grant_in_place(
+        &mut self,
+        span: &Span,
+        mut kind: u64,
+        grants: &mut Grants,
+    ) -> Result<Descriptor> {
         let segment = &span.block.segment;
         if !segment.refcounts.liveness().is(self.heap().liveness()) {
             return Err(Error::malformed("a handle can be used only in its own cluster"));
@@ -179,8 +200,8 @@ impl DescriptorTransfer {
             .ok_or_else(too_many_holders)?;
         Point::BlockGranted.pass();
         let place = u64::from(reference.cell) << 32 | u64::from(reference.entry.0) << 8 | kind;
-        let descriptor = [segment.id.word(), place, span.offset as u64, span.len as u64];
-        Ok((descriptor, Grant { reference: Some((segment.clone(), reference)), token: None }))
+        grants.push(Grant { reference: Some((segment.clone(), reference)), token: None });
+        Ok([segment.id.word(), place, span.offset as u64, span.len as u64])
     }
 
     #[cold]
@@ -200,6 +221,7 @@ impl DescriptorTransfer {
     }
 
     /// Takes over the reference that `descriptor` describes.
+    #[inline]
     pub fn accept(&mut self, descriptor: Descriptor) -> Result<Attachment> {
         match descriptor {
             [number, FILE, ..] => self.accept_file(number).map(Attachment::File),
@@ -224,7 +246,11 @@ impl DescriptorTransfer {
 
     fn accept_block(&mut self, descriptor: Descriptor) -> Result<Attachment> {
         let [segment, place, offset, len] = descriptor;
-        let segment = self.find(SegmentId::from_word(segment)?, place & INTRODUCED != 0)?;
+        let is_introduced = place & INTRODUCED != 0;
+        let segment = match self.latest.upgrade() {
+            Some(latest) if latest.id.word() == segment && !is_introduced => latest,
+            _ => self.find(SegmentId::from_word(segment)?, is_introduced)?,
+        };
         let holder = self.inbox.lease.key();
         let reference =
             BlockRef { holder, entry: BlockEntry(place as u32 >> 8), cell: (place >> 32) as u32 };
@@ -263,15 +289,15 @@ impl DescriptorTransfer {
         }
     }
 
-    fn find(&mut self, id: SegmentId, introduced: bool) -> Result<Arc<Segment>> {
-        if !introduced && let Some(segment) = self.heap().segment(id)? {
-            return Ok(segment);
-        }
-        let collected = self.collect_files();
-        match self.heap().segment(id)? {
-            Some(segment) => Ok(segment),
-            None => collected.and(Err(Error::malformed("a frame names an unknown segment"))),
-        }
+    #[inline(never)]
+    fn find(&mut self, id: SegmentId, is_introduced: bool) -> Result<Arc<Segment>> {
+        let is_here = !is_introduced && self.heap().segment(id)?.is_some();
+        let collected = if is_here { Ok(()) } else { self.collect_files() };
+        let Some(segment) = self.heap().segment(id)? else {
+            return collected.and(Err(Error::malformed("a frame names an unknown segment")));
+        };
+        self.latest = Arc::downgrade(&segment);
+        Ok(segment)
     }
 
     #[cold]

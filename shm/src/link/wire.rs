@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use smallvec::SmallVec;
 
-use super::transfer::{Descriptor, DescriptorTransfer, Grant};
+use super::transfer::{Descriptor, DescriptorTransfer, Grants};
 use crate::doorbell::Urgency;
 use crate::frame::{Attachment, Header, INLINE_LIMIT, LINE_WORDS, Payload, SmallBody};
 use crate::ring::{Consumer, LINE};
@@ -125,44 +125,35 @@ fn header_of(call: u64, task: u64, shape: u64) -> Header {
 /// The blocks of one outgoing frame, counted for the peer.
 #[derive(Default)]
 pub struct Manifest {
-    descriptors: SmallVec<[Descriptor; 4]>,
-    pub grants: SmallVec<[Grant; 2]>,
+    pub descriptors: SmallVec<[Descriptor; 4]>,
+    pub grants: Grants,
     shape: u64,
 }
 
 impl Manifest {
-    pub fn new(payload: &Payload, transfer: &mut DescriptorTransfer) -> Result<Self> {
-        let mut manifest = Self::default();
+    /// Fills an empty one where it stands, since it is too large to move for each frame.
+    #[inline(always)]
+    pub fn fill(&mut self, payload: &Payload, transfer: &mut DescriptorTransfer) -> Result<()> {
+        let Self { descriptors, grants, shape } = self;
         payload.check()?;
-        if let Ok(bytes) = payload.place() {
-            manifest.push(transfer.grant_bytes(bytes)?);
-            manifest.shape |= BODY_IN_BLOCK;
+        if let Some(bytes) = payload.block() {
+            descriptors.push(transfer.grant_bytes(bytes, grants)?);
+            *shape |= BODY_IN_BLOCK;
         }
         for attachment in payload.attachments() {
-            manifest.push(transfer.grant_attachment(attachment)?);
+            descriptors.push(transfer.grant_attachment(attachment, grants)?);
         }
-        if manifest.descriptors.len() > INLINE_DESCRIPTORS {
-            let list = transfer.heap().copy(bytemuck::cast_slice(&manifest.descriptors))?;
-            manifest.descriptors.clear();
-            manifest.push(transfer.grant_bytes(&list.freeze())?);
-            manifest.shape |= LIST_IN_BLOCK;
+        if descriptors.len() > INLINE_DESCRIPTORS {
+            let list = transfer.heap().copy(bytemuck::cast_slice(descriptors))?;
+            descriptors.clear();
+            descriptors.push(transfer.grant_bytes(&list.freeze(), grants)?);
+            *shape |= LIST_IN_BLOCK;
         }
-        Ok(manifest)
-    }
-
-    fn push(&mut self, (descriptor, grant): (Descriptor, Grant)) {
-        self.descriptors.push(descriptor);
-        if grant.holds_something() {
-            self.grants.push(grant);
-        }
+        Ok(())
     }
 
     pub fn describe_in(&self, head: &mut [u64; HEAD_WORDS]) {
         head[2] |= self.shape | (self.descriptors.len() as u64) << 48;
-    }
-
-    pub fn words(&self) -> &[u64] {
-        self.descriptors.as_flattened()
     }
 }
 
@@ -209,7 +200,7 @@ fn read_blocks(
     if shape & LIST_IN_BLOCK == 0 {
         return accept_all(descriptors, has_block_body, payload, transfer);
     }
-    let list = block_of(descriptors.next().map(|it| transfer.accept(it)).transpose()?)?;
+    let list = accept_bytes(descriptors.next(), transfer)?;
     let descriptors = bytemuck::try_cast_slice::<u8, Descriptor>(&list)
         .map_err(|_| Error::malformed("a list of attachments is cut short"))?;
     accept_all(descriptors.iter().copied(), has_block_body, payload, transfer)
@@ -218,23 +209,30 @@ fn read_blocks(
 /// Goes on after a failure, because each reference must be taken over in order to be released.
 #[inline(always)]
 fn accept_all(
-    descriptors: impl Iterator<Item = Descriptor>,
+    mut descriptors: impl Iterator<Item = Descriptor>,
     has_block_body: bool,
     payload: &mut Payload,
     transfer: &mut DescriptorTransfer,
 ) -> Result<()> {
-    let (mut accepted, mut outcome) = (descriptors.map(|it| transfer.accept(it)), Ok(()));
+    let mut outcome = Ok(());
     if has_block_body {
-        outcome = accepted.next().transpose().and_then(block_of).map(|it| payload.set_block(it));
+        outcome = accept_bytes(descriptors.next(), transfer).map(|it| payload.set_block(it));
     }
-    for attachment in accepted {
-        outcome = outcome.and(attachment.map(|it| payload.push(it)));
+    for descriptor in descriptors {
+        match transfer.accept(descriptor) {
+            Ok(attachment) => payload.push(attachment),
+            Err(error) => outcome = outcome.and(Err(error)),
+        }
     }
     outcome
 }
 
-fn block_of(attachment: Option<Attachment>) -> Result<crate::heap::Bytes> {
-    match attachment {
+#[inline(never)]
+fn accept_bytes(
+    descriptor: Option<Descriptor>,
+    transfer: &mut DescriptorTransfer,
+) -> Result<crate::heap::Bytes> {
+    match descriptor.map(|it| transfer.accept(it)).transpose()? {
         Some(Attachment::Shared(bytes)) => Ok(bytes),
         _ => Err(Error::malformed("a frame lacks the block that its header announces")),
     }

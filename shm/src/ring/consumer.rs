@@ -27,6 +27,8 @@ pub struct Consumer {
     /// The head at which it next reports its progress.
     report_at: u64,
     room_made: bool,
+    /// The position after the latest record of several lines.
+    long_record_end: u64,
     trail: Trail,
 }
 
@@ -52,6 +54,7 @@ impl Consumer {
             shown_head: Arc::default(),
             report_at,
             room_made: false,
+            long_record_end: u64::MAX,
             trail: Trail::default(),
         }
     }
@@ -84,6 +87,9 @@ impl Consumer {
             };
             let value = read(record);
             self.advance(lines_for(len as usize));
+            if len as usize >= LINE {
+                self.long_record_end = self.head;
+            }
             return Ok(Some(value));
         }
     }
@@ -100,6 +106,14 @@ impl Consumer {
     #[inline(always)]
     pub fn second_line(&self) -> Option<&[AtomicU64; LINE]> {
         (self.ring.line_at(self.head + 1) > 0).then(|| self.ring.line(self.head + 1))
+    }
+
+    /// Says that a record is due. If the latest had a second line, this one's is fetched with its first.
+    #[inline(always)]
+    pub fn expect_record(&self) {
+        if self.long_record_end == self.head {
+            prefetch(self.ring.first_word(self.head + 1), false);
+        }
     }
 
     /// Takes a record of so many lines, which has been peeked at.

@@ -88,10 +88,31 @@ impl<'a, T> IntoJob<'a> for Result<Job<'a, T>> {
     }
 }
 
+/// A job that has been read and not yielded.
+struct Slot<T> {
+    /// Its place in the source.
+    index: usize,
+    state: State<T>,
+    /// It stands apart so that it is filled in place, which saves two copies.
+    value: Payload,
+}
+
 enum State<T> {
     Running(&'static Task, Decode<T>),
-    Done(&'static Task, Decode<T>, WorkerId, Payload),
+    Done(&'static Task, Decode<T>, WorkerId),
     Failed(Error),
+}
+
+impl<T> Slot<T> {
+    #[inline(always)]
+    fn new(index: usize, state: State<T>) -> Self {
+        Self { index, state, value: Payload::default() }
+    }
+
+    #[inline(always)]
+    fn is_running(&self) -> bool {
+        matches!(self.state, State::Running(..))
+    }
 }
 
 pub(super) struct MapWindow<T> {
@@ -99,8 +120,7 @@ pub(super) struct MapWindow<T> {
     calls: MapCalls,
     is_ordered: bool,
     pub limit: Option<usize>,
-    /// The jobs that have been read and not yielded, each with its place in the source.
-    slots: Slab<(usize, State<T>)>,
+    slots: Slab<Slot<T>>,
     /// Slots in the order of yielding. An unordered map adds them as they finish.
     order: VecDeque<usize>,
     /// The jobs that workers have returned because too many results were unread, and their slots,
@@ -202,7 +222,7 @@ impl<T> MapWindow<T> {
         if self.is_ordered || state.is_err() {
             self.order.push_back(self.slots.vacant_key());
         }
-        self.slots.insert((self.read, state.unwrap_or_else(State::Failed)));
+        self.slots.insert(Slot::new(self.read, state.unwrap_or_else(State::Failed)));
         self.read += 1;
     }
 
@@ -250,7 +270,7 @@ impl<T> MapWindow<T> {
 
     #[cold]
     fn fail_running(&mut self, error: &Error) {
-        let running = self.slots.iter().filter(|it| matches!(it.1.1, State::Running(..)));
+        let running = self.slots.iter().filter(|it| it.1.is_running());
         for slot in running.map(|it| it.0).collect::<Vec<_>>() {
             self.end(slot, State::Failed(error.clone()));
         }
@@ -260,7 +280,7 @@ impl<T> MapWindow<T> {
 
     #[inline]
     fn end(&mut self, slot: usize, state: State<T>) {
-        self.slots[slot].1 = state;
+        self.slots[slot].state = state;
         if !self.is_ordered {
             self.order.push_back(slot);
         }
@@ -269,16 +289,16 @@ impl<T> MapWindow<T> {
     /// Whether the next result is here.
     #[inline]
     pub fn has_outcome(&self) -> bool {
-        self.order.front().is_some_and(|&slot| !matches!(self.slots[slot].1, State::Running(..)))
+        self.order.front().is_some_and(|&slot| !self.slots[slot].is_running())
     }
 
     #[inline]
     pub fn pop(&mut self) -> Option<(usize, Result<T>)> {
         self.has_outcome().then_some(())?;
-        let (index, state) = self.slots.remove(self.order.pop_front()?);
+        let Slot { index, state, mut value } = self.slots.remove(self.order.pop_front()?);
         self.yields_until_look = self.yields_until_look.saturating_sub(1);
         match state {
-            State::Done(task, decode, worker, mut value) => {
+            State::Done(task, decode, worker) => {
                 self.held_bytes -= size_of_result(&value);
                 self.publish_room();
                 Some((index, decode(&mut value).map_err(|error| undecodable(error, task, worker))))
@@ -292,10 +312,10 @@ impl<T> MapWindow<T> {
     /// is left to yield.
     pub fn wait(&mut self) {
         if let Err(error) = self.node.wait(&mut self.calls, None) {
-            let first = self.slots.iter().map(|it| it.1.0).min().unwrap_or(self.read);
+            let first = self.slots.iter().map(|it| it.1.index).min().unwrap_or(self.read);
             self.calls.abandon();
             (self.slots, self.deferred, self.is_cancelled) = (Slab::new(), BTreeMap::new(), true);
-            self.order = [self.slots.insert((first, State::Failed(error)))].into();
+            self.order = [self.slots.insert(Slot::new(first, State::Failed(error)))].into();
         }
         self.sort_arrivals();
     }
@@ -308,19 +328,26 @@ impl<T> MapWindow<T> {
         self.yields_until_look = 1 + self.running / 4;
         let (mut arrivals, mut latest_size) = (std::mem::take(&mut self.calls.arrivals), None);
         self.running -= arrivals.len();
-        for arrival in arrivals.drain(..) {
-            match arrival {
-                Completion::Failed { token, error } => self.end(token, State::Failed(error)),
-                Completion::Value { token, worker, value } => {
-                    let State::Running(task, decode) = self.slots[token].1 else { continue };
-                    self.held_bytes += *latest_size.insert(size_of_result(&value));
-                    self.end(token, State::Done(task, decode, worker, value));
+        for arrival in &mut arrivals {
+            match *arrival {
+                Completion::Value { token, worker, ref mut value } => {
+                    let slot = &mut self.slots[token];
+                    let State::Running(task, decode) = slot.state else { continue };
+                    self.held_bytes += *latest_size.insert(size_of_result(value));
+                    slot.value.take_from(value);
+                    self.end(token, State::Done(task, decode, worker));
                 }
-                Completion::Deferred { token, job } => {
-                    drop(self.deferred.insert(self.slots[token].0, (token, job)))
+                Completion::Failed { token, ref error } => {
+                    self.end(token, State::Failed(error.clone()))
+                }
+                Completion::Deferred { token, ref mut job } => {
+                    let blank = Box::new(EncodedJob::blank(job.task));
+                    let job = std::mem::replace(job, blank);
+                    self.deferred.insert(self.slots[token].index, (token, job));
                 }
             }
         }
+        arrivals.clear();
         self.calls.arrivals = arrivals;
         self.publish_room();
         if let Some(size) = latest_size {

@@ -42,9 +42,10 @@ fn holds<T: Pod>(bytes: &[u8]) -> bool {
     bytemuck::try_cast_slice::<u8, T>(bytes).is_ok()
 }
 
-fn shared<T: Pod>(attachment: Attachment) -> Option<Bytes> {
+#[inline]
+fn shared<T: Pod>(attachment: &Attachment) -> Option<&Bytes> {
     match attachment {
-        Attachment::Shared(bytes) if holds::<T>(&bytes) => Some(bytes),
+        Attachment::Shared(bytes) if holds::<T>(bytes) => Some(bytes),
         _ => None,
     }
 }
@@ -71,18 +72,21 @@ fn attach_or_refuse<E: Source>(item: Outgoing) -> Result<u32, E> {
 // SAFETY: no invariant of the type is needed for memory safety; this only rejects bad indices.
 unsafe impl<T: Pod, C: Fallible<Error: Source> + ?Sized> Verify<C> for ArchivedBuffer<T> {
     fn verify(&self, _: &mut C) -> Result<(), C::Error> {
-        self.find(lookup::find).map(drop).ok_or_else(missing)
+        self.with_bytes(|_| ()).ok_or_else(missing)
     }
 }
 
 impl<T: Pod> ArchivedBuffer<T> {
-    fn find(&self, how: fn(usize, u32) -> Option<Attachment>) -> Option<Bytes> {
-        shared::<T>(how(std::ptr::from_ref(self).addr(), self.index.into())?)
+    #[inline]
+    fn with_bytes<R>(&self, look: impl Fn(&Bytes) -> R) -> Option<R> {
+        let (address, index) = (std::ptr::from_ref(self).addr(), self.index.into());
+        lookup::with_lent(address, index, |it| shared::<T>(it).map(&look))
+            .or_else(|| shared::<T>(&lookup::find(address, index)?).map(look))
     }
 
     /// A handle on the same memory, which may outlive the archive.
     pub fn to_buffer(&self) -> Buffer<T> {
-        Buffer::new(self.find(lookup::find).expect(OUTSIDE))
+        Buffer::new(self.with_bytes(Bytes::clone).expect(OUTSIDE))
     }
 }
 
@@ -93,8 +97,9 @@ impl<T: Pod> Deref for ArchivedBuffer<T> {
     type Target = [T];
 
     fn deref(&self) -> &[T] {
-        let buffer = Buffer::<T>::new(self.find(lookup::find_for_borrow).expect(OUTSIDE));
-        let elements = std::ptr::from_ref::<[T]>(&buffer);
+        let found = lookup::find_for_borrow(std::ptr::from_ref(self).addr(), self.index.into());
+        let bytes = found.as_ref().and_then(shared::<T>).expect(OUTSIDE);
+        let elements = std::ptr::from_ref::<[T]>(bytemuck::cast_slice(bytes));
         // SAFETY: the bytes are immutable, and `find_for_borrow` promises that they outlast `self`.
         unsafe { &*elements }
     }
@@ -124,13 +129,14 @@ impl<T: Pod> Archive for Buffer<T> {
 
 impl<T: Pod, S: Fallible<Error: Source> + ?Sized> Serialize<S> for Buffer<T> {
     fn serialize(&self, _: &mut S) -> Result<u32, S::Error> {
+        self.bytes.prefetch_count();
         attach_or_refuse(Outgoing::Shared(self.bytes.clone()))
     }
 }
 
 impl<T: Pod, D: Fallible<Error: Source> + ?Sized> Deserialize<Buffer<T>, D> for ArchivedBuffer<T> {
     fn deserialize(&self, _: &mut D) -> Result<Buffer<T>, D::Error> {
-        self.find(lookup::find).map(Buffer::new).ok_or_else(missing)
+        self.with_bytes(Bytes::clone).map(Buffer::new).ok_or_else(missing)
     }
 }
 
