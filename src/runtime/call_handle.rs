@@ -182,11 +182,13 @@ impl CallHandle {
         route: &Route,
     ) -> Result<Self, Refusal> {
         home.node.check_job(to, job, route)?;
-        let mut locked = to.lock();
-        let id = Node::send_job(&mut locked, job, route)?;
-        let (completions, twin) = new_completions();
-        let traced = home.node.open_call(&mut locked, id, (job, route), Some((twin, 0)));
-        drop(locked);
+        // A block, because `drop` would copy the guard, and that stalls the CPU.
+        let (id, completions, traced) = {
+            let mut locked = to.lock();
+            let id = Node::send_job(&mut locked, job, route)?;
+            let (completions, twin) = new_completions();
+            (id, completions, home.node.open_call(&mut locked, id, (job, route), Some((twin, 0))))
+        };
         home.node.record_call(traced);
         Ok(Self::new(home, Some((to, id)), completions, route))
     }
@@ -313,9 +315,10 @@ impl CallHandle {
         self.sent_with_fresh_records();
     }
 
+    /// Whether it has started for certain, and so can no longer be withdrawn.
     pub fn is_running(&self) -> bool {
         self.sent_with_fresh_records().is_some_and(|(connection, id)| {
-            connection.running_jobs().iter().any(|job| job.call == id.0)
+            connection.running_jobs().iter().any(|job| job.call == id.0 && job.is_confirmed)
         })
     }
 

@@ -95,6 +95,7 @@ pub(crate) fn run_job<'a>(
     reply: &'a mut Payload,
     last_task: &mut Option<&'static Task>,
 ) -> Result<&'a mut Payload> {
+    caller.port().inspect(|port| port.record_confirmation(slot));
     let task = match *last_task {
         Some(task) if task.id() == job.header.task => Ok(task),
         _ => find_task(job.header.task).inspect(|&task| *last_task = Some(task)),

@@ -52,6 +52,8 @@ const KILL_ORDER: u64 = 1 << 63;
 const PAUSED: u64 = 1 << 61;
 const SUSPENDED: u64 = 1 << 60;
 const FLAGS: u64 = KILL_ORDER | PAUSED | SUSPENDED;
+/// In the time of the start, which only the worker writes.
+const CONFIRMED: u64 = 1;
 
 /// The record of a job that has started, and whose reply is not in the ring.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -64,13 +66,15 @@ pub struct RunningJob {
     pub is_paused: bool,
     /// It waits without a thread. Its time runs, but it cannot get a kill order.
     pub is_suspended: bool,
+    /// The worker has found no revocation. Until then it may still give the job back.
+    pub is_confirmed: bool,
 }
 
 impl RunningJob {
     /// The record of a job that has its thread.
     #[inline(always)]
     pub fn new(call: u64, started: u64) -> Self {
-        Self { call, started, is_paused: false, is_suspended: false }
+        Self { call, started, is_paused: false, is_suspended: false, is_confirmed: false }
     }
 
     /// The record as it lies in a status block.
@@ -78,13 +82,14 @@ impl RunningJob {
     pub fn to_words(self) -> [u64; 2] {
         let flag = |is_set, flag| if is_set { flag } else { 0 };
         let flags = flag(self.is_paused, PAUSED) | flag(self.is_suspended, SUSPENDED);
-        [self.call | flags, self.started]
+        [self.call | flags, self.started & !CONFIRMED | flag(self.is_confirmed, CONFIRMED)]
     }
 
     /// The other way round.
     pub fn from_words([call, started]: [u64; 2]) -> Self {
         let (is_paused, is_suspended) = (call & PAUSED != 0, call & SUSPENDED != 0);
-        Self { call: call & !FLAGS, started, is_paused, is_suspended }
+        let (started, is_confirmed) = (started & !CONFIRMED, started & CONFIRMED != 0);
+        Self { call: call & !FLAGS, started, is_paused, is_suspended, is_confirmed }
     }
 }
 
@@ -243,6 +248,15 @@ impl Port {
         self.status[at + 1].store(started, Release);
         // Release: [record]
         self.status[at].store(call, Release);
+    }
+
+    /// [Confirms](RunningJob::is_confirmed) the job.
+    #[inline(always)]
+    pub fn record_confirmation(&self, slot: usize) {
+        let _window = self.status.write_window();
+        let started = &self.status[RECORDS + 2 * slot + 1];
+        // Release: [record] as it replaces the store of the time.
+        started.store(started.load(Relaxed) | CONFIRMED, Release);
     }
 
     /// [Pauses](RunningJob::is_paused) the job. It fails as [`Self::record_end`] does.

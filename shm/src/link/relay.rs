@@ -22,13 +22,14 @@ pub struct Relayed {
     pub urgency: Urgency,
 }
 
-/// A [`RunningJob`] for a host with another clock: the call, and if it is timed, the nanoseconds that it
-/// has run.
-pub type RelayedJob = (u64, Option<u64>);
+/// A [`RunningJob`] for a host with another clock: the call; if it is timed, the nanoseconds that it
+/// has run; and whether it is confirmed.
+pub type RelayedJob = (u64, Option<u64>, bool);
 
-fn by_local_clock(&(call, ran): &RelayedJob) -> RunningJob {
-    let started = ran.map_or(0, |ran| monotonic_nanos().saturating_sub(ran).max(1));
-    RunningJob::from_words([call, started])
+fn by_local_clock(&(call, ran, is_confirmed): &RelayedJob) -> RunningJob {
+    // The lowest bit is not part of the time, and zero means none.
+    let started = ran.map_or(0, |ran| monotonic_nanos().saturating_sub(ran).max(2));
+    RunningJob { is_confirmed, ..RunningJob::from_words([call, started]) }
 }
 
 /// Reads both lanes in the order in which they were written.
@@ -180,7 +181,10 @@ impl RelayEnd {
     /// What the process is running, or was when it died.
     pub fn running_jobs(&self) -> Vec<RelayedJob> {
         let ran = |started| (started > 0).then(|| monotonic_nanos().saturating_sub(started));
-        self.port.peer_jobs().map(|job| (job.to_words()[0], ran(job.started))).collect()
+        self.port
+            .peer_jobs()
+            .map(|job| (job.to_words()[0], ran(job.started), job.is_confirmed))
+            .collect()
     }
 
     /// Shows the process what its peer on the other host is running.
