@@ -9,7 +9,7 @@ use std::process::{Command, ExitCode, Stdio};
 
 use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::time::TimeValLike;
-use ringleader::{BufferMut, Cluster, Receiver, Topic, task};
+use ringleader::{BufferMut, Cluster, Receiver, Topic, actor, task};
 
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 /// Does so much work, and returns how much has arrived.
@@ -17,12 +17,12 @@ type Work = fn(&Cluster, u64) -> Result<u64>;
 
 const MIB: u64 = 1 << 20;
 const FACTOR: u64 = 10;
-/// Caches and other programs move a ratio by less. Quadratic work would give 100.
-const WORST_RATIO: f64 = 2.0 * FACTOR as f64;
+/// Quadratic work would give 100.
+const WORST_RATIO: f64 = 12.0;
 /// The least figures of so many runs count.
 const RUNS: usize = 3;
 
-const LOADS: [(&str, u64, Work); 11] = [
+const LOADS: [(&str, u64, Work); 18] = [
     ("calls, one at a time", 100_000, calls),
     ("jobs spawned on a worker, then read", 200_000, backlog_of_a_worker),
     ("jobs spawned on a pool, then read", 200_000, backlog_of_a_pool),
@@ -32,6 +32,13 @@ const LOADS: [(&str, u64, Work); 11] = [
     ("items through three stages", 200_000, pipeline),
     ("items from a source through a checkpointed stage", 200_000, graph),
     ("items of a topic", 200_000, topic),
+    ("items of a stream", 500_000, streamed),
+    ("items of a range", 10_000_000, range),
+    ("references, all alive at once", 20_000, references),
+    ("actors, all alive at once", 10_000, actors),
+    ("methods spawned on an actor, then read", 200_000, methods),
+    ("async jobs of a map", 100_000, async_jobs),
+    ("bytes changed in chunks", 16 * MIB, chunks),
     ("bytes of an argument and a result", 16 * MIB, payload),
     ("bytes of a buffer", 16 * MIB, buffer),
 ];
@@ -65,6 +72,24 @@ fn add_up(#[state] sum: &mut u64, number: u64) -> u64 {
 #[task]
 fn publish(topic: Topic<u64>, count: u64) -> ringleader::Result<()> {
     (0..count).try_for_each(|_| Ok(topic.publish(1)?))
+}
+
+#[task]
+async fn same_later(number: u64) -> u64 {
+    number
+}
+
+struct Constant(u64);
+
+#[actor]
+impl Constant {
+    fn new(number: u64) -> Self {
+        Self(number)
+    }
+
+    fn get(&self) -> u64 {
+        self.0
+    }
 }
 
 #[task]
@@ -141,6 +166,43 @@ fn topic(cluster: &Cluster, count: u64) -> Result<u64> {
     total(subscription.iter())
 }
 
+fn streamed(cluster: &Cluster, count: u64) -> Result<u64> {
+    total(cluster.pool().stream(ones::job(count as usize)))
+}
+
+fn range(cluster: &Cluster, count: u64) -> Result<u64> {
+    total(cluster.pool().map_range(0..count, (), |(), _| 1))
+}
+
+fn references(cluster: &Cluster, count: u64) -> Result<u64> {
+    let pool = cluster.pool();
+    let kept =
+        (0..count).map(|_| pool.keep(same::job(1))).collect::<ringleader::Result<Vec<_>>>()?;
+    total(kept.iter().map(|it| it.fetch()))
+}
+
+fn actors(cluster: &Cluster, count: u64) -> Result<u64> {
+    let pool = cluster.pool();
+    let actors = (0..count).map(|_| pool.create(ConstantActor::new(1)));
+    total(actors.collect::<ringleader::Result<Vec<_>>>()?.iter().map(|it| it.get().call()))
+}
+
+fn methods(cluster: &Cluster, count: u64) -> Result<u64> {
+    let actor = cluster.pool().create(ConstantActor::new(1))?;
+    let pending: Vec<_> = (0..count).map(|_| actor.get().spawn()).collect();
+    total(pending.into_iter().map(|it| it.wait()))
+}
+
+fn async_jobs(cluster: &Cluster, count: u64) -> Result<u64> {
+    total(cluster.pool().map((0..count).map(|_| same_later::job(1))))
+}
+
+fn chunks(cluster: &Cluster, len: u64) -> Result<u64> {
+    let bytes = BufferMut::<u8>::zeroed(len as usize)?;
+    let bytes = cluster.pool().for_each_chunk(bytes, 4096, (), |(), chunk| chunk.fill(1))?;
+    Ok(bytes.iter().copied().map(u64::from).sum())
+}
+
 fn payload(cluster: &Cluster, len: u64) -> Result<u64> {
     let bytes = cluster.workers()[0].call(echo::job(vec![1; len as usize]))?;
     Ok(bytes.into_iter().map(u64::from).sum())
@@ -190,12 +252,12 @@ fn measure(load: &str, size: u64) -> Result<[f64; 2]> {
 }
 
 fn compare() -> Result {
-    println!("{:46}{:^24}{:^24}", "", "CPU seconds", "peak MiB");
-    println!("{:46}{}", "", format!("{:>8}{:>7}x{:>8}", "1x", FACTOR, "ratio").repeat(2));
+    println!("{:60}{:^24}{:^24}", "", "CPU seconds", "peak MiB");
+    println!("{:60}{}", "", format!("{:>8}{:>7}x{:>8}", "1x", FACTOR, "ratio").repeat(2));
     let mut superlinear = Vec::new();
     for (load, size, _) in LOADS {
         let (usual, large) = (measure(load, size)?, measure(load, FACTOR * size)?);
-        print!("{size:>9} {load:36}");
+        print!("{size:>9} {load:50}");
         for ((usual, large), digits) in usual.into_iter().zip(large).zip([3, 0]) {
             print!("{usual:8.digits$}{large:8.digits$}{:8.1}", large / usual);
         }
