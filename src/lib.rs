@@ -93,18 +93,18 @@ pub use base::{Error, ErrorKind, Result, WorkerId};
 pub use client::actor::{Actor, MethodCall, NewActor};
 pub use client::channel::{Items, Receiver, SendError, Sender, Subscription, Topic};
 pub use client::pool::{
-    IntoJob, Jobs, Map, MapRange, MapStream, MapUnordered, MapUnorderedStream, RangeIndex,
+    IntoJob, Map, MapRange, MapStream, MapUnordered, MapUnorderedStream, RangeIndex,
 };
 pub use client::stream::Streamed;
 pub use client::{
     ArchivedHandle, Context, Full, Pending, Pool, Remote, Select, Selectable, View, Worker,
 };
 pub use cluster::{Cluster, ClusterBuilder, Removal, replay};
-pub use codec::buffer::{ArchivedBuffer, ArchivedBufferMut, Buffer, BufferMut, Element};
+pub use codec::buffer::{ArchivedBuffer, ArchivedBufferMut, Buffer, BufferMut};
 pub use codec::foreign::{Codec, Coded};
 #[cfg(feature = "serde")]
 pub use codec::foreign::{MessagePack, Serde};
-pub use codec::parameters::Travels;
+pub use codec::parameters::{Borrowable, Travels};
 pub use codec::path::{ArchivedPath, AsPath};
 pub use codec::shared::{ArchivedShared, Shared};
 pub use codec::time::{ArchivedSystemTime, AsSystemTime};
@@ -180,10 +180,11 @@ pub mod __private {
     pub use ringleader_shm::frame::Payload;
 
     pub use crate::client::actor::{ActorHandle, method_call, new_actor};
+    pub use crate::client::pool::Jobs;
     pub use crate::client::stream::outlet::Outlet;
     pub use crate::client::stream::stream_method;
     pub use crate::codec::adapters::{Each, Recursive};
-    pub use crate::codec::buffer::address_for_writing;
+    pub use crate::codec::buffer::{Element, address_for_writing};
     pub use crate::codec::parameters::{Borrowable, Borrowed, Flat, InPlace, Owned};
     pub use crate::codec::time::TimeWrapper;
     pub use crate::codec::{decode_owned, encode};
@@ -218,9 +219,9 @@ struct Manual;
 /// Property tests give the same cases on every run.
 #[cfg(test)]
 fn seeded(cases: u32) -> proptest::test_runner::Config {
-    #[path = "../tests/support/mod.rs"]
-    mod support;
-    support::watchdog();
+    #[path = "../tests/support/watchdog.rs"]
+    mod watchdog;
+    watchdog::watchdog();
     let rng_seed = proptest::test_runner::RngSeed::Fixed(1);
     proptest::test_runner::Config {
         cases,

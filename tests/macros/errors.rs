@@ -1,6 +1,7 @@
 //! An unsupported signature is a compile error that points at its cause and says what to write.
 
-mod support;
+#[path = "../support/watchdog.rs"]
+mod watchdog;
 
 /// The files in `ui/compiler` hold this compiler's wording around ours.
 const RECORDED_WITH: &str = "rustc 1.95.";
@@ -8,7 +9,7 @@ const RECORDED_WITH: &str = "rustc 1.95.";
 #[test]
 fn unsupported_signatures_are_explained() {
     // It compiles the dependencies anew, which the usual watchdog does not allow for.
-    support::watchdog_for(std::time::Duration::from_secs(1200));
+    watchdog::watchdog_for(std::time::Duration::from_secs(1200));
     let cases = trybuild::TestCases::new();
     cases.compile_fail("ui/*.rs");
     // With a case that passes, all are built and not only checked. Some errors come no earlier.
