@@ -128,7 +128,7 @@ pub fn checkpoints(cluster: &Cluster, random: &mut Rng) -> Option<()> {
 #[task]
 fn listen(topic: Topic<Vec<u64>>, keeps_newest: bool) -> Result<(bool, Option<u64>)> {
     let subscription = topic.subscribe();
-    let subscription = if keeps_newest { subscription.keep_newest(2) } else { subscription };
+    let subscription = if keeps_newest { subscription.drop_oldest(2) } else { subscription };
     let (mut is_right, mut next) = (true, None);
     for item in subscription.iter() {
         let item = item?;

@@ -148,14 +148,14 @@ impl Job {
     fn withdraw(self: &Arc<Self>, even_if_running: bool) -> bool {
         let mut state = lock(&self.state);
         if let Progress::Open(pending) = &state.progress
-            && (even_if_running || !pending.is_running())
+            && (even_if_running || !pending.__is_running())
         {
-            pending.withdraw();
+            pending.__withdraw();
             state.is_withdrawn = true;
             // One that is on its way between the queue and a worker takes a moment to be either.
             let began = Instant::now();
             while !self.check(&mut state)
-                && matches!(&state.progress, Progress::Open(it) if !it.is_running())
+                && matches!(&state.progress, Progress::Open(it) if !it.__is_running())
                 && began.elapsed() < WITHDRAWAL_WAIT
             {
                 std::thread::sleep(Duration::from_micros(50));
@@ -205,8 +205,9 @@ impl Call {
 
     fn is_running(&self, py: Python<'_>) -> PyResult<bool> {
         let job = self.job.get().or_raise(py)?;
-        Ok(py
-            .detach(|| matches!(&lock(&job.state).progress, Progress::Open(it) if it.is_running())))
+        Ok(py.detach(
+            || matches!(&lock(&job.state).progress, Progress::Open(it) if it.__is_running()),
+        ))
     }
 
     fn withdraw(&self, py: Python<'_>) -> bool {
@@ -306,7 +307,7 @@ impl Collector {
         let mut state = lock(&table.state);
         if state.is_closed {
             drop(state);
-            pending.withdraw();
+            pending.__withdraw();
             return Err(closed());
         }
         state.submitted += 1;

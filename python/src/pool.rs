@@ -82,7 +82,7 @@ impl Pool {
             .name(settings.name)
             .program(settings.python)
             .args(settings.arguments)
-            .in_interpreter(settings.local_environment)
+            .__in_interpreter(settings.local_environment)
             .init(tasks::prepare::job(preparation, output.number))
             .on_output(move |line| queue.push_line(line))
             .queue_limit(QUEUE_LIMIT)
@@ -169,7 +169,7 @@ impl Pool {
             Signal::from_named_raw(signal).ok_or(PyValueError::new_err("no such signal"))?;
         let (changes, mut dying) = (self.cluster.subscribe(), Vec::new());
         py.detach(|| {
-            for worker in self.cluster.every_worker() {
+            for worker in self.cluster.__every_worker() {
                 let pid = Pid::from_raw(worker.pid() as i32).filter(|_| worker.is_local());
                 match pid.and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok()) {
                     // While the worker is alive, that number has not been given to another process.

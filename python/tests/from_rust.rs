@@ -61,6 +61,17 @@ fn a_stage_works_in_place_between_rust_stages_and_its_crash_costs_one_item() -> 
 }
 
 #[test]
+fn one_function_can_be_two_stages() -> Result<()> {
+    let cluster = builder().start()?;
+    let denoise = || Stage::<Samples, Samples>::python("model.py:denoise");
+    let pipeline = cluster.pipeline().then(denoise()).then(denoise()).start()?;
+    pipeline.send(samples(&[1.5]))?;
+    assert_eq!(*pipeline.recv().unwrap()?, [6.0]);
+    assert!(pipeline.status().stages.iter().map(|it| &it.name).eq(["denoise"; 2]));
+    pipeline.finish()
+}
+
+#[test]
 fn an_exception_or_a_timeout_in_a_stage_takes_the_place_of_its_item() -> Result<()> {
     let cluster = builder().start()?;
     let check = Stage::<Serde<u8>, Serde<u8>>::python("model:check");

@@ -187,7 +187,8 @@ pub struct EdgeStatus {
     pub to: EdgeEnd,
     /// The items that are on it now, with any that its receiver is working on.
     pub queued: usize,
-    /// How many items it has dropped, if it is one that drops.
+    /// How many items it has dropped, if it is one that drops. Flows that are merged and then drop share
+    /// one queue, whose figures are all under the first of their edges.
     pub dropped: Option<u64>,
 }
 

@@ -70,16 +70,16 @@ impl<T> Pending<T> {
         self.call().into_iter().for_each(CallHandle::cancel);
     }
 
-    /// Like [`cancel`](Self::cancel), but a job that has started goes on, and only loses its retries.
-    /// One that has not is ready when this returns, unless its worker is out of reach.
+    /// For the Python package: like [`cancel`](Self::cancel), but a job that has started goes on, and only
+    /// loses its retries. One that has not is ready when this returns, unless its worker is out of reach.
     #[doc(hidden)]
-    pub fn withdraw(&self) {
+    pub fn __withdraw(&self) {
         self.call().into_iter().for_each(CallHandle::withdraw);
     }
 
-    /// Whether a worker is running the job now.
+    /// For the same: whether a worker is running the job now.
     #[doc(hidden)]
-    pub fn is_running(&self) -> bool {
+    pub fn __is_running(&self) -> bool {
         self.call().is_some_and(CallHandle::is_running)
     }
 

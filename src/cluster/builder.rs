@@ -132,7 +132,8 @@ impl ClusterBuilder {
 
     /// Makes the workers Python processes, whose pool takes [`python::job`](crate::python::job) and no
     /// Rust task. They fork from the interpreter that `RINGLEADER_PYTHON` names, or else from `python3`,
-    /// which must have the package `ringleader`. [`env`](Self::env) can set that variable.
+    /// which must have the package `ringleader`. [`env`](Self::env) can set that variable;
+    /// [`program`](Self::program) and [`args`](Self::args) do not choose the interpreter.
     #[cfg(feature = "serde")]
     pub fn python(self) -> Self {
         let builder = Self { fork_server: Some(Vec::new()), ..self };
@@ -142,7 +143,10 @@ impl ClusterBuilder {
     /// For the Python package, whose [`program`](Self::program) calls `serve_interpreter`. That is also
     /// the leader's own bridge, and this host's fork server, which alone gets `variables`.
     #[doc(hidden)]
-    pub fn in_interpreter(self, variables: impl IntoIterator<Item = (OsString, OsString)>) -> Self {
+    pub fn __in_interpreter(
+        self,
+        variables: impl IntoIterator<Item = (OsString, OsString)>,
+    ) -> Self {
         let variables = variables.into_iter().map(|(name, value)| (name, Some(value))).collect();
         Self { fork_server: Some(variables), is_interpreter: true, ..self }.allow_other_builds()
     }
@@ -289,8 +293,8 @@ impl ClusterBuilder {
         self
     }
 
-    /// Writes each job of this process that crashes, panics or times out to a file in `folder`, with
-    /// its buffers and the init jobs. [`Error::saved_job`] names the file, and
+    /// Writes each job of this process, and each item of a stage, that crashes, panics or times out to a
+    /// file in `folder`, with its buffers and the init jobs. [`Error::saved_job`] names the file, and
     /// [`replay`](crate::replay) or `RINGLEADER_REPLAY` runs it again. Arguments are kept until their
     /// job has ended, as with retries.
     pub fn save_failed_jobs(mut self, folder: impl Into<PathBuf>) -> Self {

@@ -44,9 +44,9 @@ impl Cluster {
         self.supervisor.get().map_or(Vec::new(), |it| it.workers())
     }
 
-    /// Like [`workers`](Self::workers), with those of stages and of actors that are alone.
+    /// For the Python package: like [`workers`](Self::workers), with those of stages and lone actors.
     #[doc(hidden)]
-    pub fn every_worker(&self) -> Vec<Worker> {
+    pub fn __every_worker(&self) -> Vec<Worker> {
         self.supervisor.get().map(|it| it.every_worker()).unwrap_or_default()
     }
 

@@ -114,8 +114,9 @@ impl<T: Travels<W>, W: 'static> Parameter for Owned<T, W> {
     }
 }
 
-/// A type that a task can take as `&Archived<Self>`. An archived `BufferMut` is not `Sync`, which
-/// keeps it out at any depth.
+/// A type that can be read in place: a task can take it as `&Archived<Self>`, and a
+/// [`Shared`](crate::Shared) can hold it. That is every rkyv type that holds no `BufferMut`.
+// An archived `BufferMut` is not `Sync`, which keeps it out at any depth.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot be read in place, as `&Archived<_>` or in a `Shared`",
     label = "not an rkyv type, or it holds a `BufferMut`",

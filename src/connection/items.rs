@@ -22,10 +22,7 @@ impl Locked<'_> {
             self.send(&header, payload, Urgency::Prompt).map(|()| weight)
         };
         let sent = item.and_then(|it| send(0, it).map_err(|it| it.during("cannot send an item")));
-        let sent = sent.or_else(|error| {
-            send(flag::FAILED, &failure::encode(&error))
-                .or_else(|_| send(flag::FAILED, &failure::encode_short(&error)))
-        });
+        let sent = sent.or_else(|error| failure::send(&error, |why| send(flag::FAILED, &why)));
         let (unread, _) = self.jobs.streams.entry(call).or_default();
         *unread += sent.unwrap_or(0);
         *unread < WINDOW

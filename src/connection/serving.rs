@@ -407,8 +407,7 @@ impl Locked<'_> {
             payload.set_body(text.as_bytes());
             return drop(self.send(&Header { flags: flag::TEXT, ..reply }, &payload, urgency));
         }
-        let mut send = |payload| self.send(&reply, &payload, urgency);
-        let _ = send(failure::encode(error)).or_else(|_| send(failure::encode_short(error)));
+        let _ = failure::send(error, |payload| self.send(&reply, &payload, urgency));
     }
 
     /// The replies that waited for room are in the ring now.

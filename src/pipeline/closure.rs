@@ -18,7 +18,7 @@ fn stage_of<I: Travels, O: Travels>(task: &'static Task) -> Stage<I, O> {
 
 /// A stage that calls a closure, or a function, on each item. The rules of [`job`](crate::job) hold.
 /// It gives one result for each item: a stage that filters, fans out, joins or takes a batch must be a
-/// [`task`](macro@crate::task).
+/// [`task`](macro@crate::task). A closure has no name to show in a status, so [give it one](Stage::name).
 pub fn stage<I: Travels, O: Travels, F: Fn(I) -> O + Send>(closure: F) -> Stage<I, O> {
     const { refuse_captures::<F>() }
     stage_of(Closure::<I, F, Whole>::task(closure))

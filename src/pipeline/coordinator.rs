@@ -129,10 +129,7 @@ impl Coordinator {
         };
         let mut worker = self.workers.assigned[instance].iter().filter(|it| it.peer.id == survivor);
         let header = stage_header(command::SAVE, 0, 0, 0);
-        worker.try_for_each(|it| {
-            (it.send(&self.node, header, &failure::encode(&error)))
-                .or_else(|_| it.send(&self.node, header, &failure::encode_short(&error)))
-        })
+        worker.try_for_each(|it| failure::send(&error, |why| it.send(&self.node, header, &why)))
     }
 
     /// Returns whether the worker has left.

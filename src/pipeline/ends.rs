@@ -150,6 +150,7 @@ impl<T> Drop for Input<T> {
 
 /// Receives the results of a [graph](crate::graph), from any threads. Once it is dropped, they are
 /// thrown away.
+#[must_use = "the results are thrown away once this is dropped"]
 pub struct Output<T> {
     binding: Arc<Binding>,
     decode: Decode<T>,

@@ -146,12 +146,14 @@ impl<I: Value, O: Value> Stage<I, O> {
     /// Its workers are Python processes on the leader's host, and run neither the cluster's init jobs
     /// nor its replayed broadcasts. They start from the interpreter that `RINGLEADER_PYTHON` names, or
     /// else from `python3`, which must have the package `ringleader`.
+    ///
+    /// It gives one result for each item, so it cannot filter, fan out, join or take a batch.
     pub fn python(function: &str) -> Self {
         let mut stage = super::glue::stage::<I, O, Identity>(&CALL, |item, payload| {
             codec::encode::<Owned<I, Identity>>(item, payload)
         });
         stage.settings.is_python = true;
-        let name = function.rsplit(':').next().unwrap_or(function);
-        stage.name(name).init(load::job(signature::<I, O>(function)))
+        stage.settings.default_name = function.rsplit(':').next().unwrap_or(function).into();
+        stage.init(load::job(signature::<I, O>(function)))
     }
 }

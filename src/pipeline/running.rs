@@ -91,6 +91,8 @@ impl StageHandle<'_> {
     /// first error. Items that are waiting then, or are sent later, see what it has changed.
     ///
     /// Where it has succeeded it is kept until the graph ends, and each replacement runs it again.
+    ///
+    /// It fails with `Invalid` for a source, and with `Closed` once the stage has had its last item.
     pub fn apply<T>(&self, job: Job<'_, T>) -> Result<Vec<T>> {
         let (engine, decode) = (self.engine, job.decoder());
         let number = engine.apply(self.vertex, repeatable(job)?)?;

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use ringleader_shm::frame::Payload;
 
-use crate::base::Result;
+use crate::base::{Error, Result};
 use crate::client::pool::Broadcast;
 use crate::codec::Attachments;
 use crate::task::{Decode, EncodedJob, Job, StreamingJob, Task, keys};
@@ -28,6 +28,8 @@ pub struct Stage<I, O> {
 pub(super) struct Settings {
     pub task: &'static Task,
     pub name: Option<String>,
+    /// Its name if it is given none. Several stages can have the same.
+    pub default_name: String,
     pub workers: usize,
     pub bound: usize,
     pub cpus: Vec<usize>,
@@ -52,6 +54,7 @@ impl Settings {
         Self {
             task,
             name: None,
+            default_name: task.short_name().into(),
             workers: 1,
             bound: 8,
             cpus: Vec::new(),
@@ -70,9 +73,8 @@ impl Settings {
         }
     }
 
-    /// What it was given, or else its task's name without the path.
     pub fn name(&self) -> &str {
-        self.name.as_deref().unwrap_or(self.task.short_name())
+        self.name.as_deref().unwrap_or(&self.default_name)
     }
 }
 
@@ -86,8 +88,8 @@ impl<I, O> Stage<I, O> {
         Self { settings: Settings::new(task), encode, decode }
     }
 
-    /// What [`Pipeline::stage`](crate::Pipeline::stage) finds it by, and what its status shows. The
-    /// default is its task's name, without the path.
+    /// What [`Pipeline::stage`](crate::Pipeline::stage) finds it by, and what its status shows. No two
+    /// stages may be given the same. The default is its task's name, without the path.
     pub fn name(mut self, name: impl Into<String>) -> Self {
         self.settings.name = Some(name.into());
         self
@@ -121,7 +123,8 @@ impl<I, O> Stage<I, O> {
         self
     }
 
-    /// Sends all items with equal keys to one of its workers, in their order.
+    /// Sends all items with equal keys to one of its workers, in their order. A stage that joins, or
+    /// takes a batch, cannot have this.
     ///
     /// `key` runs in the stage before this one, so it cannot capture anything:
     ///
@@ -211,7 +214,14 @@ impl<T> Source<T> {
     /// A source that runs `job`.
     pub fn new(job: StreamingJob<'_, T>) -> Self {
         let (mut settings, decode) = (Settings::new(job.0.task()), job.0.decoder());
-        settings.source_job = Some(repeatable(job.0));
+        let options = job.0.options();
+        settings.source_job = Some(if options.has_time_limit() || options.retries > 0 {
+            let why = "a source has no timeout, deadline or retries: it runs until it ends or is \
+                       stopped, and runs again after a death";
+            Err(Error::invalid(why).in_task(settings.task.name()))
+        } else {
+            repeatable(job.0)
+        });
         Self { settings, decode }
     }
 

@@ -10,7 +10,7 @@ use rkyv::with::Identity;
 use rkyv::{Archive, Deserialize, Serialize};
 
 use crate::base::error::MAX_CAUSES;
-use crate::base::{Error, ErrorKind, WorkerId};
+use crate::base::{Error, ErrorKind, Result, WorkerId};
 use crate::codec;
 use crate::task::registry;
 
@@ -107,6 +107,12 @@ pub(crate) fn encode(error: &Error) -> Payload {
 
 pub(crate) fn encode_short(error: &Error) -> Payload {
     codec::to_payload::<Wire>((Report::short(error), None)).unwrap_or_default()
+}
+
+/// Gives `send` the error in full; and if that fails, in a form that needs no room in the heap.
+#[cold]
+pub(crate) fn send<T>(error: &Error, mut send: impl FnMut(Payload) -> Result<T>) -> Result<T> {
+    send(encode(error)).or_else(|_| send(encode_short(error)))
 }
 
 #[cold]

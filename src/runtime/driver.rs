@@ -283,7 +283,7 @@ impl Node {
                 Urgency::Urgent,
             )
         };
-        let _ = fail(failure::encode(error)).or_else(|_| fail(failure::encode_short(error)));
+        let _ = failure::send(error, fail);
     }
 
     /// Gives a channel back what a take has got, when nobody is left to receive it.

@@ -111,7 +111,7 @@ pub(crate) struct Supervisor {
     /// Raised by a shutdown, to end the launches that are under way.
     pub(super) abort: Flag,
     pub(super) state: Mutex<State>,
-    /// Notified when a child has been buried, or a launch has ended.
+    /// Notified when a child's exit has been handled, or a launch has ended.
     pub(super) changed: Condvar,
     /// Filled for the whole of a shutdown, and true after it.
     pub(super) is_shut_down: Mutex<bool>,
@@ -119,9 +119,9 @@ pub(crate) struct Supervisor {
 
 pub(super) struct State {
     pub policy: RestartPolicy,
-    /// Every process that has greeted and has not been buried.
+    /// Every process that has made its handshake, and whose exit has not been handled.
     pub children: BTreeMap<WorkerId, Arc<Child>>,
-    /// Those that were buried while the kernel was still freeing their memory.
+    /// Those whose exits were handled while the kernel was still freeing their memory.
     pub unreaped: BTreeSet<WorkerId>,
     pub next_id: u64,
     pub launches: usize,

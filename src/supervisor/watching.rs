@@ -130,8 +130,8 @@ impl Supervisor {
 
     fn hung_up(&self, child: &Child) {
         let id = child.connection.id;
-        let is_unburied = self.state().children.contains_key(&id);
-        if is_unburied && let Some(end) = child.early_end() {
+        let is_listed = self.state().children.contains_key(&id);
+        if is_listed && let Some(end) = child.early_end() {
             self.state().unreaped.insert(id);
             let closed = child.close(&self.node, end);
             std::thread::sleep(CALLERS_TURN);
@@ -141,8 +141,8 @@ impl Supervisor {
 
     fn exited(&self, child: &Child) {
         let (id, end) = (child.connection.id, child.reap());
-        let was_buried = self.state().unreaped.remove(&id);
-        match was_buried {
+        let handled = self.state().unreaped.remove(&id);
+        match handled {
             true => self.changed.notify_all(),
             false => self.ended(child, child.close(&self.node, end)),
         }

@@ -8,7 +8,7 @@ use super::job::Job;
 /// A streaming task with its arguments. `name::job(..)` makes one for each
 /// [`task`](macro@crate::task) that returns `impl Iterator<Item = T>` or `impl Stream<Item = T>`.
 /// Give it to [`Worker::stream`](crate::Worker::stream), [`Pool::stream`](crate::Pool::stream) or
-/// [`Graph::source`](crate::graph::Graph::source). A source ignores its options.
+/// [`Graph::source`](crate::graph::Graph::source). A source refuses the options below.
 #[must_use = "a job does nothing until it is streamed, or is the source of a graph"]
 pub struct StreamingJob<'a, T>(pub(crate) Job<'a, T>);
 

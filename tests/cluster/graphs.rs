@@ -417,6 +417,30 @@ fn a_source_that_crashes_again_and_again_ends_its_graph() {
 }
 
 #[test]
+fn a_source_refuses_the_options_of_a_stream() {
+    let (cluster, job) = (start(0), || numbers::job(0, 3));
+    let deadline = std::time::Instant::now() + NEVER;
+    for job in [job().timeout(NEVER), job().deadline(deadline), job().retries(1)] {
+        let graph = cluster.graph();
+        let _output = graph.source(job).output();
+        fails(graph.start(), ErrorKind::Invalid, &["numbers", "a source has no timeout"]);
+    }
+}
+
+#[test]
+fn a_source_runs_on_the_cpu_that_it_is_pinned_to() {
+    #[task]
+    fn allowed_cpus() -> impl Iterator<Item = Vec<usize>> {
+        ringleader_shm::sys::allowed_cpus().into_iter()
+    }
+    let (cluster, cpu) = (start(0), ringleader_shm::sys::allowed_cpus().unwrap().pop().unwrap());
+    let graph = cluster.graph();
+    let output = graph.source(Source::new(allowed_cpus::job()).pin_worker(cpu)).output();
+    let _running = graph.start().unwrap();
+    assert_eq!(output.recv().unwrap().unwrap(), [cpu]);
+}
+
+#[test]
 fn sources_are_stopped_whether_they_run_wait_or_hang() {
     #[task]
     fn received(items: Receiver<u64>) -> impl Iterator<Item = u64> {

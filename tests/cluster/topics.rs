@@ -9,7 +9,7 @@ use crate::common::*;
 
 #[task]
 fn listen(topic: Topic<u64>, keep: Option<usize>, gate: Option<PathBuf>) -> Result<Vec<u64>> {
-    let subscription = keep.into_iter().fold(topic.subscribe(), |it, count| it.keep_newest(count));
+    let subscription = keep.into_iter().fold(topic.subscribe(), |it, count| it.drop_oldest(count));
     gate.inspect(|gate| _ = pass(gate));
     subscription.iter().collect()
 }
@@ -20,7 +20,7 @@ fn publish(topic: Topic<u64>, from: u64, to: u64) -> Result<()> {
 }
 
 fn wait_for_subscribers<T>(topic: &Topic<T>, count: usize) {
-    until(|| topic.subscribers().unwrap() == count);
+    until(|| topic.subscriber_count().unwrap() == count);
 }
 
 #[test]
@@ -87,7 +87,7 @@ fn a_slow_subscriber_holds_the_publisher_back_until_it_leaves_or_dies() {
         kill(&worker);
         assert!((4..100).all(|n| healthy.recv().unwrap() == n));
     });
-    assert!(listener.wait().is_err() && topic.subscribers().unwrap() == 1);
+    assert!(listener.wait().is_err() && topic.subscriber_count().unwrap() == 1);
 }
 
 #[test]
@@ -97,7 +97,7 @@ fn one_that_keeps_the_newest_holds_nobody_back_even_while_it_is_stopped() {
     {
         let topic = owner.topic::<u64>(8).unwrap();
         let listener = worker.spawn(listen::job(topic.clone(), Some(3), Some(gate.path())));
-        let (held, own) = (gate.arrival(), topic.subscribe().keep_newest(1));
+        let (held, own) = (gate.arrival(), topic.subscribe().drop_oldest(1));
         is_stopped.then(|| pause(worker.pid()));
         owner.call(publish::job(topic.clone(), 0, 5000)).unwrap();
         assert_eq!(
@@ -142,7 +142,7 @@ fn subscribers_learn_of_the_owners_death_after_its_items() {
     let kinds: Vec<_> = subscription.iter().map(|it| it.map_err(|error| error.kind())).collect();
     assert_eq!(kinds, [Ok(0), Ok(1), Ok(2), Err(ErrorKind::WorkerDied)]);
     assert_eq!(topic.publish(0).unwrap_err().kind(), ErrorKind::WorkerDied);
-    fails(topic.subscribe().keep_newest(1).recv(), ErrorKind::WorkerDied, &["SIGKILL"]);
+    fails(topic.subscribe().drop_oldest(1).recv(), ErrorKind::WorkerDied, &["SIGKILL"]);
 }
 
 #[test]

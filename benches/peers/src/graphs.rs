@@ -102,7 +102,7 @@ fn add_and_publish(there: Topic<[u64; 2]>, back: Topic<[u64; 2]>) -> Result<()> 
 }
 
 fn wait_for_subscribers<T>(topic: &Topic<T>, count: usize) {
-    while topic.subscribers().unwrap() < count {
+    while topic.subscriber_count().unwrap() < count {
         std::thread::yield_now();
     }
 }

@@ -17,7 +17,8 @@ use crate::task::Options;
 use crate::task::actors::{ActorKey, holder_of};
 use crate::task::current::CurrentJob;
 
-/// What the handles that [`actor`](macro@crate::actor) writes have in common.
+/// What the handles that [`actor`](macro@crate::actor) writes have in common. Only that macro may
+/// implement it.
 ///
 /// If the actor's worker has died and it may [restart](crate::NewActor::restart), these methods wait
 /// for that first.

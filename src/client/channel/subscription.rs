@@ -29,6 +29,7 @@ use crate::task::current::check_cancellation;
 ///
 /// After the last item of a closed topic, receiving fails with `Closed`. It fails with `WorkerDied`
 /// instead if the owner has died.
+#[must_use = "the subscription ends when this is dropped"]
 pub struct Subscription<T> {
     owner: Arc<Peer>,
     topic: ObjectId,
@@ -71,8 +72,10 @@ impl<T> Subscription<T> {
 
     /// Keeps only the `count` newest items (and at least one) that have not been received, and never
     /// holds the publisher back, even while this process is stopped.
-    #[must_use = "the subscription ends when this is dropped"]
-    pub fn keep_newest(mut self, count: usize) -> Self {
+    ///
+    /// A receive then first asks the owner for any newer items that it has held back. If the owner is
+    /// stopped, even `try_recv` waits a second for that.
+    pub fn drop_oldest(mut self, count: usize) -> Self {
         let Peer { node, connection } = &*self.owner;
         if self.token.is_ok() && !node.is_inherited() {
             connection.lock().keep_newest(self.id, count.max(1));
@@ -85,7 +88,7 @@ impl<T> Subscription<T> {
         self
     }
 
-    /// How many items it has missed by [keeping the newest](Self::keep_newest).
+    /// How many items it has missed by [dropping the oldest](Self::drop_oldest).
     pub fn dropped(&self) -> u64 {
         match self.owner.node.is_inherited() {
             true => 0,

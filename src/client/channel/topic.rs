@@ -49,7 +49,7 @@ impl Worker {
     /// # ringleader::init();
     /// # let cluster = ringleader::Cluster::builder().workers(1).start()?;
     /// let prices = cluster.leader().topic::<f64>(16)?;
-    /// let (all, latest) = (prices.subscribe(), prices.subscribe().keep_newest(1));
+    /// let (all, latest) = (prices.subscribe(), prices.subscribe().drop_oldest(1));
     /// prices.publish(1.5)?;
     /// prices.publish(2.5)?;
     /// assert_eq!((all.recv()?, latest.recv()?), (1.5, 2.5));
@@ -129,14 +129,14 @@ impl<T> Topic<T> {
         Self(Arc::new(Shared { end: End::new(address), local }), PhantomData)
     }
 
-    /// Gets every item that is published from now on. If that cannot be, as when the topic is closed,
-    /// receiving tells why.
+    /// Gets every item that is published from now on, and so waits for the owner to answer. If that
+    /// cannot be, as when the topic is closed, receiving tells why.
     pub fn subscribe(&self) -> Subscription<T> {
         Subscription::new(&self.0.end.address)
     }
 
     /// How many subscriptions it has.
-    pub fn subscribers(&self) -> Result<usize> {
+    pub fn subscriber_count(&self) -> Result<usize> {
         self.0.end.request_and_wait(opcode::LENGTH).map(|count| count as usize)
     }
 
@@ -153,7 +153,7 @@ impl<T> Topic<T> {
 
 impl<T: Travels> Topic<T> {
     /// Sends an item to all subscribers; with none, it is dropped. It waits while one of them has no
-    /// room, unless that one [keeps the newest](Subscription::keep_newest).
+    /// room, unless that one [drops the oldest](Subscription::drop_oldest).
     #[inline]
     pub fn publish(&self, item: T) -> Result<(), SendError<T>> {
         self.publish_with(item, 0, || TimeLimit::NONE)

@@ -11,7 +11,7 @@ use super::window::{IntoJob, Jobs, MapWindow};
 use crate::base::Result;
 
 impl Pool {
-    /// Runs jobs in parallel and yields their results in order.
+    /// Runs jobs in parallel and yields their results in order. `jobs` is any `IntoIterator`.
     ///
     /// It is lazy: jobs are read only as workers have room for them, so an endless iterator takes
     /// bounded memory. A job that fails, or an `Err` among the jobs, is yielded in its place and

@@ -125,8 +125,7 @@ impl<'a> Forwarder<'a> {
         let header = Header { kind: kind::JOURNAL, flags: 0, depth: marks, call: count, task };
         let Some(error) = error else { return self.tell(header) };
         let header = Header { depth: marks | mark::ATTENTION, ..header };
-        self.write(&header, &failure::encode(error), Urgency::Urgent)
-            .or_else(|_| self.write(&header, &failure::encode_short(error), Urgency::Urgent))
+        failure::send(error, |payload| self.write(&header, &payload, Urgency::Urgent))
     }
 
     /// Sends the next of the results, or else `error` or nothing, along each edge, whether or not there is

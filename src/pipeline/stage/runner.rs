@@ -578,8 +578,7 @@ impl<'a> Runner<'a> {
             self.forwarder.write(&applied, payload, Urgency::Urgent)
         };
         if let Err(error) = outcome.and_then(|()| send(marks, &reply)) {
-            send(marks | mark::FAILED, &failure::encode(&error))
-                .or_else(|_| send(marks | mark::FAILED, &failure::encode_short(&error)))?;
+            failure::send(&error, |payload| send(marks | mark::FAILED, &payload))?;
         }
         self.job_record.end();
         Ok(())
