@@ -210,10 +210,13 @@ pub mod __private {
 #[doc = concat!(include_str!("../docs/pools.md"), include_str!("../docs/failures.md"))]
 #[doc = concat!(include_str!("../docs/peers.md"), include_str!("../docs/pipelines.md"))]
 #[doc = concat!(include_str!("../docs/graphs.md"), include_str!("../docs/actors.md"))]
+#[doc = concat!(include_str!("../docs/clusters.md"), include_str!("../docs/tuning.md"))]
 #[doc = include_str!("../docs/migrating.md")]
+#[cfg_attr(feature = "status", doc = include_str!("../docs/observing.md"))]
 #[cfg_attr(feature = "tokio", doc = include_str!("../docs/async.md"))]
 #[cfg_attr(feature = "serde", doc = include_str!("../docs/python.md"))]
 #[cfg_attr(feature = "bridge", doc = include_str!("../docs/bridge.md"))]
+#[cfg_attr(feature = "bridge", doc = include_str!("../docs/launching.md"))]
 struct Manual;
 
 /// Property tests give the same cases on every run.
