@@ -64,7 +64,7 @@ pub fn traffic() -> Vec<Vec<Vec<u8>>> {
         let event = event.map(|it| control(Control::Token(label.into(), it)));
         [&[frame(&[&[0, 0, 1, 3, 8][..], &label].concat())][..], &event].concat()
     };
-    let jobs = || vec![(1, Some(5)), (2, None)];
+    let jobs = || vec![(1, Some(5), true), (2, None, false)];
     vec![
         vec![
             frame(&[]),
