@@ -249,7 +249,7 @@ impl SpinWait {
     #[inline(always)]
     pub fn finish(&mut self) {
         let count = self.since.take().map_or(0, |since| self.count_after(since.elapsed()));
-        // `set` would be a call from another crate.
+        // `LocalKey::set` is not inlined into other crates.
         LONG_WAITS.with(|it| it.set(count));
     }
 

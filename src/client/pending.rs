@@ -77,7 +77,7 @@ impl<T> Pending<T> {
         self.call().into_iter().for_each(CallHandle::withdraw);
     }
 
-    /// For the same: whether a worker is running the job now.
+    /// For the Python package: whether a worker is running the job now.
     #[doc(hidden)]
     pub fn __is_running(&self) -> bool {
         self.call().is_some_and(CallHandle::is_running)

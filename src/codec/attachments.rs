@@ -32,7 +32,7 @@ struct List {
     /// A `BufferMut` has a place here, which is filled from `moves`.
     attachments: Vec<Attachment>,
     moves: Vec<(usize, MoveSlot)>,
-    /// That of the frame whose writing this one's has interrupted.
+    /// The list of a frame that was being written when this one began.
     outer: Option<Box<List>>,
 }
 
@@ -78,7 +78,7 @@ fn commit(mut list: Box<List>, payload: &mut Payload) -> Result<()> {
 thread_local! {
     /// How many buffers the frame that this thread is writing has; the most if it is writing none.
     static ATTACHED: Cell<u32> = const { Cell::new(u32::MAX) };
-    /// That of the innermost frame which is being written and has any.
+    /// The list of the innermost frame that is being written and has attachments.
     static OPEN_LIST: Cell<Option<Box<List>>> = const { Cell::new(None) };
     static SPARE_LIST: Cell<Option<Box<List>>> = const { Cell::new(None) };
 }

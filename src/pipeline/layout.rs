@@ -413,7 +413,7 @@ impl Layout {
             let branch = self.branch_into(receiver, is_sorted);
             let (limit, sequences) = (self.limit_of(sender, receiver), sender.sequences_out());
             let is_balanced = branch.choice == Choice::LeastBusy && branch.lanes > 1;
-            // A short lane would pay a frame of credit for nearly every item.
+            // Earlier credit keeps a sender going. It is worth its frame where that covers 64 items.
             let batches = if is_balanced || limit >= 256 { 4 } else { 2 };
             let credit_batch = if limit == UNLIMITED { 0 } else { (limit / batches).max(1) };
             let template = IncomingLane {

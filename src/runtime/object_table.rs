@@ -115,14 +115,23 @@ impl ObjectTable {
     }
 
     /// Adds to the suspects what `process` may have held; without one, everything. Only one object of
-    /// each group is looked at, unless the process has held some of that group.
+    /// each segment, and then of each group, is looked at, unless the process has held some of those.
     pub fn suspect(&mut self, process: Option<Key>) {
-        let mut next = self.by_group.first();
-        while let Some(&(group, first)) = next {
-            let last = (group, ObjectId(u64::MAX));
-            let is_held = |token: &Token| process.is_none_or(|it| token.may_be_held_by(it));
-            if self.objects[&first].tokens().iter().any(|it| it.group() == group && is_held(it)) {
-                self.suspects.extend(self.by_group.range((group, first)..=last).map(|it| it.1));
+        let (mut next, mut held_segment) = (self.by_group.first(), None);
+        while let Some(&(group @ (segment, _), first)) = next {
+            let token = self.objects[&first].tokens().iter().find(|it| it.group() == group);
+            let may_hold = |look: fn(&Token, Key) -> bool| {
+                process.zip(token).is_none_or(|(process, token)| look(token, process))
+            };
+            let mut last = (group, ObjectId(u64::MAX));
+            if held_segment != Some(segment) && !may_hold(Token::segment_may_be_held_by) {
+                last.0 = (segment, u32::MAX);
+            } else {
+                held_segment = Some(segment);
+                if may_hold(Token::may_be_held_by) {
+                    let objects = self.by_group.range((group, first)..=last);
+                    self.suspects.extend(objects.map(|it| it.1));
+                }
             }
             next = self.by_group.range((Excluded(last), Unbounded)).next();
         }

@@ -92,17 +92,17 @@ impl Node {
         // While a batch is made, the workers have more use for this CPU than we do.
         if let threshold @ 1.. = if may_sleep { condition.wake_threshold() } else { 0 } {
             // Stages soon give it back, so a yield will do. A pool's worker would keep it for long.
-            if condition.is_in_chain()
-                && spin.yield_until(|| condition.has_changed(self))
-                && let Some(output) = condition.poll(self, None)
-            {
-                spin.finish();
-                return Some(output);
-            }
-            let end = Instant::now() + BATCH_TIMEOUT;
+            let (may_yield, end) = (condition.is_in_chain(), Instant::now() + BATCH_TIMEOUT);
             let end = deadline.map_or(end, |it| it.min(end));
-            if let Some(output) = self.sleep(condition, &mut spin, threshold, Some(end)) {
-                return Some(output);
+            let has_work = may_yield
+                && spin.yield_until(|| condition.has_changed(self) || Instant::now() >= end);
+            let output = has_work.then(|| condition.poll(self, None)).flatten();
+            let output = output.or_else(|| self.sleep(condition, &mut spin, threshold, Some(end)));
+            if output.is_some() {
+                if may_yield {
+                    spin.finish();
+                }
+                return output;
             }
         }
         let output = loop {

@@ -39,7 +39,8 @@ pub(crate) struct RareOptions {
 }
 
 impl Options {
-    /// Fills blank ones, field by field: to copy a whole struct that has just been written stalls the CPU.
+    /// Moves `other` into options that have no rare ones. It goes field by field, even within the timeout:
+    /// to copy a whole struct that has just been written stalls the CPU.
     #[inline(always)]
     pub fn take_from(&mut self, other: &mut Self) {
         self.timeout = other.timeout.map(|it| Duration::new(it.as_secs(), it.subsec_nanos()));

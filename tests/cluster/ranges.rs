@@ -172,6 +172,17 @@ fn each_chunk_is_changed_once_although_a_worker_is_stopped() {
 }
 
 #[test]
+fn workers_are_recycled_between_slow_chunks() {
+    let cluster = builder(1).recycle_after(1).start().unwrap();
+    let sign = |_: &(), chunk: &mut [u32]| {
+        std::thread::sleep(BRIEF);
+        chunk[0] += pid();
+    };
+    let pids = cluster.pool().for_each_chunk(BufferMut::zeroed(4).unwrap(), 1, (), sign).unwrap();
+    assert!(!pids.contains(&0) && pids[0] != pids[3], "{:?}", &*pids);
+}
+
+#[test]
 fn a_chunk_that_panics_fails_the_whole_and_costs_no_worker() {
     let cluster = start(2);
     let (pool, workers) = (cluster.pool(), cluster.workers());

@@ -62,7 +62,8 @@ pub struct Allocator {
     segments: Vec<OwnSegment>,
     warm: Extents,
     cold: Extents,
-    /// The large ones, and the small.
+    /// The large blocks, then the [small](SMALL). Each list is oldest first, except while the reclaimer
+    /// is partway through it.
     lent: [VecDeque<Allocation>; 2],
     lent_bytes: usize,
     /// Bytes in use or lent.

@@ -12,7 +12,7 @@ use super::{Bytes, BytesMut, Heap};
 use crate::Result;
 use crate::frame::Attachment;
 
-/// In `claimed`: nothing more may be.
+/// The value of `claimed` once no more runs may be claimed.
 const CLOSED: u64 = u64::MAX;
 
 struct Counts<'a> {
@@ -43,7 +43,8 @@ impl Claims {
         Ok(Self { bytes: Some(bytes), counts: Words::new(block.freeze())? })
     }
 
-    /// What [`Claimant::open`] takes. Nothing else may read them.
+    /// What [`Claimant::open`] takes. The bytes change although they travel as shared ones, so they must
+    /// not go to a bridge, which would keep a copy of them.
     pub fn attachments(&self) -> impl Iterator<Item = Attachment> {
         let bytes = self.bytes.iter().map(|it| Bytes(it.span().clone()));
         bytes.chain([self.counts.bytes.clone()]).map(Attachment::Shared)

@@ -100,6 +100,8 @@ fn run(heap: &Heap) {
         drop(is_running);
         std::thread::sleep(rest);
         if unchecked > 0 {
+            // A release may go unannounced meanwhile, so the next pass must come soon.
+            pause = if has_warm { Duration::ZERO } else { pause };
             continue;
         }
         pause = if has_warm {

@@ -10,7 +10,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::refcounts::{BlockEntry, GROUP};
-use super::{Heap, Segment, Span};
+use super::{Bytes, Heap, Segment, Span};
 use crate::crash::Point;
 use crate::liveness::Key;
 use crate::{Error, Result};
@@ -48,6 +48,9 @@ struct TokenState {
     span: Span,
     // Declared after the span, so that it is dropped after the reference is released.
     guard: ReleaseGuard,
+    /// In the token that was minted: the block as it was allocated. Without this the block would count
+    /// as lent, and be checked again and again.
+    _allocation: Option<Bytes>,
 }
 
 struct ReleaseGuard {
@@ -71,7 +74,8 @@ impl Drop for ReleaseGuard {
 impl Heap {
     /// A new token, whose `label` every holder can read.
     pub fn mint(self: &Arc<Self>, label: &[u8]) -> Result<Token> {
-        Token::new(self, self.copy(label)?.span())
+        let bytes = self.copy(label)?.freeze();
+        Token::with_allocation(self, &bytes.0, Some(bytes.clone()))
     }
 
     /// Sets what is called with the label of a token that may now be held by its owner alone.
@@ -84,6 +88,10 @@ impl Heap {
 impl Token {
     /// Takes a new reference to the block of `label`.
     pub(crate) fn new(heap: &Arc<Heap>, label: &Span) -> Result<Self> {
+        Self::with_allocation(heap, label, None)
+    }
+
+    fn with_allocation(heap: &Arc<Heap>, label: &Span, allocation: Option<Bytes>) -> Result<Self> {
         if label.len > MAX_LABEL {
             return Err(Error::malformed(format!("a token has a label of {} bytes", label.len)));
         }
@@ -92,7 +100,7 @@ impl Token {
         let (heap, segment) = (heap.clone(), block.segment.clone());
         let guard =
             ReleaseGuard { heap, segment, entry: block.entry(), label: label.as_slice().into() };
-        Ok(Self(Arc::new(TokenState { span, guard })))
+        Ok(Self(Arc::new(TokenState { span, guard, _allocation: allocation })))
     }
 
     pub(crate) fn span(&self) -> &Span {
@@ -102,6 +110,11 @@ impl Token {
     /// See [`Bytes::check`](super::Bytes::check).
     pub fn check(&self) -> Result<()> {
         self.0.span.generation.check()
+    }
+
+    /// False if `process` has never held a block of the segment that this one is in.
+    pub fn segment_may_be_held_by(&self, process: Key) -> bool {
+        self.0.guard.segment.refcounts.may_have_holder(process)
     }
 
     /// What its creator wrote on it.

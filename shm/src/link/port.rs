@@ -52,7 +52,7 @@ const KILL_ORDER: u64 = 1 << 63;
 const PAUSED: u64 = 1 << 61;
 const SUSPENDED: u64 = 1 << 60;
 const FLAGS: u64 = KILL_ORDER | PAUSED | SUSPENDED;
-/// In the time of the start, which only the worker writes.
+/// Bit 0 of a record's start time. Only the worker writes that word, so a plain store sets it.
 const CONFIRMED: u64 = 1;
 
 /// The record of a job that has started, and whose reply is not in the ring.

@@ -48,7 +48,7 @@ pub struct Grant {
     token: Option<Token>,
 }
 
-/// Those of one frame.
+/// The grants of one frame.
 pub type Grants = SmallVec<[Grant; 2]>;
 
 impl Grant {
@@ -74,7 +74,7 @@ pub struct DescriptorTransfer {
     peer_inbox: Key,
     /// The segments that the peer has, besides its own.
     known: BTreeSet<SegmentId>,
-    /// That of the latest block which was received. The next is likely to be in it too.
+    /// The segment of the latest block that was received. The next is likely to be in it too.
     latest: Weak<Segment>,
     files_sent: u64,
     /// Read from the socket ahead of their frames, by their numbers.

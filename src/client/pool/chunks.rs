@@ -1,9 +1,10 @@
 //! Changes a buffer in place, on all workers at once.
 //!
-//! Each thread of the pool gets one job, which claims runs of chunks through shared memory. Workers that
+//! Each thread of the pool gets a job, which claims runs of chunks through shared memory. Workers that
 //! cannot write to the caller's memory are sent parts of the buffer instead.
 
 use std::marker::PhantomData;
+use std::time::{Duration, Instant};
 
 use bytemuck::Pod;
 use ringleader_shm::frame::{Attachment, Payload};
@@ -13,7 +14,7 @@ use rkyv::with::Identity;
 
 use super::handle::Pool;
 use super::window::MapWindow;
-use crate::base::{Error, Result};
+use crate::base::{Error, ErrorKind, Result};
 use crate::client::verbs::{Target, write};
 use crate::codec;
 use crate::codec::buffer::BufferMut;
@@ -24,6 +25,8 @@ use crate::task::glue::{reply, with_arguments};
 use crate::task::registry::{Instance, listed};
 use crate::task::{Job, Task};
 
+/// A job claims no further run after this time, so that its worker can serve others, be recycled or leave.
+const TIME_SLICE: Duration = Duration::from_millis(10);
 /// A part that is sent costs a job, so there are at most so many for each thread.
 const MOST_PARTS: usize = 32;
 
@@ -51,31 +54,37 @@ impl<T: Pod, S: Travels, F: Fn(&S, &mut [T]) + Send> Instance for PartClosure<T,
     });
 }
 
-/// The job that claims runs until none is left.
+/// The job that claims runs for one time slice. Its result says whether any may be left.
 struct ClaimingClosure<T, S, F>(PhantomData<(T, S, F)>);
 
 impl<T: Pod, S: Travels, F: Fn(&S, &mut [T]) + Send> Instance for ClaimingClosure<T, S, F> {
-    const TASK: &'static Task = &task_of::<Self, F>(|arguments, _| {
-        // SAFETY: as above.
+    const TASK: &'static Task = &task_of::<Self, F>(|arguments, result| {
+        // SAFETY: only `for_each_chunk` lists this function, and it has been given the closure.
         let closure = unsafe { closure_of::<F>() };
         let Some((mut claimant, threads, chunk_len)) = detach_claims(arguments)? else {
-            return Ok(());
+            return reply::<bool, Identity>(false, result);
         };
-        with_arguments::<Owned<S, Identity>, _>(arguments, |shared| {
+        let may_have_more = with_arguments::<Owned<S, Identity>, _>(arguments, |shared| {
             let run_len = |left| run_len(left, threads, chunk_len.saturating_mul(size_of::<T>()));
             let change = |run: &mut [u8]| {
                 let chunks = bytemuck::cast_slice_mut(run).chunks_mut(chunk_len);
                 chunks.for_each(|chunk| closure(&shared, chunk));
             };
+            let began = Instant::now();
             while claimant.change_next(run_len, change) {
                 check_cancellation()?;
+                if began.elapsed() >= TIME_SLICE {
+                    return Ok(true);
+                }
             }
-            Ok(())
-        })
+            Ok(false)
+        });
+        reply::<bool, Identity>(may_have_more?, result)
     });
 }
 
-/// Also gives the number of threads and the length of a chunk. `None` if this process has got a copy.
+/// Takes from a claiming job's arguments the buffer, the number of threads and the length of a chunk.
+/// `None` if this process has been sent only a copy of the buffer.
 fn detach_claims(arguments: &mut Payload) -> Result<Option<(Claimant, usize, usize)>> {
     arguments.check()?;
     let (Some(Attachment::Tag([threads, chunk_len, _])), Some(counts), Some(bytes)) =
@@ -124,21 +133,25 @@ impl Pool {
         const { refuse_captures::<F>() }
         assert!(chunk_len > 0, "a chunk must have at least one element");
         drop(closure);
+        let chunks = buffer.len().div_ceil(chunk_len);
         let (mut bytes, mut finished) = (buffer.into_bytes(), 0);
-        if self.shares_memory() {
+        if let Some(pool) = self.fixed_if_sharing_memory() {
             let job = || {
                 let (task, shared) = (listed::<ClaimingClosure<T, S, F>>(), &shared);
-                Job::new(task, |_| Ok(()), |it| codec::encode::<Owned<S, Identity>>(shared, it))
+                Job::new(task, codec::decode_owned::<bool, Identity>, |payload| {
+                    codec::encode::<Owned<S, Identity>>(shared, payload)
+                })
             };
-            (bytes, finished) = self.have_claimed(bytes, chunk_len, job)?;
+            let threads = pool.threads().min(chunks);
+            (bytes, finished) = pool.run_claiming_jobs(bytes, (threads, chunk_len), job)?;
             if finished == bytes.len() {
                 return Ok(BufferMut::new(bytes));
             }
         }
         let done = (finished > 0).then(|| Ok(BufferMut::new(bytes.split_to(finished))));
         let (rest, threads) = (BufferMut::<T>::new(bytes), self.threads());
-        let shortest = rest.len().div_ceil(MOST_PARTS) * 2;
-        let parts = rest.into_parts(|left| run_len(left.max(shortest), threads, chunk_len));
+        let shortest = rest.len().div_ceil(threads * MOST_PARTS).div_ceil(chunk_len) * chunk_len;
+        let parts = rest.into_parts(|left| run_len(left, threads, chunk_len).max(shortest));
         let (task, shared, len) = (listed::<PartClosure<T, S, F>>(), &shared, chunk_len as u64);
         let job = |part| {
             Job::new(task, codec::decode_owned::<BufferMut<T>, Identity>, move |payload| {
@@ -149,19 +162,17 @@ impl Pool {
         BufferMut::join(parts.collect::<Result<Vec<_>>>()?)
     }
 
-    /// Gives each thread a `job` that claims runs. Returns the bytes, and how many are finished.
-    fn have_claimed<'a>(
+    /// Keeps a `job` that claims runs on each of `threads`. Returns the bytes, and how many are finished.
+    fn run_claiming_jobs<'a>(
         &self,
         bytes: BytesMut,
-        chunk_len: usize,
-        job: impl Fn() -> Job<'a, ()>,
+        (threads, chunk_len): (usize, usize),
+        job: impl Fn() -> Job<'a, bool>,
     ) -> Result<(BytesMut, usize)> {
         self.node().check_open()?;
-        let threads = self.threads();
-        let mut jobs = MapWindow::new(self, false);
-        let count = threads.min(bytes.len().div_ceil(chunk_len));
         let claims = Claims::new(self.node().endpoint.heap(), bytes)?;
-        for mut job in std::iter::repeat_with(job).take(count) {
+        let submit = |jobs: &mut MapWindow<bool>| {
+            let mut job = job();
             jobs.push_with(job.task(), job.decoder(), |node, encoded| {
                 write(node, &mut job, encoded)?;
                 encoded.check_repeatable("it cannot be in the shared value")?;
@@ -169,16 +180,22 @@ impl Pool {
                 claims.attachments().chain([tag]).for_each(|it| encoded.payload.push(it));
                 Ok(())
             });
-        }
-        // A job that is still waiting for a busy worker is not needed once the others have finished.
+        };
+        let (mut jobs, mut closed) = (MapWindow::new(self, false), None);
+        (0..threads).for_each(|_| submit(&mut jobs));
         while jobs.len() > 0 {
-            match jobs.pop() {
-                Some((_, Err(error))) => return Err(error),
-                Some(_) if claims.is_finished() => break,
-                Some(_) => {}
+            match jobs.pop().map(|(_, outcome)| outcome) {
+                // These workers have left, but the caller's pool may have others by now.
+                Some(Err(error)) if error.kind() == ErrorKind::Closed => closed = Some(error),
+                Some(Err(error)) => return Err(error),
+                // A job that is still waiting for a busy worker is not needed.
+                Some(Ok(_)) if claims.is_finished() => break,
+                Some(Ok(true)) => submit(&mut jobs),
+                Some(Ok(false)) => {}
                 None => jobs.wait(),
             }
         }
-        claims.close().ok_or_else(|| Error::invalid("a worker has left a chunk unfinished"))
+        let unfinished = || Error::invalid("a worker has left a chunk unfinished");
+        claims.close().ok_or_else(|| closed.unwrap_or_else(unfinished))
     }
 }

@@ -70,11 +70,27 @@ impl Pool {
         self.members().workers.len().max(1) * self.0.home.node.config.threads
     }
 
-    /// Whether its workers can write to this process's blocks. One that is guarded, or beyond a bridge,
-    /// cannot.
-    pub(super) fn shares_memory(&self) -> bool {
-        !self.0.home.node.config.guards_memory
-            && !self.members().workers.iter().any(|it| it.is_remote())
+    /// Whether they can all write to this process's blocks. A worker that is guarded, or beyond a
+    /// bridge, cannot.
+    pub(super) fn shares_memory_with(&self, members: &PoolMembers) -> bool {
+        !self.0.home.node.config.guards_memory && !members.workers.iter().any(|it| it.is_remote())
+    }
+
+    /// If it has workers and [shares memory](Self::shares_memory_with) with them: a pool of those and their
+    /// replacements, which no worker on another host can join.
+    pub(super) fn fixed_if_sharing_memory(&self) -> Option<Self> {
+        let (members, node) = (self.members(), &self.0.home.node);
+        let slots = members.workers.iter().map(|it| node.slot_of(it)).collect();
+        let fixed = match self.0.selection {
+            Selection::All => {
+                Self::with(self.0.home.clone(), Selection::Slots(Arc::new(slots)), None)
+            }
+            _ => self.clone(),
+        };
+        // A worker that is missing now may have its place on another host.
+        let members = fixed.members();
+        let is_whole = !members.workers.is_empty() && !members.expects_more;
+        (is_whole && self.shares_memory_with(&members)).then_some(fixed)
     }
 
     /// That of a job which this thread submits now.

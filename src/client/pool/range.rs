@@ -208,7 +208,8 @@ impl<T> MapRange<T> {
 
 impl Parts {
     fn send(&mut self) {
-        let (threads, has_logs) = (self.pool.threads(), self.pool.shares_memory());
+        let threads = self.pool.threads();
+        let has_logs = self.pool.shares_memory_with(&self.pool.members());
         let ahead = threads * if has_logs { PARTS_AHEAD } else { ITEMS_AHEAD };
         while let Some(entry) = self.unsent.first_entry() {
             let is_full = self.held_bytes >= MOST_HELD || self.done.len() >= threads * MOST_PARTS;
