@@ -6,6 +6,7 @@ use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
 use ringleader::{Cluster, Pending};
 use rustix::process::{Pid, Signal, kill_process};
+use rustix::time::{ClockId, clock_gettime};
 
 use crate::measure::{self, NOTHING, Sample};
 use crate::ours::{add, start};
@@ -27,10 +28,12 @@ pub fn item_among(receivers: usize) -> Sample {
 pub fn death_among(references: usize) -> Sample {
     let (cluster, worker) = start(1);
     let _kept: Vec<_> = (0..references).map(|_| cluster.leader().put(1_u8).unwrap()).collect();
-    let before = measure::cpu_time(std::process::id());
+    // This clock also counts the threads that end meanwhile.
+    let used = || Duration::try_from(clock_gettime(ClockId::ProcessCPUTime)).unwrap();
+    let before = used();
     kill_process(Pid::from_raw(worker.pid() as i32).unwrap(), Signal::KILL).unwrap();
     std::thread::sleep(Duration::from_millis(300));
-    Sample { p50: measure::cpu_time(std::process::id()) - before, ..NOTHING }
+    Sample { p50: (used() - before).as_nanos() as f64, ..NOTHING }
 }
 
 /// Queues `jobs` while the worker is stopped, and then waits for them all.
