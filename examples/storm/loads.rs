@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use fastrand::Rng;
-use ringleader::{BufferMut, Cluster, ErrorKind, Worker};
+use ringleader::{BufferMut, Cluster, ErrorKind, Pool, Worker};
 
 use crate::streams;
 use crate::tally::TALLY;
@@ -67,8 +67,18 @@ fn async_calls(cluster: &Cluster, random: &mut Rng) -> Option<()> {
     Some(())
 }
 
+/// Half the time a pool whose workers are all on this host. Only such a one is sent batches and parts of a
+/// range, and claims chunks.
+fn any_pool(cluster: &Cluster, random: &mut Rng) -> Option<Pool> {
+    let workers: Vec<_> = cluster.workers().into_iter().filter(Worker::is_local).collect();
+    let is_local = random.bool() && !workers.is_empty();
+    if is_local { cluster.pool_of(workers).ok() } else { Some(cluster.pool()) }
+}
+
 fn maps(cluster: &Cluster, random: &mut Rng) -> Option<()> {
-    let (count, pool) = (random.u64(1..300), cluster.pool());
+    // A map learns only after a while that its jobs are quick enough for batches.
+    let most = if random.u8(..4) == 0 { 10_000 } else { 300 };
+    let (count, pool) = (random.u64(1..most), any_pool(cluster, random)?);
     let first = numbers(count);
     let jobs = (first..first + count).map(mix_once::job);
     let results: Vec<_> = match random.bool() {
@@ -86,11 +96,8 @@ fn maps(cluster: &Cluster, random: &mut Rng) -> Option<()> {
     Some(())
 }
 
-/// Only a pool whose workers are all on this host is sent parts of a range, and claims chunks.
 fn ranges(cluster: &Cluster, random: &mut Rng) -> Option<()> {
-    let workers: Vec<_> = cluster.workers().into_iter().filter(Worker::is_local).collect();
-    let is_local = random.bool() && !workers.is_empty();
-    let pool = if is_local { cluster.pool_of(workers).ok()? } else { cluster.pool() };
+    let pool = any_pool(cluster, random)?;
     let (count, mut resolved) = (random.u64(1..500), 0);
     let first = numbers(count);
     let offset = ringleader::Shared::new(&first).unwrap();

@@ -2,7 +2,7 @@
 //!
 //! This crate is released in step with `ringleader` and has no stable API of its own.
 //! Each module uses only those before it:
-//! `error`, [`crash`] → [`sys`] → `modelled` → `sync` → `changes`, `optional_box` → [`ring`] →
+//! `error`, [`crash`] → [`sys`] → `modelled` → `sync` → `changes`, `lock`, `optional_box` → [`ring`] →
 //! [`doorbell`] → `parker`, `watchers`, `poll_delay`, `contention` → [`wait`] → [`liveness`] →
 //! [`heap`] → [`frame`] → [`link`].
 //!
@@ -21,6 +21,8 @@ mod changes;
 mod contention;
 #[cfg(target_os = "linux")]
 mod error;
+#[cfg(target_os = "linux")]
+mod lock;
 #[cfg(target_os = "linux")]
 mod optional_box;
 #[cfg(target_os = "linux")]
@@ -57,6 +59,7 @@ pub mod wait;
 pub use {
     changes::Changes,
     error::{Error, Result, explain},
+    lock::{Lock, LockGuard},
     optional_box::OptionalBox,
     parker::Parker,
     sync::{Atomics, lock, prefetch_all},

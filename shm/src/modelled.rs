@@ -49,6 +49,17 @@ macro_rules! atomic {
                 word_of(&self.0).value.load(order) as $int
             }
 
+            pub fn compare_exchange(
+                &self,
+                old: $int,
+                new: $int,
+                set: Ordering,
+                fetch: Ordering,
+            ) -> Result<$int, $int> {
+                let found = word_of(&self.0).value.compare_exchange(old.into(), new.into(), set, fetch);
+                found.map(|it| it as $int).map_err(|it| it as $int)
+            }
+
             $(pub fn $change(&self, value: $int, order: Ordering) -> $int {
                 word_of(&self.0).value.$change(value.into(), order) as $int
             })*
@@ -71,16 +82,6 @@ impl AtomicU32 {
 impl AtomicU64 {
     pub fn store(&self, value: u64, order: Ordering) {
         word_of(&self.0).value.store(value, order);
-    }
-
-    pub fn compare_exchange(
-        &self,
-        old: u64,
-        new: u64,
-        set: Ordering,
-        fetch: Ordering,
-    ) -> Result<u64, u64> {
-        word_of(&self.0).value.compare_exchange(old, new, set, fetch)
     }
 
     pub fn fetch_update(

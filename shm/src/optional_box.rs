@@ -16,7 +16,8 @@ impl<T> OptionalBox<T> {
     /// Drops the box, if there is one.
     #[inline(always)]
     pub fn clear(&mut self) {
-        if let Some(contents) = self.0.take() {
+        // Unlike `take`, this stores nothing if there is none.
+        if let Some(contents) = self.0.take_if(|_| true) {
             Self::discard(contents);
         }
     }

@@ -66,9 +66,14 @@ impl<A: Word> Atomics<A> {
 
     /// Every write needs one of these, in case the process is [guarded](crate::sys::guard_memory).
     #[inline(always)]
-    #[must_use]
-    pub(crate) fn write_window(&self) -> Option<WriteWindow> {
-        self.protected.as_ref().map(Protected::open)
+    pub(crate) fn write_window(&self) -> WriteWindow {
+        WriteWindow::open(self.protected.as_ref())
+    }
+
+    /// Whether it is writable only in a [window](Self::write_window).
+    #[inline(always)]
+    pub(crate) fn is_protected(&self) -> bool {
+        self.protected.is_some()
     }
 }
 

@@ -12,7 +12,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use ringleader_shm::doorbell::Urgency;
 use ringleader_shm::frame::{Attachment, BodyWriter, Header, Payload, SmallBody};
-use ringleader_shm::heap::{Bytes, Heap};
+use ringleader_shm::heap::{Bytes, Heap, Log, LogWriter};
 use ringleader_shm::link::{Endpoint, Introduction, Lane, Link};
 use ringleader_shm::ring::{CONTROL_WORDS, Consumer, LINE, Producer, Ring};
 use ringleader_shm::sys::{MemoryFile, Socket};
@@ -114,7 +114,7 @@ proptest! {
                 // What lies past a record's end may look like a stamp too.
                 let word = |at: usize| record.get(at).or(record.first()).copied().unwrap_or(0);
                 let has_fitted = match (record.len() / LINE, record.len() % 3) {
-                    (0, 1..) => producer.try_push_line(std::array::from_fn(word), record.len()),
+                    (0, 1..) => producer.try_push_line(word, record.len()),
                     (1, 1..) if producer.try_push_pair(word, record.len()) => true,
                     _ => producer.try_push([head, tail]),
                 };
@@ -228,5 +228,32 @@ fn a_body_of_any_length_arrives_whole_in_a_payload_that_is_reused() {
                 assert_eq!(received.body(), body);
             }
         }
+    }
+}
+
+#[test]
+fn both_ends_of_a_log_agree_on_the_last_body_before_it_was_closed() {
+    support::watchdog();
+    let heap = Heap::found().unwrap();
+    for least in 0..200 {
+        let mut log = Log::new(&heap, 1 << 16).unwrap();
+        let mut writer = LogWriter::open(log.attachment()).unwrap();
+        let appending = std::thread::spawn(move || {
+            let mut body = Payload::default();
+            let is_appended = |number: &u64| {
+                body.set_body(&number.to_le_bytes());
+                writer.append_unless_closed(&body)
+            };
+            (0..).take_while(is_appended).count() as u64
+        });
+        while log.count() < least {
+            std::thread::yield_now();
+        }
+        let count = log.close();
+        assert_eq!(appending.join().unwrap(), count);
+        let mut body = Payload::default();
+        assert!(
+            (0..count).all(|number| log.read(&mut body) && body.body() == number.to_le_bytes())
+        );
     }
 }

@@ -31,26 +31,29 @@ pub(crate) trait Target {
 
 #[inline(always)]
 pub(super) fn write<T>(node: &Node, job: &mut Job<'_, T>, encoded: &mut EncodedJob) -> Result<()> {
-    node.check_open().map_err(|error| error.in_task(job.task().name()))?;
+    let task = job.task();
+    node.check_open().map_err(|error| error.in_task(task.name()))?;
     job.write(encoded)
 }
 
+/// This much is inlined where the job is made, and its task, options and types are known.
 #[inline(always)]
 pub(super) fn call<T>(target: &impl Target, job: &mut Job<'_, T>) -> Result<T> {
+    let (task, decode) = (job.task(), job.decoder());
     wait_for_room(target)?;
-    let mut encoded = EncodedJob::blank(job.task());
+    let mut encoded = EncodedJob::blank(task);
     let mut value = Payload::default();
     write(target.node(), job, &mut encoded)?;
     let worker = target.run(&mut encoded, &mut value)?;
     encoded.payload.clear();
-    job.decoder()(&mut value).map_err(|error| undecodable(error, job.task(), worker))
+    decode(&mut value).map_err(|error| undecodable(error, task, worker))
 }
 
 #[inline(always)]
 pub(super) fn start<T>(target: &impl Target, job: &mut Job<'_, T>) -> Pending<T> {
-    let mut encoded = EncodedJob::blank(job.task());
+    let (task, decode, mut encoded) = (job.task(), job.decoder(), EncodedJob::blank(job.task()));
     let call = write(target.node(), job, &mut encoded).and_then(|()| target.submit(&mut encoded));
-    Pending::new(job.task(), job.decoder(), call)
+    Pending::new(task, decode, call)
 }
 
 /// It fails only in a task that is cancelled meanwhile.
@@ -97,7 +100,7 @@ pub(super) fn cast<T>(target: &impl Target, job: &mut Job<'_, T>) -> Result<()> 
 macro_rules! define_verbs {
     () => {
         /// Runs a job and waits for its result.
-        #[inline]
+        #[inline(always)]
         pub fn call<T>(&self, mut job: $crate::Job<'_, T>) -> $crate::Result<T> {
             $crate::client::verbs::call(self, &mut job)
         }
@@ -124,7 +127,7 @@ macro_rules! define_verbs {
         /// Submits a job. It returns at once while this process's queue is under its
         /// [limit](crate::ClusterBuilder::queue_limit), and otherwise when there is room.
         /// If the job is not accepted, the `Pending` holds the error.
-        #[inline]
+        #[inline(always)]
         pub fn spawn<T>(&self, mut job: $crate::Job<'_, T>) -> $crate::Pending<T> {
             $crate::client::verbs::spawn(self, &mut job)
         }

@@ -57,15 +57,15 @@ impl Worker {
 
     /// A job that has retries comes back to this worker through the pools' queue.
     #[inline(always)]
-    fn route(&self, job: &EncodedJob, flags: u16) -> Route {
+    fn route(&self, job: &EncodedJob, flags: u16) -> ManuallyDrop<Route> {
         let pool = job.has_retries().then(|| Selection::One(self.id()));
-        self.0.node.route_from_here(flags, pool)
+        // It owns nothing, and a destructor would make the compiler copy the call's handle.
+        ManuallyDrop::new(self.0.node.route_from_here(flags, pool))
     }
 
     #[inline(always)]
     pub(crate) fn submit_with(&self, job: &mut EncodedJob, flags: u16) -> Result<CallHandle> {
-        // It owns nothing, and a destructor would make the compiler copy the handle.
-        let route = ManuallyDrop::new(self.route(job, flags));
+        let route = self.route(job, flags);
         CallHandle::submit(&self.0, &self.0.connection, job, &route).map_err(Into::into)
     }
 }
@@ -90,7 +90,6 @@ impl Target for Worker {
         self.submit_with(job, 0)
     }
 
-    #[inline]
     fn run(&self, job: &mut EncodedJob, value: &mut Payload) -> Ended {
         let route = self.route(job, flag::BLOCKING);
         CallHandle::call(&self.0, &self.0.connection, (job, &route), value)?

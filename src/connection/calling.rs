@@ -13,7 +13,7 @@ use ringleader_shm::wait::{SpinWait, note_waking_peer};
 use super::state::{Locked, State};
 use crate::base::{Error, WorkerId};
 use crate::protocol::call::{Route, Stop, Target};
-use crate::protocol::calls::{Status, Transmit};
+use crate::protocol::calls::{Calls, Status, Transmit};
 use crate::protocol::completions::{CallId, Completions};
 use crate::protocol::{flag, kind};
 use crate::task::EncodedJob;
@@ -35,11 +35,16 @@ impl From<Refusal> for Error {
 #[inline(always)]
 fn flags_of(job: &EncodedJob, route: &Route) -> u16 {
     let when = |condition: bool, flag| if condition { flag } else { 0 };
-    when(job.options.timeout.is_some(), flag::TIMED)
-        | when(job.has_retries(), flag::RETRIED)
+    let mut flags = route.flags
+        | when(job.options.timeout.is_some(), flag::TIMED)
+        | when(job.has_retries(), flag::RETRIED);
+    if job.task.start.is_some() || job.options.rare.is_some() {
+        let is_reported = job.options.rare.as_ref().is_some_and(|it| it.reporter.is_some());
         // One that prepares a thread keeps that to its end.
-        | when(job.task.start.is_some() && route.flags & flag::SETUP == 0, flag::PINNED)
-        | when(job.options.rare.as_ref().is_some_and(|it| it.reporter.is_some()), flag::REPORTED)
+        flags |= when(job.task.start.is_some() && flags & flag::SETUP == 0, flag::PINNED)
+            | when(is_reported, flag::REPORTED);
+    }
+    flags
 }
 
 /// Each record, with the time that its job has run, and whether that is suspended.
@@ -64,7 +69,7 @@ impl Locked<'_> {
             let header = Header { kind: kind::BUDGET, call, ..Header::default() };
             self.signal(Lane::Jobs, header, Urgency::Silent);
         }
-        let connection = self.connection;
+        let (connection, task) = (self.connection, job.task.id());
         let is_refused = self.refusal.is_some() && !(job.task.is_method && self.takes_methods());
         let (State { link: Some(link), calls, is_first_call, .. }, false) =
             (&mut **self, is_refused)
@@ -72,9 +77,8 @@ impl Locked<'_> {
             return Err(Refusal::Gone(self.refusal()));
         };
         let streamed = if calls.is_streaming() { flag::STREAMED } else { 0 };
-        let (id, flags) = (calls.next_id(), route.flags | flags_of(job, route) | streamed);
-        let header =
-            Header { kind: kind::JOB, flags, depth: route.depth, call: id.0, task: job.task.id() };
+        let (id, flags) = (calls.next_id(), flags_of(job, route) | streamed);
+        let header = Header { kind: kind::JOB, flags, depth: route.depth, call: id.0, task };
         let urgency = if *is_first_call { Urgency::Urgent } else { Urgency::Prompt };
         if let Err(error) = link.send(Lane::Jobs, &header, &job.payload, urgency) {
             return Err(Refusal::Failed(Error::from(error).during("cannot send the job")));
@@ -101,7 +105,9 @@ impl Locked<'_> {
         if self.calls.open(id, job, target, Instant::now) {
             self.schedule_service();
         }
-        self.publish_load();
+        if self.calls.concerns_pools() {
+            self.publish_capacity();
+        }
     }
 
     /// Says that nobody will wait for the call.
@@ -122,8 +128,7 @@ impl Locked<'_> {
         }
         let has_come = self.receive_value(id, true, into);
         if has_come {
-            self.calls.count_answer();
-            self.publish_load();
+            self.end_call(Calls::count_answer);
         }
         has_come
     }
@@ -144,9 +149,21 @@ impl Locked<'_> {
         {
             return None;
         }
-        let completions = self.calls.forget(id);
+        self.end_call(
+            #[inline(always)]
+            |calls| calls.forget(id),
+        )
+    }
+
+    #[inline(always)]
+    fn end_call<R>(&mut self, end: impl FnOnce(&mut Calls) -> R) -> R {
+        let concerned_pools = self.calls.concerns_pools();
+        let result = end(&mut self.calls);
         self.publish_load();
-        completions
+        if concerned_pools {
+            self.publish_capacity();
+        }
+        result
     }
 
     /// It reads no further than that one frame: the next line is likely to be in the peer's cache.

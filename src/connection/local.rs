@@ -63,6 +63,8 @@ pub(crate) struct Local {
     pub shared_executor: OnceLock<Thread>,
     /// The executor is to end once it finds no job.
     pub is_stopped: AtomicBool,
+    /// It is recycled by a limit that must be checked after each job.
+    pub has_recycling_limit: AtomicBool,
     pub is_retiring: AtomicBool,
     /// It has dropped its state, and stays only for its references and channels.
     pub is_spent: AtomicBool,
@@ -93,6 +95,7 @@ impl Local {
             job_waiters: Mutex::default(),
             shared_executor: OnceLock::new(),
             is_stopped: false.into(),
+            has_recycling_limit: false.into(),
             is_retiring: false.into(),
             is_spent: false.into(),
             has_left_stage: false.into(),

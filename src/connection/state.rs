@@ -3,14 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::task::Waker;
 use std::time::Instant;
 
 use ringleader_shm::doorbell::{PendingWakes, Sleepers, Urgency};
 use ringleader_shm::frame::{Frame, Header, Payload, SmallBody};
 use ringleader_shm::link::{Cursor, CursorPosition, Lane, Link, Port, RunningJob};
-use ringleader_shm::{Watchers, lock};
+use ringleader_shm::{Lock, LockGuard, Watchers};
 
 use super::local::Local;
 use crate::base::waiters::Waiters;
@@ -35,7 +35,7 @@ pub(crate) struct Connection {
     pub actors: AtomicUsize,
     /// Unset until there is a link.
     pub(super) port: OnceLock<Port>,
-    state: Mutex<State>,
+    state: Lock<State>,
     /// Changes whenever a waiter's condition may have, so that waiters can spin without the lock.
     version: AtomicU64,
     pub(super) load: AtomicUsize,
@@ -216,7 +216,7 @@ impl Connection {
             reader: Mutex::new(Reader { call_events: Vec::with_capacity(1), ..Reader::default() }),
             actors: 0.into(),
             port: OnceLock::new(),
-            state: Mutex::new(state),
+            state: Lock::new(state),
             version: 0.into(),
             load: 0.into(),
             capacity: capacity.into(),
@@ -234,7 +234,7 @@ impl Connection {
         let why = why.on_worker(info.id).with_unknown_outcome(false);
         let connection = Self::new(local, info, Some(why.clone()));
         connection.is_alive.store(false, Relaxed);
-        lock(&connection.state).end = Some(why);
+        connection.state.lock().end = Some(why);
         connection
     }
 
@@ -243,7 +243,7 @@ impl Connection {
     pub fn lock(&self) -> Locked<'_> {
         self.local.generation.assert_current();
         let wakes = RingOnDrop(self, PendingWakes::default());
-        Locked { connection: self, state: lock(&self.state), wakes }
+        Locked { connection: self, state: self.state.lock(), wakes }
     }
 
     /// Whether the peer is this very process.
@@ -379,7 +379,7 @@ impl Client for Arc<Connection> {
 /// A connection's lock. The peer is woken for what was sent under it once it is released.
 pub(crate) struct Locked<'a> {
     pub connection: &'a Connection,
-    state: MutexGuard<'a, State>,
+    state: LockGuard<'a, State>,
     /// Declared after the guard, and so dropped after it.
     wakes: RingOnDrop<'a>,
 }
@@ -389,8 +389,13 @@ struct RingOnDrop<'a>(&'a Connection, PendingWakes);
 impl Drop for RingOnDrop<'_> {
     #[inline(always)]
     fn drop(&mut self) {
+        #[cold]
+        #[inline(never)]
+        fn ring(connection: &Connection, wakes: PendingWakes) {
+            connection.port().into_iter().for_each(|port| port.ring(wakes));
+        }
         if !self.1.is_empty() {
-            self.0.port().into_iter().for_each(|port| port.ring(self.1));
+            ring(self.0, self.1);
         }
     }
 }
@@ -516,11 +521,15 @@ impl Locked<'_> {
         self.calls.events.extend(wakers.map(CallEvent::Wake));
     }
 
-    /// Brings the copies up to date that the opening or closing of a call changes.
     #[inline(always)]
     pub(super) fn publish_load(&mut self) {
+        self.connection.load.store(self.calls.len(), Relaxed);
+    }
+
+    /// Brings the other copies up to date that pools choose a worker by.
+    #[inline(always)]
+    pub(super) fn publish_capacity(&mut self) {
         let (connection, calls) = (self.connection, &self.calls);
-        connection.load.store(calls.len(), Relaxed);
         connection.capacity.store(calls.capacity(0, connection.local.config.queue_limit), Relaxed);
         connection.is_unresponsive.store(calls.is_unresponsive(), Relaxed);
     }
@@ -528,6 +537,7 @@ impl Locked<'_> {
     /// Follows any change of the calls or the requests.
     pub fn publish(&mut self) {
         self.publish_load();
+        self.publish_capacity();
         self.count_change();
         if !self.room_waiters.is_empty() {
             // Waiters at different depths cannot take turns.
@@ -548,7 +558,7 @@ impl Locked<'_> {
         self.schedule_service();
     }
 
-    /// Whether [`Self::publish`] has more to do than [`Self::publish_load`].
+    /// Whether [`Self::publish`] has more to do than to bring copies up to date.
     #[inline(always)]
     pub(super) fn has_observers(&self) -> bool {
         self.is_watching || !self.room_waiters.is_empty()

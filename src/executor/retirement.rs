@@ -17,6 +17,8 @@ pub(crate) struct Retirement {
     max_jobs: Option<u64>,
     jobs_done: AtomicU64,
     has_worked: AtomicBool,
+    /// It has worked and has no limits, so only a shortage of descriptors matters.
+    is_only_watching: AtomicBool,
     /// The limit, and `/proc/self/statm`.
     max_resident: Option<(u64, File)>,
 }
@@ -29,11 +31,20 @@ impl Retirement {
         Ok(Self { is_replaceable: true, max_jobs, max_resident, ..Self::default() })
     }
 
-    #[inline]
+    pub fn has_limit(&self) -> bool {
+        self.max_jobs.is_some() || self.max_resident.is_some()
+    }
+
+    #[inline(always)]
     pub fn is_due_after_job(&self, heap: &Heap) -> bool {
+        (!self.is_only_watching.load(Relaxed) || heap.lacks_descriptors()) && self.count_job(heap)
+    }
+
+    #[inline(never)]
+    fn count_job(&self, heap: &Heap) -> bool {
         let is_due = heap.take_descriptor_shortage() && self.has_leaked_descriptors(heap);
-        if !self.has_worked.load(Relaxed) {
-            self.has_worked.store(true, Relaxed);
+        if !self.has_worked.swap(true, Relaxed) {
+            self.is_only_watching.store(!self.has_limit(), Relaxed);
         }
         is_due
             || self.max_jobs.is_some_and(|max| self.jobs_done.fetch_add(1, Relaxed) + 1 >= max)

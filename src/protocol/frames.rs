@@ -195,6 +195,8 @@ pub(crate) mod flag {
     pub const FOR_ACTOR: u16 = 1 << 13;
     /// On a job: its caller keeps it, to save it if it fails.
     pub const SAVED: u16 = 1 << 14;
+    /// On a job: it stands for several of its task, whose arguments and log are attached.
+    pub const BATCH: u16 = 1 << 15;
     /// On a yielded item: the body is an error.
     pub const FAILED: u16 = 1;
     /// On a failure: the body is only the text of the error that the task has returned.

@@ -40,6 +40,11 @@ impl Window {
         if self.is_stalled { self.threads } else { self.size }
     }
 
+    #[inline]
+    pub fn is_stalled(&self) -> bool {
+        self.is_stalled
+    }
+
     /// A job has finished, and `left` are still open.
     #[inline]
     pub fn finished(&mut self, left: usize) {

@@ -78,9 +78,10 @@ impl MapCalls {
     /// Its completion will have `token`. A job that is submitted although the map is full is one that
     /// it cannot go on without, and is on no budget.
     #[inline]
-    pub fn submit(&mut self, job: &mut EncodedJob, token: usize) -> Result<()> {
+    pub fn submit(&mut self, job: &mut EncodedJob, token: usize, is_batch: bool) -> Result<()> {
         let budgeted = if self.is_full() { 0 } else { flag::BUDGETED };
-        self.route.flags = self.route.flags & !flag::BUDGETED | budgeted;
+        let batch = if is_batch { flag::BATCH } else { 0 };
+        self.route.flags = self.route.flags & !(flag::BUDGETED | flag::BATCH) | budgeted | batch;
         let (node, route, target) = (&self.node, &self.route, Some((&self.completions, token)));
         self.capacity = self.capacity.saturating_sub(1);
         if self.run.as_ref().is_none_or(|run| run.1 == 0) || !job.payload.is_plain() {
@@ -170,7 +171,8 @@ impl Condition for MapCalls {
     /// Half of the shortest queue, so that no worker runs dry.
     fn wake_threshold(&self) -> u32 {
         let shortest = self.members.usable(self.node.id).map(|it| it.load()).min().unwrap_or(0);
-        if shortest >= 16 * self.node.config.threads { shortest as u32 / 2 } else { 0 }
+        let least = if self.route.flags & flag::BATCH == 0 { 16 } else { 4 };
+        if shortest >= least * self.node.config.threads { shortest as u32 / 2 } else { 0 }
     }
 
     fn is_next(&self) -> bool {

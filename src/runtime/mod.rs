@@ -41,6 +41,7 @@ mod wait;
 mod job_source;
 mod link_wait;
 
+mod batch;
 mod futures;
 
 mod running;
@@ -65,6 +66,7 @@ mod stream_wait;
 mod topics;
 
 pub(crate) use async_wait::AsyncWait;
+pub(crate) use batch::BatchArguments;
 pub(crate) use call_handle::{CallHandle, Ended, Reply};
 pub(crate) use failed_job::{FailedJob, Unsaved};
 pub(crate) use job_source::{JobSource, Work};

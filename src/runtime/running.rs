@@ -7,6 +7,7 @@ use ringleader_shm::doorbell::Urgency;
 use ringleader_shm::frame::{Attachment, Frame, Header, Payload};
 use ringleader_shm::lock;
 
+use super::batch::run_batch;
 use super::link_wait::LinkWait;
 use super::node::{Node, Peer};
 use super::object_table::{Object, OwnedReference};
@@ -93,25 +94,10 @@ pub(crate) fn run_job<'a>(
     [first_slot, slot]: [usize; 2],
     job: &mut Frame,
     reply: &'a mut Payload,
-    last_task: &mut Option<&'static Task>,
+    last_task: &mut Option<(u64, &'static Task)>,
 ) -> Result<&'a mut Payload> {
     caller.port().inspect(|port| port.record_confirmation(slot));
-    let task = match *last_task {
-        Some(task) if task.id() == job.header.task => Ok(task),
-        _ => find_task(job.header.task).inspect(|&task| *last_task = Some(task)),
-    };
-    let outcome = task.and_then(|task| {
-        let current =
-            CurrentJob { first_slot: first_slot as u16, ..node.job_in(slot, task, &job.header) };
-        let _current = current.enter();
-        match job.header.flags & (flag::REPORTED | flag::KEPT | flag::PINNED) {
-            0 if !node.is_measuring() => catch(|| (task.run)(&mut job.payload, reply))?,
-            _ => catch(|| run_unusual(node, caller, current, job, reply))?,
-        }
-        // Its own caller has not stopped it, and would take what it has got so far for its result.
-        let is_cut_short = first_slot < slot && node.local.cancel_flags.is_inherited(&current);
-        if is_cut_short { Err(Stop::Cancel.error()) } else { Ok(()) }
-    });
+    let outcome = run_task((node, caller), [first_slot, slot], job, reply, last_task);
     // Before the reply, so that the caller can reuse the arguments' memory while it is warm.
     job.payload.clear();
     if outcome.is_err() || job.header.flags & flag::UNWANTED != 0 {
@@ -120,15 +106,42 @@ pub(crate) fn run_job<'a>(
     outcome.map(|()| reply)
 }
 
+#[inline(always)]
+fn run_task(
+    (node, caller): (&Node, &Arc<Connection>),
+    [first_slot, slot]: [usize; 2],
+    job: &mut Frame,
+    reply: &mut Payload,
+    last_task: &mut Option<(u64, &'static Task)>,
+) -> Result<()> {
+    let task = match *last_task {
+        Some((id, task)) if id == job.header.task => task,
+        _ => last_task.insert((job.header.task, find_task(job.header.task)?)).1,
+    };
+    let current =
+        CurrentJob { first_slot: first_slot as u16, ..node.job_in(slot, task, &job.header) };
+    let _current = current.enter();
+    match job.header.flags & (flag::REPORTED | flag::KEPT | flag::PINNED | flag::BATCH) {
+        0 if !node.is_measuring() => catch(|| (task.run)(&mut job.payload, reply))?,
+        _ => catch(|| run_unusual(node, caller, job, reply))?,
+    }
+    // Its own caller has not stopped it, and would take what it has got so far for its result.
+    let is_cut_short = first_slot < slot && node.local.cancel_flags.is_inherited(&current);
+    if is_cut_short { Err(Stop::Cancel.error()) } else { Ok(()) }
+}
+
 #[inline(never)]
 fn run_unusual(
     node: &Node,
     caller: &Arc<Connection>,
-    current: CurrentJob,
     job: &mut Frame,
     reply: &mut Payload,
 ) -> Result<()> {
+    let current = CurrentJob::get().expect("the job has been entered");
     let CurrentJob { task, call, flags, .. } = current;
+    if flags & flag::BATCH != 0 {
+        return run_batch((node, caller), current, &mut job.payload, reply);
+    }
     // A stage measures each of its items instead.
     let is_measured = flags & flag::STAGE == 0 && node.is_measuring();
     let measured = is_measured.then(|| node.measure(task, caller.id, call)).flatten();

@@ -36,8 +36,9 @@ thread_local! {
 
 impl CurrentJob {
     /// Any job that is deep enough may start above it, also where no deadlock is in sight. As a `bool`
-    /// this would hold the tag of an `Option`, whose copies would then stall the CPU.
-    pub const ADMITS_ALL: u16 = 1 << 15;
+    /// this would hold the tag of an `Option`, whose copies would then stall the CPU. No frame has this
+    /// bit.
+    pub const ADMITS_ALL: u16 = 1 << 12;
 
     #[inline]
     pub fn get() -> Option<Self> {

@@ -35,6 +35,7 @@ mod behaviour {
     pub mod archives;
     pub mod async_tasks;
     pub mod asynchronous;
+    pub mod batches;
     pub mod buffers;
     pub mod calls;
     pub mod channels;

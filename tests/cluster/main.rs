@@ -10,6 +10,7 @@ mod actors;
 mod archives;
 mod async_tasks;
 mod asynchronous;
+mod batches;
 mod buffers;
 mod calls;
 mod channels;

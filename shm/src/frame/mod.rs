@@ -284,7 +284,7 @@ impl Payload {
     #[inline(always)]
     pub fn clear(&mut self) {
         self.len = PrivateLen::default();
-        if let Some(extra) = self.extra.take() {
+        if let Some(extra) = self.extra.take_if(|_| true) {
             extra.recycle();
         }
     }
@@ -329,10 +329,10 @@ impl Payload {
 
     /// The body's length and words, if it fits in one line of a ring and there is nothing else.
     #[inline(always)]
-    pub(crate) fn as_line(&self) -> Option<(usize, [u64; LINE_WORDS])> {
-        let [a, b, c, d, ..] = *bytemuck::cast_ref::<_, [u64; SHORT_LIMIT / 8]>(&self.short);
+    pub(crate) fn as_line(&self) -> Option<(usize, &[u64; LINE_WORDS])> {
+        let words = bytemuck::cast_slice(&self.short).first_chunk()?;
         (self.extra.is_none() && self.len.get() <= LINE_WORDS * 8)
-            .then_some((self.len.get(), [a, b, c, d]))
+            .then_some((self.len.get(), words))
     }
 
     /// The other way round.

@@ -1,4 +1,7 @@
 //! A block that another process appends small bodies to. What it has appended outlasts its death.
+//!
+//! The reader may close it. One word holds the count and that mark, so both ends agree on which body was
+//! the last.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -14,8 +17,9 @@ use crate::sys::is_guarded;
 /// These two say where the block was made, by which a copy of it is known.
 const SEGMENT: usize = 0;
 const OFFSET: usize = 1;
-/// How many bodies it has, in the high half, and where they end.
+/// How many bodies it has, in the high half, and where they end, or [`CLOSED`].
 const END: usize = 2;
+const CLOSED: u64 = u32::MAX as u64;
 /// A number from the writer.
 const NOTE: usize = 3;
 /// How many of the first bodies are *short*: they have the usual length, which both ends know.
@@ -66,6 +70,12 @@ impl Log {
         self.words.get().get(END).map_or(0, |end| end.load(Acquire) >> 32)
     }
 
+    /// Makes [`LogWriter::append_unless_closed`] fail from now on, and returns the count.
+    pub fn close(&self) -> u64 {
+        // Acquire: [appended]
+        self.words.get().get(END).map_or(0, |end| end.fetch_or(CLOSED, Acquire) >> 32)
+    }
+
     /// The writer's latest [note](LogWriter::note).
     pub fn note(&self) -> Option<u64> {
         self.words.get().get(NOTE).map(|it| it.load(Relaxed)).filter(|&it| it != u64::MAX)
@@ -73,6 +83,7 @@ impl Log {
 
     /// Copies out the next of the bodies that have been [counted](Self::count), once the
     /// [short](Self::read_short) ones are read. False if the writer has damaged it.
+    #[inline]
     pub fn read(&mut self, into: &mut Payload) -> bool {
         let Some((len, rest)) = self.words.get().get(self.next..).and_then(<[_]>::split_first)
         else {
@@ -136,25 +147,53 @@ impl LogWriter {
     /// False if the payload is more than a body in private memory, or there is no room.
     #[inline(always)]
     pub fn append(&mut self, payload: &Payload, usual_len: usize) -> bool {
-        match payload.as_line().filter(|it| it.0 == usual_len && usual_len <= LONGEST_SHORT) {
-            Some((_, body)) if self.is_all_short => {
-                self.append_words(&[], &body[..usual_len.div_ceil(8)])
-            }
-            _ => self.append_any(payload),
+        let is_written =
+            match payload.as_line().filter(|it| it.0 == usual_len && usual_len <= LONGEST_SHORT) {
+                Some((_, body)) if self.is_all_short => {
+                    self.write_words(&[], &body[..usual_len.div_ceil(8)])
+                }
+                _ => self.write_after_short(payload),
+            };
+        if is_written {
+            // Release: [appended]
+            self.words.get()[END].store(self.end_word(), Release);
         }
+        is_written
     }
 
-    #[inline(never)]
-    fn append_any(&mut self, payload: &Payload) -> bool {
-        let (Err(body), true) = (payload.place(), payload.is_plain()) else { return false };
-        if std::mem::take(&mut self.is_all_short) {
-            self.words.get().get(SHORT).inspect(|it| it.store(self.count, Relaxed));
-        }
-        self.append_words(&[payload.body().len() as u64], body)
+    /// For a log that may be [closed](Log::close), and has no short bodies. It is slower. After a failure
+    /// nothing more can be appended.
+    #[inline(always)]
+    pub fn append_unless_closed(&mut self, payload: &Payload) -> bool {
+        let before = self.end_word();
+        // Release: [appended]
+        self.write_any(payload)
+            && self.words.get()[END]
+                .compare_exchange(before, self.end_word(), Release, Relaxed)
+                .is_ok()
     }
 
     #[inline(always)]
-    fn append_words(&mut self, head: &[u64], body: &[u64]) -> bool {
+    fn end_word(&self) -> u64 {
+        self.count << 32 | self.end as u64
+    }
+
+    #[inline(never)]
+    fn write_after_short(&mut self, payload: &Payload) -> bool {
+        if std::mem::take(&mut self.is_all_short) {
+            self.words.get().get(SHORT).inspect(|it| it.store(self.count, Relaxed));
+        }
+        self.write_any(payload)
+    }
+
+    #[inline(always)]
+    fn write_any(&mut self, payload: &Payload) -> bool {
+        let (Err(body), true) = (payload.place(), payload.is_plain()) else { return false };
+        self.write_words(&[payload.body().len() as u64], body)
+    }
+
+    #[inline(always)]
+    fn write_words(&mut self, head: &[u64], body: &[u64]) -> bool {
         let (words, end) = (self.words.get(), self.end + head.len() + body.len());
         let Some(room) = words.get(self.end..end) else { return false };
         let (for_head, for_body) = room.split_at(head.len());
@@ -162,8 +201,6 @@ impl LogWriter {
         for_body.iter().zip(body).for_each(|(word, &value)| word.store(value, Relaxed));
         words.get(end + AHEAD).inspect(|it| prefetch(*it, true));
         (self.count, self.end) = (self.count + 1, end);
-        // Release: [appended]
-        words[END].store(self.count << 32 | end as u64, Release);
         true
     }
 

@@ -130,10 +130,15 @@ impl Heap {
         Ok(())
     }
 
-    /// Whether an allocation has failed since the last call because no descriptor was free.
+    /// Whether an allocation has failed because no descriptor was free.
     #[inline]
+    pub fn lacks_descriptors(&self) -> bool {
+        self.has_lacked_descriptor.load(Relaxed)
+    }
+
+    /// The same, after which that is forgotten.
     pub fn take_descriptor_shortage(&self) -> bool {
-        self.has_lacked_descriptor.load(Relaxed) && self.has_lacked_descriptor.swap(false, Relaxed)
+        self.has_lacked_descriptor.swap(false, Relaxed)
     }
 
     /// How many descriptors it has for other processes' segments.

@@ -77,20 +77,21 @@ impl Link {
     ) -> Result<()> {
         match self.try_send_line(lane, header, payload, urgency) {
             true => Ok(()),
-            false => self.send_longer(lane, header, payload, urgency),
+            false => self.send_longer(lane, *header, payload, urgency),
         }
     }
 
+    /// It takes the header by value, so that only this way puts it in memory.
     fn send_longer(
         &mut self,
         lane: Lane,
-        header: &Header,
+        header: Header,
         payload: &Payload,
         urgency: Urgency,
     ) -> Result<()> {
-        match self.try_send_pair(lane, header, payload, urgency) {
+        match self.try_send_pair(lane, &header, payload, urgency) {
             true => Ok(()),
-            false => self.send_any(lane, header, payload, urgency),
+            false => self.send_any(lane, &header, payload, urgency),
         }
     }
 
@@ -121,9 +122,7 @@ impl Link {
         let word = |at: usize| if at < head.len() { head[at] } else { body[at - head.len()] };
         let (sender, words) = (&mut self.senders[lane as usize], head.len() + len.div_ceil(8));
         let is_sent = match words < LINE {
-            true => {
-                sender.try_send_line(std::array::from_fn(word), words, urgency, &mut self.wakes)
-            }
+            true => sender.try_send_line(word, words, urgency, &mut self.wakes),
             false => sender.try_send_pair(word, words, urgency, &mut self.wakes),
         };
         let parts = [&head[..], &[], &body[..len.div_ceil(8)]];
@@ -142,8 +141,9 @@ impl Link {
         payload: &Payload,
         urgency: Urgency,
     ) -> bool {
-        let Some((words, len)) = wire::to_line(header, payload) else { return false };
-        self.senders[lane as usize].try_send_line(words, len, urgency, &mut self.wakes)
+        let Some((head, body, len)) = wire::to_line(header, payload) else { return false };
+        let word = |at: usize| if at < head.len() { head[at] } else { body[at - head.len()] };
+        self.senders[lane as usize].try_send_line(word, len, urgency, &mut self.wakes)
     }
 
     #[inline(never)]

@@ -227,6 +227,15 @@ impl Port {
         calls.any(|call| call.load(Relaxed) & KILL_ORDER != 0)
     }
 
+    #[inline(always)]
+    fn record(&self, slot: usize) -> &[AtomicU64; 2] {
+        &self.status.as_chunks().0[RECORDS / 2 + slot]
+    }
+
+    fn own_job(&self, slot: usize) -> RunningJob {
+        RunningJob::from_words(self.record(slot).each_ref().map(|word| word.load(Relaxed)))
+    }
+
     /// Publishes the record of a job. Look for revocations after this, and before the job starts.
     #[inline]
     pub fn record_start(&self, slot: usize, job: RunningJob) {
@@ -240,21 +249,29 @@ impl Port {
     #[inline(always)]
     pub fn set_record(&self, slot: usize, job: RunningJob) {
         let _window = self.status.write_window();
-        let (at, [call, started]) = (RECORDS + 2 * slot, job.to_words());
+        let (record, [call, started]) = (self.record(slot), job.to_words());
         if slot > 0 && self.status[REACH].load(Relaxed) < slot as u64 {
             self.status[REACH].fetch_max(slot as u64, Relaxed);
         }
         // Release: [record] a reader who sees this time also sees that the old call has ended.
-        self.status[at + 1].store(started, Release);
+        record[1].store(started, Release);
         // Release: [record]
-        self.status[at].store(call, Release);
+        record[0].store(call, Release);
+    }
+
+    /// Has the time of a confirmed job count from `now`.
+    #[inline]
+    pub fn record_restart(&self, slot: usize, now: u64) {
+        let _window = self.status.write_window();
+        // Release: [record] as it replaces the store of the time.
+        self.record(slot)[1].store(now | CONFIRMED, Release);
     }
 
     /// [Confirms](RunningJob::is_confirmed) the job.
     #[inline(always)]
     pub fn record_confirmation(&self, slot: usize) {
         let _window = self.status.write_window();
-        let started = &self.status[RECORDS + 2 * slot + 1];
+        let started = &self.record(slot)[1];
         // Release: [record] as it replaces the store of the time.
         started.store(started.load(Relaxed) | CONFIRMED, Release);
     }
@@ -265,13 +282,12 @@ impl Port {
         let _window = self.status.write_window();
         let pause = |call| (call & KILL_ORDER == 0).then_some(call | PAUSED);
         // Release: [record] as it may replace the store that published the record.
-        self.status[RECORDS + 2 * slot].fetch_update(Release, Relaxed, pause).is_ok()
+        self.record(slot)[0].fetch_update(Release, Relaxed, pause).is_ok()
     }
 
     /// Ends a pause of so many nanoseconds, which do not count toward the job's time.
     pub fn record_resume(&self, slot: usize, paused_for: u64) {
-        let at = RECORDS + 2 * slot;
-        let job = RunningJob::from_words([at, at + 1].map(|at| self.status[at].load(Relaxed)));
+        let job = self.own_job(slot);
         let started = if job.started == 0 { 0 } else { job.started + paused_for };
         self.record_start(slot, RunningJob { started, is_paused: false, ..job });
     }
@@ -279,8 +295,7 @@ impl Port {
     /// Gives the job of slot `from` a [suspended](RunningJob::is_suspended) record in the higher slot
     /// `to`. Its old record must be [removed](Self::record_end) after that.
     pub fn copy_record(&self, from: usize, to: usize) {
-        let words = [0, 1].map(|word| self.status[RECORDS + 2 * from + word].load(Relaxed));
-        self.set_record(to, RunningJob { is_suspended: true, ..RunningJob::from_words(words) });
+        self.set_record(to, RunningJob { is_suspended: true, ..self.own_job(from) });
     }
 
     /// Says whether the job is suspended from now on. It fails as [`Self::record_end`] does.
@@ -290,7 +305,7 @@ impl Port {
         let flag = if is_suspended { SUSPENDED } else { 0 };
         let change = |call| (call & KILL_ORDER == 0).then_some(call & !SUSPENDED | flag);
         // Release: [record] as it may replace the store that published the record.
-        self.status[RECORDS + 2 * slot].fetch_update(Release, Relaxed, change).is_ok()
+        self.record(slot)[0].fetch_update(Release, Relaxed, change).is_ok()
     }
 
     /// Removes the record. False if the peer has [ordered a kill](Self::order_kill) for the job: the
@@ -301,7 +316,7 @@ impl Port {
         let _window = self.status.write_window();
         let clear = |call| (call & KILL_ORDER == 0).then_some(0);
         // Release: [record] a reader who sees it gone also sees the reply in the ring.
-        self.status[RECORDS + 2 * slot].fetch_update(Release, Relaxed, clear).is_ok()
+        self.record(slot)[0].fetch_update(Release, Relaxed, clear).is_ok()
     }
 
     /// The slots and calls that this process has records for.

@@ -6,7 +6,7 @@ use super::flow_window::FlowWindow;
 use super::lane::SendOptions;
 use super::transfer::{Grant, Grants};
 use crate::doorbell::{Bell, Notifier, PendingWakes, Urgency};
-use crate::ring::{LINE, Producer};
+use crate::ring::Producer;
 
 struct QueuedRecord {
     words: Vec<u64>,
@@ -89,17 +89,16 @@ impl Sender {
         urgency.is_some_and(|urgency| self.ring_if(true, urgency, wakes))
     }
 
-    /// Like [`Self::try_send`], for the first `len` of `words`. It fails where a flow window is
-    /// kept.
+    /// Like [`Self::try_send`], with [`Producer::try_push_line`]. It fails where a flow window is kept.
     #[inline(always)]
     pub fn try_send_line(
         &mut self,
-        words: [u64; LINE - 1],
+        word: impl Fn(usize) -> u64,
         len: usize,
         urgency: Urgency,
         wakes: &mut PendingWakes,
     ) -> bool {
-        let sent = self.is_plain() && self.producer.try_push_line(words, len);
+        let sent = self.is_plain() && self.producer.try_push_line(word, len);
         self.ring_if(sent, urgency, wakes)
     }
 

@@ -51,22 +51,31 @@ pub fn head(header: &Header, inline_len: usize) -> [u64; HEAD_WORDS] {
     [header.call, header.task, shape]
 }
 
-/// The words and the length of a frame that fits in one line.
+/// The length in words of a record with a short body. This is quicker than `div_ceil`, which must not
+/// overflow.
 #[inline(always)]
-pub fn to_line(header: &Header, payload: &Payload) -> Option<([u64; LINE - 1], usize)> {
-    let (len, [a, b, c, d]) = payload.as_line()?;
-    let [call, task, shape] = head(header, len);
-    Some(([call, task, shape, a, b, c, d], HEAD_WORDS + len.div_ceil(8)))
+fn record_len(body_bytes: usize) -> usize {
+    (HEAD_WORDS * 8 + body_bytes + 7) >> 3
 }
 
-/// The head, the body and the length of a frame that takes two lines.
+/// The head, the body and the length of a frame that fits in one line.
+#[inline(always)]
+pub fn to_line<'a>(
+    header: &Header,
+    payload: &'a Payload,
+) -> Option<([u64; HEAD_WORDS], &'a [u64; LINE_WORDS], usize)> {
+    let (len, body) = payload.as_line()?;
+    Some((head(header, len), body, record_len(len)))
+}
+
+/// The same for two lines.
 #[inline(always)]
 pub fn to_pair<'a>(
     header: &Header,
     payload: &'a Payload,
 ) -> Option<([u64; HEAD_WORDS], &'a [u64; 12], usize)> {
     let (len, body) = payload.long_but_small()?;
-    Some((head(header, len), bytemuck::cast_ref(body), HEAD_WORDS + len.div_ceil(8)))
+    Some((head(header, len), bytemuck::cast_ref(body), record_len(len)))
 }
 
 /// Copies a frame out of a record of `len` words, if that is one line and its header is `wanted`.
@@ -81,7 +90,7 @@ pub fn from_line(
     // With any attachment, this is too large.
     let bytes = (shape >> 32) as usize;
     let header = header_of(call.load(Relaxed), task.load(Relaxed), shape);
-    if bytes > LINE_WORDS * 8 || len != HEAD_WORDS + bytes.div_ceil(8) || !wanted(&header) {
+    if bytes > LINE_WORDS * 8 || len != record_len(bytes) || !wanted(&header) {
         return None;
     }
     payload.set_line(bytes, [a.load(Relaxed), b.load(Relaxed), c.load(Relaxed), d.load(Relaxed)]);
@@ -100,7 +109,7 @@ pub fn small_body(
     let shape = shape.load(Relaxed);
     let bytes = (shape >> 32) as usize;
     let is_it = header_of(call.load(Relaxed), task.load(Relaxed), shape) == *header;
-    if !is_it || bytes > size_of::<SmallBody>() || len != HEAD_WORDS + bytes.div_ceil(8) {
+    if !is_it || bytes > size_of::<SmallBody>() || len != record_len(bytes) {
         return None;
     }
     let words = bytemuck::cast_mut::<_, [u64; LINE_WORDS + LINE]>(into);

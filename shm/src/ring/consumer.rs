@@ -186,7 +186,7 @@ impl Consumer {
     /// Whether, since the last call, room was made for a producer that waits for it.
     #[inline]
     pub fn take_room_made(&mut self) -> bool {
-        std::mem::take(&mut self.room_made)
+        self.room_made && std::mem::take(&mut self.room_made)
     }
 
     #[inline(always)]

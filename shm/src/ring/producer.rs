@@ -13,7 +13,8 @@ const WRITE_AHEAD: u64 = 32;
 pub struct Producer {
     ring: Ring,
     tail: u64,
-    freed: u64,
+    /// The position up to which it is known to have room.
+    room_end: u64,
     begins_with_contents: Vec<bool>,
     /// From this position on, no line begins with contents.
     clean_from: u64,
@@ -24,9 +25,9 @@ impl Producer {
     pub fn new(ring: Ring) -> Self {
         Self {
             begins_with_contents: vec![false; ring.lines()],
+            room_end: ring.lines() as u64 - 1,
             ring,
             tail: 0,
-            freed: 0,
             clean_from: 0,
         }
     }
@@ -58,39 +59,39 @@ impl Producer {
         true
     }
 
-    /// Like [`Self::try_push`], for the first `len` of `words`.
+    /// Like [`Self::try_push`], for a record of one line, whose words are asked for by their places. It
+    /// also fails in a guarded process.
     #[inline(always)]
-    pub fn try_push_line(&mut self, words: [u64; LINE - 1], len: usize) -> bool {
+    pub fn try_push_line(&mut self, word: impl Fn(usize) -> u64, len: usize) -> bool {
         assert!(len < LINE);
-        if !self.has_room(1) {
+        if !self.has_room(1) || self.ring.words.is_protected() {
             return false;
         }
-        let _window = self.ring.words.write_window();
-        let [first, rest @ ..] = self.ring.line(self.tail);
+        let (tail, is_clean) = (self.tail, self.tail >= self.clean_from);
+        let [first, rest @ ..] = self.ring.line(tail);
         for at in 0..LINE - 1 {
-            rest[at].store(words[at], Relaxed);
+            rest[at].store(word(at), Relaxed);
         }
-        if self.tail < self.clean_from {
-            self.publish(1, len as u32);
-        } else {
+        if is_clean {
             Point::FrameWritten.pass();
             // Release: [record]
-            first.store(stamp(self.tail, len as u32), Release);
-            self.tail += 1;
+            first.store(stamp(tail, len as u32), Release);
+            self.tail = tail + 1;
+        } else {
+            self.publish(1, len as u32);
         }
         self.write_ahead(1);
         true
     }
 
-    /// The same for a record of two lines, whose words are asked for by their places. It also fails
-    /// where the record would need padding.
+    /// The same for a record of two lines. It also fails where that would need padding.
     #[inline(always)]
     pub fn try_push_pair(&mut self, word: impl Fn(usize) -> u64, len: usize) -> bool {
         assert!(lines_for(len) == 2);
-        if self.ring.line_at(self.tail + 1) == 0 || !self.has_room(2) {
+        let needs_padding = self.ring.line_at(self.tail + 1) == 0;
+        if needs_padding || !self.has_room(2) || self.ring.words.is_protected() {
             return false;
         }
-        let _window = self.ring.words.write_window();
         let ([_, first @ ..], second) = (self.ring.line(self.tail), self.ring.line(self.tail + 1));
         for (at, slot) in first.iter().enumerate() {
             slot.store(word(at), Relaxed);
@@ -106,7 +107,7 @@ impl Producer {
     #[inline(always)]
     fn write_ahead(&self, lines: usize) {
         let end = self.tail + WRITE_AHEAD;
-        if end - self.freed < self.ring.lines() as u64 {
+        if end <= self.room_end {
             for back in 0..lines.min(4) as u64 {
                 prefetch(self.ring.first_word(end - 1 - back), true);
             }
@@ -125,11 +126,11 @@ impl Producer {
     }
 
     /// The position up to which the consumer has reported its progress.
-    #[inline(always)]
     pub fn freed(&mut self) -> u64 {
         // Acquire: [freed]. A peer cannot have consumed more than was written.
-        self.freed = self.ring.control[FREED].load(Acquire).min(self.tail);
-        self.freed
+        let freed = self.ring.control[FREED].load(Acquire).min(self.tail);
+        self.room_end = freed + self.ring.lines() as u64 - 1;
+        freed
     }
 
     /// Says whether the producer waits for room. After saying so, it must try once more.
@@ -142,12 +143,13 @@ impl Producer {
 
     #[inline(always)]
     fn has_room(&mut self, lines: usize) -> bool {
-        let end = self.tail + lines as u64;
-        let capacity = self.ring.lines() as u64;
-        if end - self.freed >= capacity {
-            self.freed();
+        #[cold]
+        fn look_again(producer: &mut Producer, end: u64) -> bool {
+            producer.freed();
+            end <= producer.room_end
         }
-        end - self.freed < capacity
+        let end = self.tail + lines as u64;
+        end <= self.room_end || look_again(self, end)
     }
 
     #[inline(always)]

@@ -51,8 +51,20 @@ pub use thread::{spawn_thread, thread_id, unblock_signals_of};
 pub use working_dir::WorkingDir;
 
 /// Nanoseconds on the clock that all processes of a host share.
+#[inline]
 pub fn monotonic_nanos() -> u64 {
-    let time = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
+    nanos_on(rustix::time::ClockId::Monotonic)
+}
+
+/// The same as of the kernel's last tick, up to 10 ms ago. It is several times as quick to read.
+#[inline]
+pub fn coarse_nanos() -> u64 {
+    nanos_on(rustix::time::ClockId::MonotonicCoarse)
+}
+
+#[inline]
+fn nanos_on(clock: rustix::time::ClockId) -> u64 {
+    let time = rustix::time::clock_gettime(clock);
     time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
 }
 

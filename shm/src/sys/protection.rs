@@ -4,6 +4,7 @@
 //! before any other has seen it. Protection belongs to a whole process, so a mapping is open to all its
 //! threads during the moment in which one of them writes.
 
+use std::mem::ManuallyDrop;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -36,29 +37,43 @@ impl Protected {
 
     #[cold]
     #[inline(never)]
-    pub fn open(self: &Arc<Self>) -> WriteWindow {
+    fn open(self: &Arc<Self>) -> Arc<Self> {
         let mut windows = self.windows.lock().unwrap_or_else(PoisonError::into_inner);
         if *windows == 0 {
             // If the kernel refuses, the write faults, and the supervisor replaces this process.
             let _ = self.mapping.allow_writes(0..self.mapping.len());
         }
         *windows += 1;
-        WriteWindow(self.clone())
+        self.clone()
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn close(self: Arc<Self>) {
+        let mut windows = self.windows.lock().unwrap_or_else(PoisonError::into_inner);
+        *windows -= 1;
+        if *windows == 0 {
+            self.mapping.deny_writes(0..self.mapping.len());
+        }
     }
 }
 
-/// Keeps a mapping writable. No code of the user's may run meanwhile.
-pub struct WriteWindow(Arc<Protected>);
+/// Keeps a mapping writable, if it is protected. No code of the user's may run meanwhile.
+#[must_use]
+pub struct WriteWindow(ManuallyDrop<Option<Arc<Protected>>>);
+
+impl WriteWindow {
+    #[inline(always)]
+    pub(crate) fn open(mapping: Option<&Arc<Protected>>) -> Self {
+        Self(ManuallyDrop::new(mapping.map(Protected::open)))
+    }
+}
 
 impl Drop for WriteWindow {
-    #[cold]
-    #[inline(never)]
+    #[inline(always)]
     fn drop(&mut self) {
-        let Protected { mapping, windows } = &*self.0;
-        let mut windows = windows.lock().unwrap_or_else(PoisonError::into_inner);
-        *windows -= 1;
-        if *windows == 0 {
-            mapping.deny_writes(0..mapping.len());
+        if let Some(mapping) = self.0.take() {
+            mapping.close();
         }
     }
 }

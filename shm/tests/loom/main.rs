@@ -7,6 +7,7 @@ mod blocks;
 mod doorbell;
 mod hand_over;
 mod links;
+mod lock;
 mod refcounts;
 
 use std::os::fd::AsFd;

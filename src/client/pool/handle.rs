@@ -141,7 +141,6 @@ impl Target for Pool {
         sent.unwrap_or_else(|| Ok(CallHandle::enqueue(&self.0.home, job, route)))
     }
 
-    #[inline]
     fn run(&self, job: &mut EncodedJob, value: &mut Payload) -> Ended {
         let (node, route) = (&self.0.home.node, &self.route(flag::BLOCKING));
         match node.place(&self.members(), (job, route), |to, job| {

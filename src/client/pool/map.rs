@@ -6,8 +6,9 @@ use std::iter::{Fuse, FusedIterator};
 use futures_core::Stream;
 
 use super::handle::Pool;
+use super::jobs::{IntoJob, Jobs};
 use super::stream::{FromIter, MapStream, MapUnorderedStream};
-use super::window::{IntoJob, Jobs, MapWindow};
+use super::window::MapWindow;
 use crate::base::Result;
 
 impl Pool {
@@ -16,6 +17,9 @@ impl Pool {
     /// It is lazy: jobs are read only as workers have room for them, so an endless iterator takes
     /// bounded memory. A job that fails, or an `Err` among the jobs, is yielded in its place and
     /// the rest go on. Dropping the iterator cancels the jobs that have not started.
+    ///
+    /// A source that can block needs [`Map::in_flight`]. Without it, results wait for the source, and
+    /// quick jobs may wait for those that follow them.
     ///
     /// ```
     /// # #[ringleader::task] fn square(n: u64) -> u64 { n * n }
@@ -59,25 +63,35 @@ impl<'a, I: Iterator<Item: IntoJob<'a, Output = T>>, T> Runner<I, T> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn next(&mut self) -> Option<(usize, Result<T>)> {
-        self.window.look_if_due();
-        let result = loop {
-            while self.window.wants_job()
-                && let Some(job) = self.jobs.next()
-            {
-                self.window.push(job.into_job());
-            }
-            match self.window.pop() {
-                None if self.window.len() > 0 => self.window.wait(),
-                result => break result,
-            }
-        };
+        let result = self.window.pop_logged().or_else(|| self.feed_and_wait());
         #[cfg(feature = "indicatif")]
         if let Some(bar) = &self.bar {
             if result.is_some() { bar.inc(1) } else { bar.finish_using_style() }
         }
         result
+    }
+
+    fn feed_and_wait(&mut self) -> Option<(usize, Result<T>)> {
+        self.window.look_if_due();
+        loop {
+            while self.window.wants_job()
+                && let Some(job) = self.jobs.next()
+            {
+                // A source that does not know its length may be live, and wait for a job that is held.
+                let left = || match self.jobs.size_hint() {
+                    (least, Some(most)) if least == most => least,
+                    _ => 0,
+                };
+                self.window.push_or_hold(job.into_job(), left);
+            }
+            self.window.flush();
+            match self.window.pop() {
+                None if self.window.len() > 0 => self.window.wait(),
+                result => return result,
+            }
+        }
     }
 
     fn size_hint(&self) -> (usize, Option<usize>) {
@@ -114,7 +128,8 @@ macro_rules! define_map {
             }
 
             /// The same results for async code. It does not advance a progress bar.
-            pub fn into_stream(self) -> impl Stream<Item = $item> + Unpin + use<'a, I, T> {
+            pub fn into_stream(mut self) -> impl Stream<Item = $item> + Unpin + use<'a, I, T> {
+                self.0.window.split_all();
                 $stream::new(FromIter(self.0.jobs), self.0.window)
             }
         }

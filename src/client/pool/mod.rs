@@ -2,8 +2,11 @@
 
 mod handle;
 
+mod batch;
 mod broadcast;
+mod jobs;
 mod range_part;
+
 mod window;
 
 mod stream;
@@ -16,8 +19,8 @@ mod reduce;
 
 pub(crate) use broadcast::Broadcast;
 pub use handle::Pool;
+pub use jobs::{IntoJob, Jobs};
 pub use map::{Map, MapUnordered};
 pub use range::MapRange;
 pub use range_part::RangeIndex;
 pub use stream::{MapStream, MapUnorderedStream};
-pub use window::{IntoJob, Jobs};

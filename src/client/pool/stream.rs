@@ -7,7 +7,8 @@ use std::task::{Context, Poll, ready};
 use futures_core::Stream;
 
 use super::handle::Pool;
-use super::window::{IntoJob, MapWindow};
+use super::jobs::IntoJob;
+use super::window::MapWindow;
 use crate::base::Result;
 
 impl Pool {

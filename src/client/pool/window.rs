@@ -3,10 +3,13 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
 
 use ringleader_shm::frame::Payload;
+use ringleader_shm::heap::Log;
 use slab::Slab;
 
+use super::batch::{Batch, Batching, Logged};
 use super::handle::Pool;
 use crate::base::{Error, Result, WorkerId};
 use crate::client::pending::undecodable;
@@ -21,78 +24,16 @@ use crate::task::{Decode, EncodedJob, Job, Task};
 const HELD_BYTES: usize = 64 << 20;
 /// How many jobs are read ahead of the results, for each worker.
 const READ_AHEAD: usize = 4096;
+/// Batches are taken apart when nothing has finished for so long, so that their jobs can move.
+const STALL: Duration = Duration::from_millis(10);
 
-/// What [`Pool::map`](crate::Pool::map) takes: any `IntoIterator`, of [jobs](IntoJob). It is there for
-/// the error that a closure gets.
-#[diagnostic::on_unimplemented(
-    message = "`map` takes an iterator of jobs, and `{Self}` is none",
-    label = "not an iterator of jobs",
-    note = "make a job of a closure and its argument: `pool.map(items.map(|item| ringleader::job(item, |item| ..)))`",
-    note = "for a range of integers there is `pool.map_range(range, shared, |shared, index| ..)`"
-)]
-pub trait Jobs: Sized {
-    /// Its `IntoIterator::Item`.
-    type Item;
-    /// Its `IntoIterator::IntoIter`.
-    type Iter: Iterator<Item = Self::Item>;
-
-    #[doc(hidden)]
-    fn __iter(self) -> Self::Iter;
-}
-
-// With `I::IntoIter` in place of `Iter`, the compiler would only say that a closure is no iterator.
-#[diagnostic::do_not_recommend]
-impl<J, Iter: Iterator<Item = J>, I: IntoIterator<Item = J, IntoIter = Iter>> Jobs for I {
-    type Item = J;
-    type Iter = Iter;
-
-    fn __iter(self) -> Iter {
-        self.into_iter()
-    }
-}
-
-/// A [`Job`], or a `Result` of one.
-#[diagnostic::on_unimplemented(
-    message = "`{Self}` is not a job",
-    note = "make one with `name::job(..)` for a `#[task]`, or with `ringleader::job(argument, closure)`"
-)]
-pub trait IntoJob<'a>: sealed::Sealed {
-    /// The job's result.
-    type Output;
-
-    #[doc(hidden)]
-    fn into_job(self) -> Result<Job<'a, Self::Output>>;
-}
-
-mod sealed {
-    pub trait Sealed {}
-    impl<T> Sealed for super::Job<'_, T> {}
-    impl<T> Sealed for super::Result<super::Job<'_, T>> {}
-}
-
-impl<'a, T> IntoJob<'a> for Job<'a, T> {
-    type Output = T;
-
-    #[inline]
-    fn into_job(self) -> Result<Self> {
-        Ok(self)
-    }
-}
-
-impl<'a, T> IntoJob<'a> for Result<Job<'a, T>> {
-    type Output = T;
-
-    #[inline]
-    fn into_job(self) -> Self {
-        self
-    }
-}
-
-/// A job that has been read and not yielded.
+/// A job that has been read and not yielded, or several neighbours.
 struct Slot<T> {
-    /// Its place in the source.
+    /// Its place in the source, or the first one's.
     index: usize,
     state: State<T>,
+    /// It has been sent as a batch, though it may stand for only one job by now.
+    is_batch: bool,
     /// It stands apart so that it is filled in place, which saves two copies.
     value: Payload,
 }
@@ -101,12 +42,13 @@ enum State<T> {
     Running(&'static Task, Decode<T>),
     Done(&'static Task, Decode<T>, WorkerId),
     Failed(Error),
+    Logged(Box<Logged<T>>),
 }
 
 impl<T> Slot<T> {
     #[inline(always)]
     fn new(index: usize, state: State<T>) -> Self {
-        Self { index, state, value: Payload::default() }
+        Self { index, state, is_batch: false, value: Payload::default() }
     }
 
     #[inline(always)]
@@ -123,10 +65,18 @@ pub(super) struct MapWindow<T> {
     slots: Slab<Slot<T>>,
     /// Slots in the order of yielding. An unordered map adds them as they finish.
     order: VecDeque<usize>,
-    /// The jobs that workers have returned because too many results were unread, and their slots,
-    /// by their places in the source.
+    /// The jobs that workers have returned because too many results were unread, or that a batch has left
+    /// undone, and their slots, by their places in the source.
     deferred: BTreeMap<usize, (usize, Box<EncodedJob>)>,
+    batching: Batching,
+    /// The latest jobs, which have no slot yet.
+    unsent: Option<Batch<T>>,
+    /// Those that are running, by their slots.
+    batches: BTreeMap<usize, (Batch<T>, Log)>,
+    /// How many jobs have been given a slot, and how many of those have been yielded.
     read: usize,
+    yielded: usize,
+    /// How many calls are open.
     running: usize,
     held_bytes: usize,
     /// How many jobs may run at once, judging by the size of the latest result.
@@ -149,7 +99,11 @@ impl<T> MapWindow<T> {
             slots: Slab::new(),
             order: VecDeque::new(),
             deferred: BTreeMap::new(),
+            batching: Batching::new(pool),
+            unsent: None,
+            batches: BTreeMap::new(),
             read: 0,
+            yielded: 0,
             running: 0,
             held_bytes: 0,
             most_running: usize::MAX,
@@ -162,16 +116,19 @@ impl<T> MapWindow<T> {
     }
 
     /// How many jobs have been read and not yielded.
+    #[inline]
     pub fn len(&self) -> usize {
-        self.slots.len()
+        self.read - self.yielded + self.unsent.as_ref().map_or(0, Batch::len)
     }
 
     /// Whether another job should be read from the source.
     #[inline]
     pub fn wants_job(&self) -> bool {
-        self.slots.len() < self.limit.unwrap_or(READ_AHEAD * self.calls.workers())
-            && self.deferred.is_empty()
-            && self.may_send()
+        let limit = || READ_AHEAD * self.calls.workers() - self.batching.len();
+        self.unsent.is_some()
+            || self.len() < self.limit.unwrap_or_else(limit)
+                && self.deferred.is_empty()
+                && self.may_send()
     }
 
     #[inline]
@@ -202,6 +159,59 @@ impl<T> MapWindow<T> {
         }
     }
 
+    /// Like [`Self::push`], but it may be held until [`Self::flush`], to go in a batch. `left` says how many
+    /// jobs are sure to follow.
+    #[inline(always)]
+    pub fn push_or_hold(&mut self, job: Result<Job<'_, T>>, left: impl FnOnce() -> usize) {
+        let may_hold = self.unsent.is_some() || self.batching.len() > 0 && self.limit.is_none();
+        let mut job = match job {
+            Ok(job) if may_hold => job,
+            job => {
+                self.flush();
+                return self.push(job);
+            }
+        };
+        let (decode, mut encoded) = (job.decoder(), EncodedJob::blank(job.task()));
+        let written = write(&self.node, &mut job, &mut encoded);
+        if written.is_ok() && self.unsent.is_none() {
+            self.unsent = self.batching.begin(&encoded, decode, left());
+        }
+        let batch = self.unsent.as_mut().filter(|_| written.is_ok());
+        match batch.and_then(|it| it.try_add(&encoded, decode).then(|| it.lacks())) {
+            Some(0) => self.flush(),
+            Some(_) => {}
+            None => {
+                self.flush();
+                self.send(written.map(|()| &mut encoded), decode);
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub fn flush(&mut self) {
+        if self.unsent.is_some() {
+            self.send_batch();
+        }
+    }
+
+    #[inline(never)]
+    fn send_batch(&mut self) {
+        let Some(batch) = self.unsent.take() else { return };
+        self.batching.count_undone(batch.lacks());
+        let slot = self.slots.vacant_key();
+        let sent = batch
+            .encode(self.node.endpoint.heap())
+            .and_then(|(mut job, log)| self.calls.submit(&mut job, slot, true).map(|()| log));
+        let Ok(log) = sent else {
+            self.batching.count_undone(batch.len());
+            return batch.singles(0).for_each(|mut job| self.send(Ok(&mut job), batch.decode));
+        };
+        self.add(Ok(State::Running(batch.task, batch.decode)));
+        self.slots[slot].is_batch = true;
+        self.read += batch.len() - 1;
+        self.batches.insert(slot, (batch, log));
+    }
+
     /// Adds a job that `write` writes.
     #[inline(always)]
     pub fn push_with(
@@ -210,11 +220,18 @@ impl<T> MapWindow<T> {
         decode: Decode<T>,
         write: impl FnOnce(&Node, &mut EncodedJob) -> Result<()>,
     ) {
-        let (slot, mut encoded) = (self.slots.vacant_key(), EncodedJob::blank(task));
-        let sent =
-            write(&self.node, &mut encoded).and_then(|()| self.calls.submit(&mut encoded, slot));
-        self.running += usize::from(sent.is_ok());
-        self.add(sent.map(|()| State::Running(task, decode)));
+        let mut encoded = EncodedJob::blank(task);
+        let written = write(&self.node, &mut encoded);
+        self.send(written.map(|()| &mut encoded), decode);
+    }
+
+    #[inline]
+    fn send(&mut self, job: Result<&mut EncodedJob>, decode: Decode<T>) {
+        let state = job.and_then(|job| {
+            self.calls.submit(job, self.slots.vacant_key(), false)?;
+            Ok(State::Running(job.task, decode))
+        });
+        self.add(state);
     }
 
     #[inline(always)]
@@ -222,8 +239,50 @@ impl<T> MapWindow<T> {
         if self.is_ordered || state.is_err() {
             self.order.push_back(self.slots.vacant_key());
         }
+        self.running += usize::from(state.is_ok());
         self.slots.insert(Slot::new(self.read, state.unwrap_or_else(State::Failed)));
         self.read += 1;
+    }
+
+    /// If `slot` has a batch, leaves it only the job that the call's outcome belongs to. The results
+    /// before that get a slot, and each job after it is deferred. Returns how many results those are.
+    fn split(&mut self, slot: usize) -> usize {
+        let Some((batch, log)) = self.batches.remove(&slot) else { return 0 };
+        let (logged, first) = ((log.close() as usize).min(batch.len() - 1), self.slots[slot].index);
+        let (task, decode, mut slots) = (batch.task, batch.decode, Vec::new());
+        if logged > 0 {
+            self.held_bytes += log.size();
+            let results = State::Logged(Box::new(Logged { task, decode, log, left: logged }));
+            slots.push(self.slots.insert(Slot::new(first, results)));
+        }
+        self.slots[slot].index += logged;
+        if !self.is_ordered {
+            self.order.extend(&slots);
+        }
+        slots.push(slot);
+        for (job, index) in batch.singles(logged + 1).zip(first + logged + 1..) {
+            let single = self.slots.insert(Slot::new(index, State::Running(task, decode)));
+            self.deferred.insert(index, (single, Box::new(job)));
+            slots.push(single);
+        }
+        self.batching.count_undone(batch.len() - logged - 1);
+        if self.is_ordered
+            && let Some(at) = self.order.iter().position(|&it| it == slot)
+        {
+            let mut later = self.order.split_off(at + 1);
+            self.order.pop_back();
+            self.order.extend(slots);
+            self.order.append(&mut later);
+        }
+        logged
+    }
+
+    /// Makes sure that no job is held up by a slow one in its batch.
+    pub fn split_all(&mut self) {
+        self.flush();
+        while let Some((&slot, _)) = self.batches.first_key_value() {
+            self.split(slot);
+        }
     }
 
     /// The place in the source that the next job gets.
@@ -243,9 +302,12 @@ impl<T> MapWindow<T> {
             let is_needed = self.order.front().map_or(self.running == 0, |&next| next == slot);
             let next = (is_needed || self.may_send()).then(|| self.deferred.pop_first());
             let Some((_, (_, mut job))) = next.flatten() else { return };
-            match self.calls.submit(&mut job, slot) {
+            match self.calls.submit(&mut job, slot, self.slots[slot].is_batch) {
                 Ok(()) => self.running += 1,
-                Err(error) => self.end(slot, State::Failed(error)),
+                Err(error) => {
+                    self.split(slot);
+                    self.end(slot, State::Failed(error));
+                }
             }
         }
     }
@@ -270,6 +332,7 @@ impl<T> MapWindow<T> {
 
     #[cold]
     fn fail_running(&mut self, error: &Error) {
+        self.split_all();
         let running = self.slots.iter().filter(|it| it.1.is_running());
         for slot in running.map(|it| it.0).collect::<Vec<_>>() {
             self.end(slot, State::Failed(error.clone()));
@@ -292,10 +355,33 @@ impl<T> MapWindow<T> {
         self.order.front().is_some_and(|&slot| !self.slots[slot].is_running())
     }
 
+    /// The next result, if it is in a log.
+    #[inline(always)]
+    pub fn pop_logged(&mut self) -> Option<(usize, Result<T>)> {
+        let slot = &mut self.slots[*self.order.front()?];
+        let State::Logged(results) = &mut slot.state else { return None };
+        let (index, result) = (slot.index, results.next(&mut slot.value));
+        (slot.index, self.yielded) = (index + 1, self.yielded + 1);
+        if results.left == 0 {
+            self.held_bytes -= results.log.size();
+            self.remove_first();
+        }
+        Some((index, result))
+    }
+
+    #[inline(never)]
+    fn remove_first(&mut self) {
+        self.order.pop_front().map(|slot| self.slots.remove(slot));
+    }
+
     #[inline]
     pub fn pop(&mut self) -> Option<(usize, Result<T>)> {
-        self.has_outcome().then_some(())?;
-        let Slot { index, state, mut value } = self.slots.remove(self.order.pop_front()?);
+        match self.slots[*self.order.front()?].state {
+            State::Running(..) => return None,
+            State::Logged(_) => return self.pop_logged(),
+            State::Done(..) | State::Failed(_) => self.yielded += 1,
+        }
+        let Slot { index, state, mut value, .. } = self.slots.remove(self.order.pop_front()?);
         self.yields_until_look = self.yields_until_look.saturating_sub(1);
         match state {
             State::Done(task, decode, worker) => {
@@ -304,20 +390,32 @@ impl<T> MapWindow<T> {
                 Some((index, decode(&mut value).map_err(|error| undecodable(error, task, worker))))
             }
             State::Failed(error) => Some((index, Err(error))),
-            State::Running(..) => None,
+            State::Running(..) | State::Logged(_) => None,
         }
     }
 
     /// Blocks until something has changed. If the waiting task is cancelled, that error is all that
     /// is left to yield.
     pub fn wait(&mut self) {
-        if let Err(error) = self.node.wait(&mut self.calls, None) {
-            let first = self.slots.iter().map(|it| it.1.index).min().unwrap_or(self.read);
-            self.calls.abandon();
-            (self.slots, self.deferred, self.is_cancelled) = (Slab::new(), BTreeMap::new(), true);
-            self.order = [self.slots.insert(Slot::new(first, State::Failed(error)))].into();
+        let deadline = (!self.batches.is_empty()).then(|| Instant::now() + STALL);
+        match self.node.wait(&mut self.calls, deadline) {
+            Ok(Some(())) => {}
+            Ok(None) => self.split_all(),
+            Err(error) => {
+                let first = self.slots.iter().map(|it| it.1.index).min().unwrap_or(self.read);
+                self.abandon();
+                (self.slots, self.deferred) = (Slab::new(), BTreeMap::new());
+                self.order = [self.slots.insert(Slot::new(first, State::Failed(error)))].into();
+                (self.yielded, self.is_cancelled) = (self.read - 1, true);
+            }
         }
         self.sort_arrivals();
+    }
+
+    /// Discards the outcomes of its jobs, and cancels those that have not started.
+    fn abandon(&mut self) {
+        std::mem::take(&mut self.batches).values().for_each(|(_, log)| _ = log.close());
+        self.calls.abandon();
     }
 
     pub fn poll_wait(&mut self, context: &Context<'_>) -> Poll<()> {
@@ -328,7 +426,13 @@ impl<T> MapWindow<T> {
         self.yields_until_look = 1 + self.running / 4;
         let (mut arrivals, mut latest_size) = (std::mem::take(&mut self.calls.arrivals), None);
         self.running -= arrivals.len();
+        let mut finished = arrivals.len();
         for arrival in &mut arrivals {
+            if !self.batches.is_empty()
+                && let Completion::Value { token, .. } | Completion::Failed { token, .. } = *arrival
+            {
+                finished += self.split(token);
+            }
             match *arrival {
                 Completion::Value { token, worker, ref mut value } => {
                     let slot = &mut self.slots[token];
@@ -350,6 +454,7 @@ impl<T> MapWindow<T> {
         arrivals.clear();
         self.calls.arrivals = arrivals;
         self.publish_room();
+        self.batching.count(finished, latest_size);
         if let Some(size) = latest_size {
             let each = (RESULT_BUDGET / size.max(1)).max(self.node.config.threads + 1);
             self.most_running = each * self.calls.workers();
@@ -368,7 +473,7 @@ fn size_of_result(value: &Payload) -> usize {
 impl<T> Drop for MapWindow<T> {
     fn drop(&mut self) {
         if self.running > 0 && !self.is_cancelled && !self.node.is_inherited() {
-            self.calls.abandon();
+            self.abandon();
         }
     }
 }

@@ -140,6 +140,12 @@ impl Calls {
         self.window.size().min(queue_limit.saturating_sub(suspended)).saturating_sub(movable)
     }
 
+    /// Whether the end of a call may change what pools think of the worker.
+    #[inline(always)]
+    pub fn concerns_pools(&self) -> bool {
+        self.movable > 0 || self.is_bypassed || self.window.is_stalled()
+    }
+
     /// Whether replies must be read although no thread waits for them.
     pub fn has_unattended(&self) -> bool {
         self.unattended > 0
