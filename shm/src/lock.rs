@@ -1,26 +1,34 @@
-//! A mutex for the threads of one process that knows nothing of poisoning.
+//! A mutex for the threads of one process, which costs one atomic instruction where the standard one costs
+//! two, and knows nothing of poisoning.
 //!
-//! The standard one asks at both ends whether the thread is panicking, which a small call would pay for
-//! four times.
+//! It is released with a plain store. The holder may therefore look for sleepers before that store can be
+//! seen, and miss one that has just found the lock held. So a thread polls again after it has announced
+//! itself, for far longer than a store stays hidden, and even then sleeps only briefly.
 
 use std::cell::UnsafeCell;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::compiler_fence;
+use std::time::Duration;
 
-use crate::sync::{AtomicU32, futex};
+use crate::sync::{AtomicU32, fence, futex};
 
-const FREE: u32 = 0;
-const HELD: u32 = 1;
-/// It is held, and a thread may be asleep for it.
-const CONTENDED: u32 = 2;
-/// How often a thread looks before it sleeps. Most holders are gone by then.
-const POLLS: u32 = if cfg!(loom) { 0 } else { 100 };
+/// How often a thread looks before it announces itself, and again before it sleeps.
+const POLLS: u32 = if cfg!(loom) { 1 } else { 64 };
+const LONGEST_SLEEP: Duration = Duration::from_millis(2);
 
 /// Lets one thread at a time have a `T`.
 pub struct Lock<T> {
-    state: AtomicU32,
+    state: State,
     value: UnsafeCell<T>,
+}
+
+/// Each is zero or one.
+#[derive(Default)]
+struct State {
+    is_held: AtomicU32,
+    has_sleepers: AtomicU32,
 }
 
 // SAFETY: only the holder of the one guard reaches the value.
@@ -33,34 +41,71 @@ impl<T> std::panic::UnwindSafe for Lock<T> {}
 impl<T> Lock<T> {
     /// A free one.
     pub fn new(value: T) -> Self {
-        Self { state: AtomicU32::default(), value: value.into() }
+        Self { state: State::default(), value: value.into() }
     }
 
     /// Waits until no other thread has the value.
     #[inline(always)]
     pub fn lock(&self) -> LockGuard<'_, T> {
-        if !try_take(&self.state) {
-            wait_and_take(&self.state);
+        if !self.state.try_take() {
+            self.state.wait_and_take();
         }
         LockGuard(self, PhantomData)
     }
 }
 
-#[inline(always)]
-fn try_take(state: &AtomicU32) -> bool {
-    // Acquire: [unlocked]
-    state.compare_exchange(FREE, HELD, Acquire, Relaxed).is_ok()
-}
-
-#[cold]
-fn wait_and_take(state: &AtomicU32) {
-    (0..POLLS).take_while(|_| state.load(Relaxed) == HELD).for_each(|_| std::hint::spin_loop());
-    if try_take(state) {
-        return;
+impl State {
+    #[inline(always)]
+    fn try_take(&self) -> bool {
+        // Acquire: [unlocked]
+        self.is_held.compare_exchange(0, 1, Acquire, Relaxed).is_ok()
     }
-    // Acquire: [unlocked]. A thread that has slept cannot know that it was the only one.
-    while state.swap(CONTENDED, Acquire) != FREE {
-        futex::wait(state, CONTENDED, None);
+
+    fn poll_and_take(&self) -> bool {
+        (0..POLLS).any(|_| {
+            std::hint::spin_loop();
+            self.is_held.load(Relaxed) == 0 && self.try_take()
+        })
+    }
+
+    #[cold]
+    fn wait_and_take(&self) {
+        if self.poll_and_take() {
+            return;
+        }
+        loop {
+            // It stays set, since a thread that has slept cannot know that it was the only one.
+            self.has_sleepers.swap(1, Relaxed);
+            // SeqCst: [lock sleepers]
+            fence(SeqCst);
+            if self.poll_and_take() {
+                return;
+            }
+            futex::wait(&self.has_sleepers, 1, Some(LONGEST_SLEEP));
+        }
+    }
+
+    #[inline(always)]
+    fn release(&self) {
+        // Release: [unlocked]
+        self.is_held.store(0, Release);
+        // SeqCst: [lock sleepers]. A model has no time, and so needs the real fence.
+        if cfg!(loom) {
+            fence(SeqCst)
+        } else {
+            compiler_fence(SeqCst)
+        }
+        if self.has_sleepers.load(Relaxed) != 0 {
+            self.wake();
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn wake(&self) {
+        if self.has_sleepers.swap(0, Relaxed) != 0 {
+            futex::wake(&self.has_sleepers);
+        }
     }
 }
 
@@ -89,14 +134,6 @@ impl<T> DerefMut for LockGuard<'_, T> {
 impl<T> Drop for LockGuard<'_, T> {
     #[inline(always)]
     fn drop(&mut self) {
-        #[cold]
-        #[inline(never)]
-        fn wake(state: &AtomicU32) {
-            futex::wake(state);
-        }
-        // Release: [unlocked]
-        if self.0.state.swap(FREE, Release) == CONTENDED {
-            wake(&self.0.state);
-        }
+        self.0.state.release();
     }
 }

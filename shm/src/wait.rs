@@ -90,6 +90,13 @@ pub fn lag_behind() {
     (0..POLLS).for_each(|_| std::hint::spin_loop());
 }
 
+/// Lets a few microseconds pass, or gives them to other threads that want this CPU.
+pub fn give_way(policy: WaitPolicy) {
+    if SpinWait::new(policy).stay_awake(false) && !contention::is_present() {
+        (0..3).for_each(|_| lag_behind());
+    }
+}
+
 /// In a chain of processes, staying awake helps only if all do. So at ever longer intervals a trial
 /// lasts for all of `TRIAL_EVERY` waits, unless one of them outlasts it.
 fn is_in_long_trial(long_waits: u32) -> bool {

@@ -148,8 +148,9 @@ impl Error {
         // Stable Rust cannot ask an error for its backtrace, but anyhow and eyre print theirs.
         static HAS_BACKTRACES: LazyLock<bool> =
             LazyLock::new(|| Backtrace::capture().status() == BacktraceStatus::Captured);
-        let debug = if *HAS_BACKTRACES { format!("{error:?}") } else { String::new() };
-        let backtrace = debug.split_once("Stack backtrace:\n").map(|(_, trace)| trace.to_owned());
+        let debug = HAS_BACKTRACES.then(|| format!("{error:?}"));
+        let backtrace =
+            debug.and_then(|it| Some(it.split_once("Stack backtrace:\n")?.1.to_owned()));
         let failed =
             Self::with_message(ErrorKind::Failed, Cow::Borrowed(FAILED)).with_causes(causes);
         failed.with_backtrace(backtrace).with_origin(origin)

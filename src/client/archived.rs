@@ -39,7 +39,9 @@ impl Words {
     /// Attaches a token to the frame that this thread is writing.
     pub(crate) fn for_token(token: &Token) -> Result<Vec<u64>> {
         let outside = || Error::invalid("a handle can be serialized only into a job or a result");
-        attach(Outgoing::Token(token.clone())).map(|index| vec![index.into()]).ok_or_else(outside)
+        attach(|| Outgoing::Token(token.clone()))
+            .map(|index| vec![index.into()])
+            .ok_or_else(outside)
     }
 
     pub(crate) fn token(&self) -> Result<Token> {

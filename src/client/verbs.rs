@@ -45,13 +45,14 @@ pub(super) fn call<T>(target: &impl Target, job: &mut Job<'_, T>) -> Result<T> {
     let mut value = Payload::default();
     write(target.node(), job, &mut encoded)?;
     let worker = target.run(&mut encoded, &mut value)?;
-    encoded.payload.clear();
+    encoded.payload.clear_lent();
     decode(&mut value).map_err(|error| undecodable(error, task, worker))
 }
 
 #[inline(always)]
 pub(super) fn start<T>(target: &impl Target, job: &mut Job<'_, T>) -> Pending<T> {
-    let (task, decode, mut encoded) = (job.task(), job.decoder(), EncodedJob::blank(job.task()));
+    let (task, decode) = (job.task(), job.decoder());
+    let mut encoded = EncodedJob::blank(task);
     let call = write(target.node(), job, &mut encoded).and_then(|()| target.submit(&mut encoded));
     Pending::new(task, decode, call)
 }

@@ -258,6 +258,7 @@ impl ClusterBuilder {
     /// with state is recycled only if it [allows](crate::Stage::allow_recycling) that.
     pub fn recycle_after(mut self, jobs: u64) -> Self {
         self.settings.recycle_after = Some(jobs);
+        self.settings.config.recycles = true;
         self
     }
 
@@ -265,6 +266,7 @@ impl ClusterBuilder {
     /// resident memory than this. The check costs a system call for each job.
     pub fn recycle_above(mut self, bytes: usize) -> Self {
         self.settings.recycle_above = Some(bytes as u64);
+        self.settings.config.recycles = true;
         self
     }
 

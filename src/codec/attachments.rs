@@ -122,26 +122,24 @@ impl Drop for Collector {
 }
 
 /// Adds to the frame that this thread is writing, and returns the index. `None` if there is none.
-#[inline]
-pub(crate) fn attach(item: Outgoing) -> Option<u32> {
+#[inline(always)]
+pub(crate) fn attach(item: impl FnOnce() -> Outgoing) -> Option<u32> {
     let index = ATTACHED.get();
     let count = index.checked_add(1)?;
-    let add = |open: &Cell<Option<Box<List>>>| {
-        let mut list = match open.take() {
-            Some(list) if index > 0 => list,
-            outer => new_list(outer),
-        };
-        list.attachments.push(match item {
-            Outgoing::Shared(bytes) => Attachment::Shared(bytes),
-            Outgoing::Token(token) => Attachment::Token(token),
-            Outgoing::Moved(move_slot) => {
-                list.moves.push((index as usize, move_slot));
-                Attachment::Taken
-            }
-        });
-        open.set(Some(list));
+    let mut list = match OPEN_LIST.try_with(Cell::take).ok()? {
+        Some(list) if index > 0 => list,
+        outer => new_list(outer),
     };
-    OPEN_LIST.try_with(add).ok()?;
+    // Made where it will stand: moving what has just been written stalls the CPU.
+    list.attachments.extend(std::iter::once_with(|| match item() {
+        Outgoing::Shared(bytes) => Attachment::Shared(bytes),
+        Outgoing::Token(token) => Attachment::Token(token),
+        Outgoing::Moved(move_slot) => {
+            list.moves.push((index as usize, move_slot));
+            Attachment::Taken
+        }
+    }));
+    OPEN_LIST.try_with(|open| open.set(Some(list))).ok()?;
     ATTACHED.set(count);
     Some(index)
 }

@@ -13,21 +13,21 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError, RwLock, Weak};
 
 use ringleader_shm::frame::{Attachment, Payload};
-use ringleader_shm::lock;
 use ringleader_shm::sys::PerProcess;
+use ringleader_shm::{Lock, lock};
 
 fn addresses_of(body: &[u8]) -> Range<usize> {
     body.as_ptr().addr()..body.as_ptr().addr() + body.len()
 }
 
 /// One thread's loans, innermost last: a `Deserialize` can decode another frame.
-type Loans = Mutex<Vec<(Range<usize>, Vec<Attachment>)>>;
+type Loans = Lock<Vec<(Range<usize>, Vec<Attachment>)>>;
 
 static ALL_LOANS: PerProcess<Mutex<Vec<Weak<Loans>>>> = PerProcess::new();
 
 thread_local! {
     static LOANS: Arc<Loans> = {
-        let (loans, mut all) = (Arc::new(Mutex::new(Vec::new())), lock(ALL_LOANS.get()));
+        let (loans, mut all) = (Arc::new(Lock::new(Vec::new())), lock(ALL_LOANS.get()));
         all.retain(|it| it.strong_count() > 0);
         all.push(Arc::downgrade(&loans));
         loans
@@ -35,16 +35,18 @@ thread_local! {
 }
 
 /// Registers the `attachments` of `body` until the result is dropped.
+#[inline(always)]
 pub(super) fn lend<'a>(body: &[u8], attachments: &'a mut Vec<Attachment>) -> impl Drop + use<'a> {
     struct Loan<'a>(&'a mut Vec<Attachment>);
     impl Drop for Loan<'_> {
         fn drop(&mut self) {
-            if let Ok(Some((_, attachments))) = LOANS.try_with(|loans| lock(loans).pop()) {
+            if let Ok(Some((_, attachments))) = LOANS.try_with(|loans| loans.lock().pop()) {
                 *self.0 = attachments;
             }
         }
     }
-    let _ = LOANS.try_with(|it| lock(it).push((addresses_of(body), std::mem::take(attachments))));
+    let loan = std::iter::once_with(|| (addresses_of(body), std::mem::take(attachments)));
+    let _ = LOANS.try_with(|loans| loans.lock().extend(loan));
     Loan(attachments)
 }
 
@@ -65,7 +67,7 @@ fn in_loans<R>(
     index: u32,
     access: impl FnOnce(&mut Attachment) -> Option<R>,
 ) -> Option<R> {
-    let mut loans = lock(loans);
+    let mut loans = loans.lock();
     access(loans.iter_mut().rfind(|loan| loan.0.contains(&address))?.1.get_mut(index as usize)?)
 }
 
@@ -81,7 +83,7 @@ pub(crate) fn find_for_borrow(address: usize, index: u32) -> Option<Attachment> 
 /// A copy of an attachment, to keep.
 pub(crate) fn find(address: usize, index: u32) -> Option<Attachment> {
     // An archive in no body is one that a `Codec` has copied out of the frame being decoded.
-    let of_innermost = |loans: &Arc<Loans>| lock(loans).last()?.1.get(index as usize)?.try_clone();
+    let of_innermost = |loans: &Arc<Loans>| loans.lock().last()?.1.get(index as usize)?.try_clone();
     with_lent(address, index, |attachment| attachment.try_clone())
         .or_else(|| find_for_borrow(address, index))
         .or_else(|| LOANS.try_with(of_innermost).ok()?)

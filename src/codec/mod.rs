@@ -27,4 +27,4 @@ pub use reading::decode_owned;
 pub(crate) use reading::{Opened, decode, decode_plain};
 pub(crate) use refusal::refuse;
 pub use writing::encode;
-pub(crate) use writing::{encode_owned, to_payload};
+pub(crate) use writing::{encode_flat, encode_owned, to_payload};

@@ -1,6 +1,6 @@
 //! Writes a value into a payload.
 
-use ringleader_shm::frame::{BodyWriter, Payload};
+use ringleader_shm::frame::{BodyWriter, Payload, SmallBody};
 use rkyv::rancor::{BoxedError, Strategy};
 use rkyv::ser::{Positional, WriterExt};
 use rkyv::{Archive, Place};
@@ -75,6 +75,30 @@ fn encode_in_block<P: Parameter>(
         }
     }
     Err(Error::invalid("it kept growing while it was being written"))
+}
+
+/// Writes a small value whose archive is all root into zeroes, and returns its length. For any other
+/// value it returns `None`, which the compiler can usually tell.
+#[inline(always)]
+pub(crate) fn encode_flat<T: parameters::Travels>(
+    value: &T,
+    body: &mut SmallBody,
+) -> Option<usize> {
+    let fits = size_of::<T::Wire>() <= size_of::<SmallBody>()
+        && align_of::<T::Wire>() <= align_of::<SmallBody>();
+    // One with buffers or other parts must remember where those are.
+    if !fits || size_of::<T::Pending>() > 0 || std::mem::needs_drop::<T>() {
+        return None;
+    }
+    let mut parts = Payload::default();
+    let mut serializer =
+        rkyv::ser::Serializer::new(Sink(BodyWriter::new(&mut parts)), Scratch, Lazy::new());
+    let resolver = value.write_parts(Strategy::wrap(&mut serializer)).ok()?;
+    (serializer.writer.0.position() == 0).then(|| {
+        // SAFETY: the room is initialized, and is large enough and aligned for the archive.
+        value.write_root(resolver, unsafe { Place::new_unchecked(0, body.as_mut_ptr().cast()) });
+        size_of::<T::Wire>()
+    })
 }
 
 /// Writes a value and gives it up.

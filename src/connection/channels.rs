@@ -8,6 +8,7 @@ use ringleader_shm::doorbell::Urgency;
 use ringleader_shm::frame::{Header, Payload, SmallBody};
 use ringleader_shm::link::{CursorPosition, Lane, Link};
 
+use super::run::Run;
 use super::state::{Locked, Prefetched, State};
 use crate::base::Result;
 use crate::protocol::message::Message;
@@ -32,25 +33,18 @@ pub(super) fn receive_run<T>(
     blank: impl Fn() -> T,
     parts: impl Fn(&mut T) -> Option<(&mut usize, &mut SmallBody)>,
 ) -> bool {
-    let mut horizon = 0;
-    for count in 0.. {
-        // A long run ends where the ring ended when that was found, and is fetched ahead.
-        if count == 2 {
-            horizon = link.horizon(Lane::Control);
-        } else if count > 2 {
-            if link.position(Lane::Control) == horizon {
-                return true;
-            }
-            link.read_ahead(Lane::Control);
-        }
+    let mut run = Run::default();
+    while run.goes_on(link) {
         // Filled where it stands: moving an item that has just been written stalls the CPU.
         items.push_back(blank());
         let Some((len, body)) = items.back_mut().and_then(&parts) else { break };
         let Some(received) = link.receive_small(Lane::Control, header, body) else { break };
         *len = received;
     }
-    items.pop_back();
-    false
+    if !run.has_drained {
+        items.pop_back();
+    }
+    run.has_drained
 }
 
 impl Locked<'_> {
@@ -79,11 +73,26 @@ impl Locked<'_> {
         };
         let message = Message { object: *channel, opcode: opcode::ITEM, number: account.0 };
         let header = message.header(kind::MESSAGE);
-        if !link.try_send_pair(Lane::Control, &header, item, Urgency::Prompt) {
-            link.send(Lane::Control, &header, item, Urgency::Prompt)?;
-        }
+        link.send(Lane::Control, &header, item, Urgency::Prompt)?;
         *left -= 1;
         Ok(if link.has_backlog(Lane::Control) { Credit::Backlogged } else { Credit::Sent })
+    }
+
+    /// The same for a small body, if it can go into the ring now.
+    #[inline(always)]
+    pub fn try_send_small_on_credit(
+        &mut self,
+        account: ObjectId,
+        len: usize,
+        body: &SmallBody,
+    ) -> bool {
+        let State { link: Some(link), credits, .. } = &mut **self else { return false };
+        let Some((channel, left @ 1..)) = credits.get_mut(&account) else { return false };
+        let message = Message { object: *channel, opcode: opcode::ITEM, number: account.0 };
+        let header = message.header(kind::MESSAGE);
+        let is_sent = link.try_send_small(Lane::Control, &header, (len, body), Urgency::Prompt);
+        *left -= u64::from(is_sent);
+        is_sent
     }
 
     pub(super) fn on_credit(&mut self, Message { object: account, opcode, number }: Message) {

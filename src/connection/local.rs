@@ -31,6 +31,8 @@ pub(crate) struct Config {
     pub threads: usize,
     /// Whether a worker's shared memory is read-only to tasks, but for their buffers.
     pub guards_memory: bool,
+    /// Whether workers are recycled, for which each job must be counted by itself.
+    pub recycles: bool,
 }
 
 impl Default for Config {
@@ -41,6 +43,7 @@ impl Default for Config {
             cancel_grace: Duration::from_millis(100),
             threads: 1,
             guards_memory: false,
+            recycles: false,
         }
     }
 }
@@ -63,8 +66,6 @@ pub(crate) struct Local {
     pub shared_executor: OnceLock<Thread>,
     /// The executor is to end once it finds no job.
     pub is_stopped: AtomicBool,
-    /// It is recycled by a limit that must be checked after each job.
-    pub has_recycling_limit: AtomicBool,
     pub is_retiring: AtomicBool,
     /// It has dropped its state, and stays only for its references and channels.
     pub is_spent: AtomicBool,
@@ -95,7 +96,6 @@ impl Local {
             job_waiters: Mutex::default(),
             shared_executor: OnceLock::new(),
             is_stopped: false.into(),
-            has_recycling_limit: false.into(),
             is_retiring: false.into(),
             is_spent: false.into(),
             has_left_stage: false.into(),

@@ -11,6 +11,7 @@ mod items;
 mod local;
 mod receiving;
 mod requests;
+mod run;
 mod serving;
 mod state;
 mod streams;

@@ -115,10 +115,8 @@ impl Locked<'_> {
         self.calls.is_heard |= header.kind != kind::STATUS_REPLY;
         match header.kind {
             kind::FAILURE if header.flags & flag::TEXT != 0 => {
-                self.calls.on_failure(
-                    call,
-                    Error::of_task(String::from_utf8_lossy(payload.body()).into()),
-                );
+                let text = str::from_utf8(payload.body()).unwrap_or("its text is damaged");
+                self.calls.on_failure(call, Error::of_task(text.into()));
             }
             kind::FAILURE => self.calls.on_failure(call, failure::decode(payload)),
             kind::RETURNED => self.on_returned(call, header.flags),
@@ -133,7 +131,7 @@ impl Locked<'_> {
                 self.events.push(Event::Retiring);
             }
             kind::MESSAGE => return self.handle_message(header, reader),
-            _ if is_of_stream(header) => self.on_stream_frame(header, payload),
+            _ if is_of_stream(header) => reader.is_drained = self.on_stream_frame(header, payload),
             kind::RESPONSE => self.on_response(header, payload),
             kind::NOTIFY => {}
             kind::PING => {

@@ -8,6 +8,7 @@ use std::task::Waker;
 use ringleader_shm::frame::{Frame, Header, Payload};
 use ringleader_shm::link::Lane;
 
+use super::run::Run;
 use super::state::{Connection, Locked, State};
 use crate::protocol::call::CallEvent;
 use crate::protocol::frames::ATTENTION;
@@ -30,18 +31,21 @@ impl Connection {
 }
 
 impl Locked<'_> {
-    /// Keeps a frame, and the small ones of its kind right behind it.
-    pub(super) fn on_stream_frame(&mut self, header: &Header, payload: &mut Payload) {
+    /// Keeps a frame, and the small ones of its kind right behind it. Returns whether that was all
+    /// that the ring held.
+    pub(super) fn on_stream_frame(&mut self, header: &Header, payload: &mut Payload) -> bool {
         let connection = self.connection;
         let State { stream, link, calls, link_waiters, .. } = &mut **self;
         if stream.is_closed || connection.local.has_left_stage.load(Relaxed) {
-            return payload.clear();
+            payload.clear();
+            return false;
         }
-        let mut marks = header.depth;
+        let (mut marks, mut run) = (header.depth, Run::default());
         stream.frames.push(Frame { header: *header, payload: Payload::default() });
         stream.frames.last_mut().into_iter().for_each(|it| it.payload.take_from(payload));
-        while let Some(link) = link.as_mut().filter(|link| link.is_ready(Lane::Control)) {
-            link.read_ahead(Lane::Control);
+        while let Some(link) = link
+            && run.goes_on(link)
+        {
             // Filled where it stands: moving a frame that has just been written stalls the CPU.
             stream.frames.push(Frame::default());
             let Some(frame) = stream.frames.last_mut() else { break };
@@ -59,6 +63,7 @@ impl Locked<'_> {
         if marks & ATTENTION != 0 || stream.frames.len() >= MOST_UNATTENDED {
             calls.events.extend(stream.attendant.clone().map(CallEvent::Wake));
         }
+        run.has_drained
     }
 
     /// Moves the frames that have been read to the end of `into`.

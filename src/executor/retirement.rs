@@ -31,7 +31,7 @@ impl Retirement {
         Ok(Self { is_replaceable: true, max_jobs, max_resident, ..Self::default() })
     }
 
-    pub fn has_limit(&self) -> bool {
+    fn has_limit(&self) -> bool {
         self.max_jobs.is_some() || self.max_resident.is_some()
     }
 

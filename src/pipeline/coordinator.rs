@@ -186,6 +186,11 @@ impl Coordinator {
                     std::mem::take(payload),
                     is_last,
                 );
+                // To grow step by step would hold up the items of that moment.
+                let items = journal.layout.stage_of(instance).and_then(|it| it.checkpoint_every);
+                journal.recoveries[instance]
+                    .steps
+                    .reserve(items.unwrap_or(0).min(1 << 14) as usize);
             }
             command::APPLIED => {
                 let timeout = journal

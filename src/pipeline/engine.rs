@@ -2,12 +2,12 @@
 //! for deaths, timeouts, and frames that ask for attention.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, Weak};
+use std::sync::{Arc, Mutex, Weak};
 use std::task::{Wake, Waker};
 use std::time::{Duration, Instant};
 
 use ringleader_shm::frame::Payload;
-use ringleader_shm::lock;
+use ringleader_shm::{Lock, LockGuard, lock};
 
 use super::closing::Phase;
 use super::coordinator::Coordinator;
@@ -41,7 +41,7 @@ pub(super) struct Engine {
     /// In a forked child the results are one error, and then end.
     has_refused_fork: AtomicBool,
     signal: Arc<Signal>,
-    state: Mutex<State>,
+    state: Lock<State>,
 }
 
 struct State {
@@ -89,7 +89,7 @@ impl Engine {
                 is_scheduled: false.into(),
                 has_refused_fork: false.into(),
                 signal: Arc::default(),
-                state: Mutex::new(state),
+                state: Lock::new(state),
             }
         });
         engine.settle().failure.clone().map_or(Ok(()), Err)?;
@@ -103,17 +103,17 @@ impl Engine {
 
     /// Reads its layout.
     pub fn look<R>(&self, look: impl FnOnce(&Layout) -> R) -> Result<R> {
-        self.node().check_process().map(|()| look(&lock(&self.state).coordinator.journal.layout))
+        self.node().check_process().map(|()| look(&self.state.lock().coordinator.journal.layout))
     }
 
     /// The closures whose keys an input must give with each item.
     pub fn key_functions(&self, input: usize) -> Result<Vec<KeyFunction>> {
-        lock(&self.state).coordinator.journal.port(input).router.key_functions()
+        self.state.lock().coordinator.journal.port(input).router.key_functions()
     }
 
     /// Brings the state up to date.
-    fn settle(&self) -> MutexGuard<'_, State> {
-        let mut state = lock(&self.state);
+    fn settle(&self) -> LockGuard<'_, State> {
+        let mut state = self.state.lock();
         self.settle_in(&mut state);
         state
     }
@@ -242,7 +242,7 @@ impl Engine {
         let me = self.me.clone();
         self.node().schedule(time, move |_| {
             if let Some(engine) = me.upgrade() {
-                let mut state = lock(&engine.state);
+                let mut state = engine.state.lock();
                 engine.is_scheduled.store(false, Relaxed);
                 first(&mut state);
                 engine.settle_in(&mut state);
@@ -279,7 +279,7 @@ impl Engine {
         if let Err(error) = self.node().check_process() {
             return Ok(Err(error));
         }
-        let state = &mut *lock(&self.state);
+        let state = &mut *self.state.lock();
         if !state.coordinator.journal.has_room(input) {
             self.settle_in(state);
         }
@@ -294,7 +294,7 @@ impl Engine {
     /// Takes an item, whether or not there is room. Returns whether there is room for another.
     #[inline]
     pub fn accept(&self, input: usize, item: &mut Payload, keys: &[u64]) -> Result<bool> {
-        let state = &mut *lock(&self.state);
+        let state = &mut *self.state.lock();
         Self::refusal(state, input)?;
         let coordinator = &mut state.coordinator;
         coordinator.times.began.get_or_insert_with(Instant::now);
@@ -325,7 +325,7 @@ impl Engine {
             *into = Arrival::of_error(0, 0, &error);
             return Ok(!self.has_refused_fork.swap(true, Relaxed));
         }
-        let state = &mut *lock(&self.state);
+        let state = &mut *self.state.lock();
         let mut has_settled = false;
         loop {
             let coordinator = &mut state.coordinator;
@@ -358,7 +358,7 @@ impl Engine {
         if let Err(error) = self.node().check_process() {
             return Some(Err(error));
         }
-        let state = &mut *lock(&self.state);
+        let state = &mut *self.state.lock();
         let journal = &mut state.coordinator.journal;
         let has_room = journal.has_room(0) || journal.layout.vertices[0].keep().is_some();
         Some(Self::refusal(state, 0)).filter(|it| has_room || it.is_err())
@@ -369,7 +369,7 @@ impl Engine {
         if self.node().is_inherited() {
             return;
         }
-        let state = &mut *lock(&self.state);
+        let state = &mut *self.state.lock();
         change(&mut state.coordinator);
         if state.coordinator.times.ended.is_none() {
             (state.time_check, state.are_times_checked) = (None, false);
@@ -430,7 +430,7 @@ impl Engine {
         if self.node().is_inherited() {
             return;
         }
-        let state = &mut *lock(&self.state);
+        let state = &mut *self.state.lock();
         if state.coordinator.times.ended.is_none() {
             self.conclude(state, Err(closed()));
         }
@@ -442,7 +442,7 @@ impl Engine {
     /// Has each worker of a stage run a job. Returns the number by which its results are asked for.
     pub fn apply(&self, vertex: usize, job: EncodedJob) -> Result<u32> {
         self.node().check_process()?;
-        let state = &mut *lock(&self.state);
+        let state = &mut *self.state.lock();
         let (coordinator, name) = (&mut state.coordinator, job.task.name());
         let layout = &coordinator.journal.layout;
         if layout.vertices[vertex].mode() == Mode::Source {
@@ -483,7 +483,7 @@ impl Engine {
 
     /// Nobody waits for those results any more.
     pub fn forget_applied(&self, number: u32) {
-        let _results = lock(&self.state).coordinator.journal.job_results.remove(&number);
+        let _results = self.state.lock().coordinator.journal.job_results.remove(&number);
     }
 
     pub fn take_errors(&self) -> Vec<Error> {
@@ -597,7 +597,7 @@ impl Pipelines {
         let is_busy = |engine: &&Arc<Engine>| {
             engine.stop_sources();
             engine.drain();
-            lock(&engine.state).coordinator.times.ended.is_none()
+            engine.state.lock().coordinator.times.ended.is_none()
         };
         self.all().iter().filter(is_busy).count() == 0
     }

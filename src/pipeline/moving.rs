@@ -130,7 +130,7 @@ impl Journal {
             return false;
         }
         self.report_credits(output);
-        if self.window.is_some() && !self.port(0).waiting.is_empty() {
+        if self.window.is_some() && !self.port(0).waiting.is_empty() && self.may_launch(0) {
             self.activate(0);
         }
         true

@@ -14,8 +14,8 @@ pub struct Outputs<'a, S: Iterator, O> {
     items: Option<S>,
     /// The job that was iterating over it has been cancelled.
     is_cancelled: bool,
-    /// The latest result has left room for an item.
-    has_room: bool,
+    /// Whether the latest result has left room for an item, until that has been acted on.
+    has_room: Option<bool>,
 }
 
 impl<I, O> Pipeline<I, O> {
@@ -27,7 +27,7 @@ impl<I, O> Pipeline<I, O> {
             pipeline: self,
             items: Some(items.into_iter()),
             is_cancelled: false,
-            has_room: false,
+            has_room: None,
         }
     }
 }
@@ -54,18 +54,19 @@ impl<S: Iterator, O> Iterator for Outputs<'_, S, O> {
         let (pipeline, engine) = (self.pipeline, &self.pipeline.graph.engine);
         let (output, mut arrival) = (pipeline.output.instance(), Arrival::default());
         while !self.is_cancelled {
-            let has_room = std::mem::take(&mut self.has_room);
-            let room = self
-                .items
-                .as_ref()
-                .and_then(|_| if has_room { Some(Ok(())) } else { engine.known_room() });
+            let has_room = self.has_room.take();
+            let room = self.items.as_ref().and_then(|_| match has_room {
+                Some(true) => Some(Ok(())),
+                Some(false) if !pipeline.is_live => None,
+                _ => engine.known_room(),
+            });
             // Results come first for a live source, which always has room, and for a refusal.
             let is_plain = matches!(room, Some(Ok(()))) && !pipeline.is_live;
             let found =
                 (!is_plain).then(|| engine.result(output, self.items.is_some(), &mut arrival));
             match (found, room) {
                 (Some(Ok(true)), _) => {
-                    self.has_room = arrival.leaves_room;
+                    self.has_room = Some(arrival.leaves_room);
                     return Some(pipeline.output.open(&mut arrival));
                 }
                 (Some(Err(news)), None | Some(Err(_))) => {

@@ -1,12 +1,13 @@
 //! The items that are in a pipeline, from their sending until their last result is received.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use ringleader_shm::sys::monotonic_nanos;
 
 use super::stage::position::Position;
 use crate::base::latency::Timings;
+use crate::base::slot_queue::{Reusable, SlotQueue};
 
 /// With more items than this in flight, only one in so many is timed.
 const STRIDE: u64 = 32;
@@ -19,13 +20,20 @@ pub(super) struct Stamp {
     weight: u64,
 }
 
+impl Reusable for Option<Stamp> {
+    #[inline(always)]
+    fn clear(&mut self) {
+        *self = None;
+    }
+}
+
 pub(super) struct Window {
     /// The most items in flight.
     pub limit: usize,
     /// The items that are open, or whose results have not all been taken.
     pub in_flight: usize,
     /// From the first item whose results have not all come. `None` for those whose have.
-    open: VecDeque<Option<Stamp>>,
+    open: SlotQueue<Option<Stamp>>,
     first: u64,
     /// How many parts of something have come, while some are missing.
     parts_in: BTreeMap<Position, u64>,
@@ -60,7 +68,7 @@ impl Window {
     /// Adds the next item.
     #[inline]
     pub fn open(&mut self, stamp: Stamp) {
-        self.open.push_back(Some(stamp));
+        *self.open.push() = Some(stamp);
         self.in_flight += 1;
     }
 
@@ -87,13 +95,9 @@ impl Window {
 
     #[inline]
     pub fn close(&mut self, item: u64) -> Option<Stamp> {
-        if item == self.first && self.open.get(1).is_some_and(Option::is_some) {
-            self.first += 1;
-            return self.open.pop_front()?;
-        }
         let stamp = self.open.get_mut(item.wrapping_sub(self.first) as usize)?.take();
-        while let Some(None) = self.open.front() {
-            self.open.pop_front();
+        while let Some(None) = self.open.get(0) {
+            self.open.drop_first();
             self.first += 1;
         }
         stamp

@@ -5,7 +5,6 @@
 //! one that has found the log closed. So the outcome belongs to one job, and those after it have not begun.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use ringleader_shm::frame::{Attachment, Payload};
@@ -76,7 +75,7 @@ pub(super) fn run_batch(
     };
     let (time_slice, bodies) = all.split_first_chunk().ok_or_else(malformed)?;
     let mut bodies = bodies_in(bodies);
-    let may_go_on = !caller.is_remote() && !node.local.has_recycling_limit.load(Relaxed);
+    let may_go_on = !caller.is_remote() && !node.config.recycles;
     let mut log = may_go_on.then(|| LogWriter::open(log)).flatten();
     let record = caller.port().filter(|_| job.flags & flag::TIMED != 0);
     let clock = || if record.is_some() { monotonic_nanos() } else { coarse_nanos() };

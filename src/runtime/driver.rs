@@ -250,7 +250,7 @@ impl Node {
             unread.iter().for_each(|it| self.drive(it));
             read.extend(unread.iter().map(|it| it.id));
             self.with_effects(|effects| {
-                let (state, mut outbox) = (&mut *lock(&channel.state), Outbox::default());
+                let (state, mut outbox) = (&mut *channel.state.lock(), Outbox::default());
                 state.channel.settle_after_reading(&read, &mut outbox);
                 unread = state.channel.take_unread();
                 self.send_for_channel((id, state), outbox, effects);

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound::{Excluded, Unbounded};
 use std::sync::{Arc, Mutex, OnceLock};
 
+use ringleader_shm::Lock;
 use ringleader_shm::heap::Token;
 use ringleader_shm::liveness::Key;
 
@@ -42,7 +43,7 @@ pub(crate) struct OwnedChannel {
     pub(super) id: ObjectId,
     /// The same for the senders' token and the receivers'.
     pub(super) tokens: [Token; 2],
-    pub(super) state: Mutex<ChannelState>,
+    pub(super) state: Lock<ChannelState>,
 }
 
 pub(crate) struct OwnedTopic {

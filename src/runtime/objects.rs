@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 use ringleader_shm::doorbell::Urgency;
 use ringleader_shm::frame::{Attachment, Header, Payload};
 use ringleader_shm::heap::Token;
-use ringleader_shm::lock;
+use ringleader_shm::{Lock, lock};
 
 use super::effects::{Action, Effects};
 use super::node::Node;
@@ -119,7 +119,7 @@ impl Node {
                 return self.send_outbox(outbox, effects);
             }
             Ok(Some(Object::Channel(channel))) => {
-                let state = &mut *lock(&channel.state);
+                let state = &mut *channel.state.lock();
                 state.channel.handle(from, message, payload, &mut outbox);
                 if !from.is_self() && !state.clients.iter().any(|it| Arc::ptr_eq(it, from)) {
                     state.clients = state.clients.iter().chain([from]).cloned().collect();
@@ -152,7 +152,7 @@ impl Node {
         effects: &mut Effects,
     ) {
         if let Some(Object::Channel(channel)) = self.object(message.object) {
-            let (state, mut outbox) = (&mut *lock(&channel.state), Outbox::default());
+            let (state, mut outbox) = (&mut *channel.state.lock(), Outbox::default());
             state.arrivals += items.len();
             state.channel.append(ObjectId(message.number), items, &mut outbox);
             self.send_for_channel((channel.id, state), outbox, effects);
@@ -188,7 +188,7 @@ impl Node {
                 Object::Channel(Arc::new(OwnedChannel {
                     id: message.object,
                     tokens,
-                    state: Mutex::new(state),
+                    state: Lock::new(state),
                 }))
             }
             // Every message about a reference brings its token, so whichever comes first makes it.
@@ -229,7 +229,7 @@ impl Node {
                 has_handles
             }
             Some(Object::Channel(channel)) => {
-                let state = &mut *lock(&channel.state);
+                let state = &mut *channel.state.lock();
                 // Before the dead are looked for, so that no sender is missed by dying in between.
                 let has_handles = channel.tokens.each_ref().map(|token| !token.is_alone());
                 state.missing.extend(channel.tokens[0].take_dead_holders());

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use ringleader_shm::frame::{Payload, SmallBody};
-use ringleader_shm::lock;
 use ringleader_shm::wait::lag_behind;
 
 use super::node::{Node, Peer};
@@ -68,7 +67,7 @@ impl Peer {
 impl OwnedChannel {
     /// The other processes that have used it.
     pub fn clients(&self) -> Connections {
-        lock(&self.state).clients.clone()
+        self.state.lock().clients.clone()
     }
 
     /// Takes in the items that were sent on credit.
@@ -79,19 +78,19 @@ impl OwnedChannel {
     /// Like [`Self::pop`], for a small item whose going concerns nobody else. Returns its length.
     #[inline(always)]
     pub fn pop_small(&self, body: &mut SmallBody) -> Option<usize> {
-        lock(&self.state).channel.pop_small(body)
+        self.state.lock().channel.pop_small(body)
     }
 
     /// The next item, if one is here and nobody waits before it.
     pub fn pop(&self, node: &Node, may_linger: bool) -> Option<Item> {
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         if state.channel.is_empty() {
             let lags = (std::mem::take(&mut state.arrivals) / STREAM).min(MAX_LAGS);
             drop(state);
             // Reading right behind the sender would take each line from it while it writes there.
             (0..lags).filter(|_| may_linger).for_each(|_| lag_behind());
             self.read_rings(node);
-            state = lock(&self.state);
+            state = self.state.lock();
         }
         let (item, must_settle) = state.channel.pop()?;
         drop(state);
@@ -108,7 +107,7 @@ impl OwnedChannel {
     pub fn try_push(&self, node: &Node, item: &mut Payload, may_linger: bool) -> bool {
         let mut lags = if may_linger { MAX_LAGS } else { 0 };
         loop {
-            let mut state = lock(&self.state);
+            let mut state = self.state.lock();
             if state.channel.try_push(item) {
                 send_copies(self.id, &mut state);
                 let has_receivers = state.channel.has_receivers();
@@ -129,7 +128,7 @@ impl OwnedChannel {
     #[inline(never)]
     fn settle(&self, node: &Node) {
         node.with_effects(|effects| {
-            let (state, mut outbox) = (&mut *lock(&self.state), Outbox::default());
+            let (state, mut outbox) = (&mut *self.state.lock(), Outbox::default());
             state.channel.settle(&mut outbox);
             node.send_for_channel((self.id, state), outbox, effects);
         });

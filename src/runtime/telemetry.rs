@@ -89,7 +89,7 @@ impl Node {
     fn fullest_channels(&self) -> Vec<(usize, usize, Option<usize>)> {
         let describe = |object: Object| match object {
             Object::Channel(it) => {
-                Some(lock(&it.state).channel.fullness()).map(|it| (it.0, it.1, None))
+                Some(it.state.lock().channel.fullness()).map(|it| (it.0, it.1, None))
             }
             Object::Topic(it) => {
                 Some(lock(&it.state).fullness()).map(|it| (it.0, it.1, Some(it.2)))

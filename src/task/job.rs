@@ -183,22 +183,27 @@ impl<'a, T> Job<'a, T> {
     /// Writes the arguments and drops them, in place: moving a new job stalls the CPU.
     #[inline(always)]
     pub(crate) fn write(&mut self, encoded: &mut EncodedJob) -> Result<()> {
-        let task = self.task;
         encoded.options.take_from(&mut self.options);
         if let Some(capture) = origin::CAPTURE.get() {
             encoded.note_origin(*capture);
         }
-        let attachments =
-            self.arguments.as_ref().expect("a job is written once")(&mut encoded.payload);
-        self.arguments = None;
-        attachments
-            .and_then(|attachments| attachments.commit(&mut encoded.payload))
-            .map_err(|error| error.during("cannot encode its arguments").in_task(task.name()))?;
+        self.write_arguments(&mut encoded.payload)?;
         if encoded.has_retries() {
             encoded.check_repeatable("its job cannot have retries")
         } else {
             Ok(())
         }
+    }
+
+    /// The part of [`Self::write`] that is not about its options.
+    #[inline(always)]
+    pub(crate) fn write_arguments(&mut self, payload: &mut Payload) -> Result<()> {
+        let task = self.task;
+        let attachments = self.arguments.as_ref().expect("a job is written once")(payload);
+        self.arguments = None;
+        attachments
+            .and_then(|attachments| attachments.commit(payload))
+            .map_err(|error| error.during("cannot encode its arguments").in_task(task.name()))
     }
 
     #[inline]

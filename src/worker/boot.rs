@@ -2,7 +2,6 @@
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use ringleader_shm::crash::Point;
 use ringleader_shm::heap::Heap;
@@ -41,7 +40,6 @@ pub(crate) fn serve(socket: Socket, handshake: Message) -> Result<()> {
     let node = bootstrap.make_node(Role::Worker)?;
     let sentinel = StartingSentinel::start();
     let retirement = Retirement::new(settings.recycle_after, settings.recycle_above)?;
-    node.local.has_recycling_limit.store(retirement.has_limit(), Relaxed);
     confine(&settings)?;
     if settings.log_level != LevelFilter::OFF {
         forwarding::install(&node, settings.log_level);

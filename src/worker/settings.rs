@@ -114,6 +114,9 @@ impl WorkerSettings {
             config: Config {
                 wait_policy,
                 guards_memory: handshake.get("guard_memory").unwrap_or(false),
+                recycles: ["recycle_after", "recycle_above"]
+                    .iter()
+                    .any(|it| handshake.get::<u64>(it).is_some()),
                 threads: handshake.require("threads")?,
                 queue_limit: handshake.require("queue_limit")?,
                 cancel_grace: Duration::from_nanos(handshake.require("cancel_grace")?),

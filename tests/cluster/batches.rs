@@ -135,27 +135,67 @@ fn a_kill_from_outside_costs_at_most_one_job() {
 }
 
 #[test]
+fn the_neighbours_of_a_job_that_never_ends_do_not_wait_for_the_end_of_the_source() {
+    #[task]
+    fn hang_at(number: u64, fatal: u64) {
+        if number == fatal {
+            hang();
+        }
+    }
+    let cluster = builder(3).shutdown_grace(BRIEF).start().unwrap();
+    let jobs = (0..u64::MAX).map(|n| hang_at::job(n, 50_000));
+    let mut indices =
+        cluster.pool().map_unordered(jobs).map(|(index, result)| result.map(|()| index).unwrap());
+    assert!(indices.any(|index| index == 50_001));
+}
+
+#[test]
 fn no_job_begins_after_its_map_is_dropped() {
-    let (cluster, worker) = with_worker(local(1));
-    let log = Log::new();
+    let ((cluster, workers), log) = (all_workers::<2>(local(2)), Log::new());
     let mut results = cluster.pool().map((0..JOBS).map(|n| act::job(log.path(), n, Act::Return)));
     results.nth(JOBS as usize / 2).unwrap().unwrap();
-    pause(worker.pid());
+    workers.iter().for_each(|it| pause(it.pid()));
     let before = runs_in(&log).len();
     drop(results);
-    signal(worker.pid(), Signal::SIGCONT);
-    worker.call(pid::job()).unwrap();
-    assert!(runs_in(&log).len() <= before + 1);
+    for worker in &workers {
+        signal(worker.pid(), Signal::SIGCONT);
+        worker.call(pid::job()).unwrap();
+    }
+    assert!(runs_in(&log).len() <= before + workers.len());
+}
+
+#[test]
+fn a_lone_worker_runs_the_jobs_in_their_order() {
+    let (cluster, log, act_of) = (start(1), Log::new(), one_in(6001, &[Act::Fail]));
+    let jobs = (0..JOBS).map(|n| act::job(log.path(), n, act_of(n)));
+    assert_eq!(cluster.pool().map(jobs).count(), JOBS as usize);
+    let in_order: Vec<_> = (0..JOBS).flat_map(u32::to_le_bytes).collect();
+    assert!(std::fs::read(log.path()).unwrap() == in_order);
+}
+
+#[test]
+fn a_buffer_stays_read_only_in_the_workers() {
+    #[task]
+    fn scribble(buffer: Buffer<u8>) {
+        // SAFETY: none; the worker is meant to die of it.
+        unsafe { buffer.as_ptr().cast_mut().write_volatile(2) }
+    }
+    let ((cluster, [worker, _]), buffer) =
+        (all_workers(local(2)), Buffer::from_slice(&[1]).unwrap());
+    assert!(cluster.pool().map((0..JOBS).map(|n| add::job(n.into(), 1))).all(|it| it.is_ok()));
+    assert!(cluster.pool().map_range(0..JOBS, (), |(), n| n).all(|it| it.is_ok()));
+    fails(worker.call(scribble::job(buffer.clone())), ErrorKind::WorkerDied, &["SIGSEGV"]);
+    assert_eq!(buffer[0], 1);
 }
 
 #[test]
 fn recycling_counts_each_job() {
-    let cluster = builder(1).recycle_after(20_000).start().unwrap();
+    let cluster = builder(2).recycle_after(20_000).start().unwrap();
     let pids: Vec<_> =
         cluster.pool().map((0..JOBS).map(|_| pid::job())).map(Result::unwrap).collect();
     let mut counts = BTreeMap::<u32, u32>::new();
     pids.into_iter().for_each(|pid| *counts.entry(pid).or_default() += 1);
-    assert!(counts.into_values().eq([20_000; 5]));
+    assert_eq!(counts.into_values().max(), Some(20_000));
 }
 
 #[test]
@@ -165,8 +205,9 @@ fn neighbours_may_differ_in_their_task_and_the_map_may_become_a_stream() {
         a - b
     }
     let cluster = start(2);
-    let job =
-        |n: u32| if n % 5001 == 0 { subtract::job(n.into(), 0) } else { add::job(n.into(), 1) };
+    let job = |n: u32| {
+        if n.is_multiple_of(5001) { subtract::job(n.into(), 0) } else { add::job(n.into(), 1) }
+    };
     let mut results = cluster.pool().map((0..JOBS).map(job));
     let mut values: Vec<_> = results.by_ref().take(JOBS as usize / 2).collect();
     assert_eq!(results.len(), JOBS as usize / 2);

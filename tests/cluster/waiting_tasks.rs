@@ -223,13 +223,16 @@ fn a_task_that_is_cancelled_beneath_another_job_keeps_its_grace() {
         pass(first);
         on.call(pass::job(second)).map(drop)
     }
+    // It waits one level deeper, so only the other worker can let a job in.
+    #[task]
+    fn nest(on: Worker, first: &Path, second: &Path, context: &Context) -> Result<()> {
+        context.this_worker()?.call(call_pass::job(on, first, second))
+    }
     let (_cluster, [a, b]) = all_workers(builder(2).cancel_grace(Duration::from_millis(1500)));
     let (first, second) = (Gate::new(), Gate::new());
-    let other = b.spawn(call_pass::job(a.clone(), first.path(), second.path()));
+    let other = b.spawn(nest::job(a.clone(), first.path(), second.path()));
     let held = first.arrival();
     let beneath = started(|job| a.spawn(job), call_add_and_tidy::job(b, false));
-    // It must be the first to wait, or the other worker may be the one to let a job in.
-    until(|| threads_of(a.pid()).into_iter().all(|thread| state_of(thread) == Some('S')));
     drop(held);
     let held = second.arrival();
     beneath.cancel();

@@ -67,8 +67,10 @@ pub fn guarded_pool_call() -> Sample {
     })
 }
 
+/// With backtraces off, whatever the environment says.
 pub fn failing_call() -> Sample {
-    let (_cluster, worker) = start(1);
+    let cluster = Cluster::builder().workers(1).env("RUST_LIB_BACKTRACE", "0").start().unwrap();
+    let worker = cluster.workers().remove(0);
     measure::latency(|| {
         assert_eq!(worker.call(refuse::job()).unwrap_err().kind(), ErrorKind::Failed)
     })

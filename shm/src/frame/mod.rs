@@ -222,6 +222,18 @@ impl Payload {
         self.extra.get_or_insert_with(Extra::take_spare).attachments.push(attachment);
     }
 
+    /// Like [`Self::push`], for one that is made where it will stand.
+    #[inline(always)]
+    pub(crate) fn push_with(&mut self, make: impl FnOnce() -> Result<Attachment>) -> Result<()> {
+        let attachments = &mut self.extra.get_or_insert_with(Extra::take_spare).attachments;
+        attachments.reserve(1);
+        let len = attachments.len();
+        attachments.spare_capacity_mut()[0].write(make()?);
+        // SAFETY: the element after the last has just been written.
+        unsafe { attachments.set_len(len + 1) };
+        Ok(())
+    }
+
     /// Removes the last attachment.
     pub fn pop(&mut self) -> Option<Attachment> {
         self.extra.as_mut()?.attachments.pop()
@@ -289,6 +301,16 @@ impl Payload {
         }
     }
 
+    /// Like [`Self::clear`], once a peer has finished with it. Whatever happens next to its buffer, being
+    /// sent again or freed, looks at counts that the peer has just changed.
+    #[inline(always)]
+    pub fn clear_lent(&mut self) {
+        if let Some(Attachment::Shared(first)) = self.attachments().first() {
+            first.prefetch_count();
+        }
+        self.clear();
+    }
+
     /// Like [`Self::clear`], but keeps private memory for the next body.
     #[inline(always)]
     pub fn rewind(&mut self) {
@@ -333,6 +355,16 @@ impl Payload {
         let words = bytemuck::cast_slice(&self.short).first_chunk()?;
         (self.extra.is_none() && self.len.get() <= LINE_WORDS * 8)
             .then_some((self.len.get(), words))
+    }
+
+    /// The only attachment, with the length and the word of a body that is no longer than that.
+    #[inline(always)]
+    pub(crate) fn as_lone_attachment(&self) -> Option<(&Attachment, (usize, u64))> {
+        let Extra { body: LongBody::None, attachments } = self.extra.as_deref()? else {
+            return None;
+        };
+        let ([only], len @ 1..=8) = (&attachments[..], self.len.get()) else { return None };
+        Some((only, (len, bytemuck::cast_slice(&self.short)[0])))
     }
 
     /// The other way round.

@@ -21,6 +21,8 @@ impl Extent {
 pub struct Extents {
     by_place: BTreeMap<(u32, usize), Extent>,
     by_len: BTreeSet<Extent>,
+    /// The one that was added last is in neither tree, since it is likely to be cut or merged next.
+    latest: Option<Extent>,
     bytes: usize,
 }
 
@@ -31,12 +33,16 @@ impl Extents {
 
     /// Adds an extent, and returns what it became by merging.
     pub fn insert(&mut self, mut extent: Extent) -> Extent {
-        let before = self.by_place.range((extent.segment, 0)..(extent.segment, extent.start));
-        if let Some((_, &before)) = before.last().filter(|(_, it)| it.range().end == extent.start) {
+        let Extent { segment, start, .. } = extent;
+        let ends_here = |it: &Extent| it.segment == segment && it.range().end == start;
+        let before = || self.by_place.range(..(segment, start)).next_back().map(|it| *it.1);
+        if let Some(before) = self.latest.filter(ends_here).or_else(|| before().filter(ends_here)) {
             self.remove(before);
             extent = Extent { len: before.len + extent.len, ..before };
         }
-        if let Some(&after) = self.by_place.get(&(extent.segment, extent.range().end)) {
+        let end = (segment, extent.range().end);
+        let after = self.latest.filter(|it| (it.segment, it.start) == end);
+        if let Some(after) = after.or_else(|| self.by_place.get(&end).copied()) {
             self.remove(after);
             extent.len += after.len;
         }
@@ -47,7 +53,8 @@ impl Extents {
     /// Cuts `len` bytes from the smallest extent that has them, among the usable segments.
     pub fn take(&mut self, len: usize, usable: impl Fn(u32) -> bool) -> Option<Extent> {
         let mut fitting = self.by_len.range(Extent { len, segment: 0, start: 0 }..);
-        let found = *fitting.find(|extent| usable(extent.segment))?;
+        let latest = self.latest.iter().filter(|it| it.len >= len && usable(it.segment));
+        let found = *latest.chain(fitting.find(|it| usable(it.segment))).min()?;
         self.remove(found);
         if found.len > len {
             self.add(Extent { len: found.len - len, start: found.start + len, ..found });
@@ -57,7 +64,7 @@ impl Extents {
 
     /// Cuts up to `len` bytes from the end of the largest extent.
     pub fn take_up_to(&mut self, len: usize) -> Option<Extent> {
-        let largest = *self.by_len.last().filter(|_| len > 0)?;
+        let largest = self.by_len.last().copied().max(self.latest).filter(|_| len > 0)?;
         self.remove(largest);
         let kept = largest.len.saturating_sub(len);
         if kept > 0 {
@@ -67,14 +74,18 @@ impl Extents {
     }
 
     fn add(&mut self, extent: Extent) {
-        self.by_place.insert((extent.segment, extent.start), extent);
-        self.by_len.insert(extent);
+        if let Some(earlier) = self.latest.replace(extent) {
+            self.by_place.insert((earlier.segment, earlier.start), earlier);
+            self.by_len.insert(earlier);
+        }
         self.bytes += extent.len;
     }
 
     fn remove(&mut self, extent: Extent) {
-        self.by_place.remove(&(extent.segment, extent.start));
-        self.by_len.remove(&extent);
+        if self.latest.take_if(|it| *it == extent).is_none() {
+            self.by_place.remove(&(extent.segment, extent.start));
+            self.by_len.remove(&extent);
+        }
         self.bytes -= extent.len;
     }
 }

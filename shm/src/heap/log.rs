@@ -28,7 +28,7 @@ const SHORT: usize = 4;
 const BODIES: usize = 5;
 /// The most bytes in a short body.
 const LONGEST_SHORT: usize = 16;
-/// How many words ahead the writer fetches, since the reader has had those lines last.
+/// How many words ahead each end fetches, since the other has had those lines last.
 const AHEAD: usize = 128;
 
 /// The end that has made the log, and reads it once the writer has stopped.
@@ -96,6 +96,7 @@ impl Log {
         into.rewind();
         let words = bytemuck::cast_slice_mut::<_, u64>(into.grow_to(len));
         words.iter_mut().zip(body).for_each(|(word, it)| *word = it.load(Relaxed));
+        rest.get(AHEAD).inspect(|it| prefetch(*it, false));
         self.next += 1 + body.len();
         true
     }

@@ -224,10 +224,14 @@ impl RefcountTable {
     /// Whether a reference that a peer described is really counted here.
     #[inline]
     pub fn counts(&self, reference: BlockRef) -> bool {
-        // Its release will write to the line.
-        let cell = self.words.get(reference.cell as usize).inspect(|cell| prefetch(*cell, true));
-        let cell = cell.map_or(0, |cell| cell.load(Relaxed));
-        (reference.entry.0 as usize) < self.entries && Self::cell_counts(cell, reference)
+        self.has_place_for(reference)
+            && Self::cell_counts(self.words[reference.cell as usize].load(Relaxed), reference)
+    }
+
+    /// Whether its entry and its cell are in this table.
+    #[inline]
+    pub(crate) fn has_place_for(&self, reference: BlockRef) -> bool {
+        (reference.entry.0 as usize) < self.entries && (reference.cell as usize) < self.words.len()
     }
 
     #[inline]

@@ -57,6 +57,8 @@ pub struct Segment {
     file: Mutex<Option<Arc<MemoryFile>>>,
     data: OnceLock<Mapping>,
     writable: AtomicBool,
+    /// A second mapping of the same bytes, for writing.
+    alias: OnceLock<Mapping>,
     guards: Guards,
     pub(super) validated: Mutex<BTreeMap<BlockEntry, Validated>>,
 }
@@ -102,6 +104,7 @@ impl Segment {
             file: Mutex::new(Some(file)),
             data: OnceLock::new(),
             writable: AtomicBool::new(false),
+            alias: OnceLock::new(),
             guards: Guards::default(),
             validated: Mutex::default(),
         })
@@ -118,6 +121,22 @@ impl Segment {
         }
         self.guards.clear(data, bytes.clone())?;
         Ok(data.start().wrapping_add(bytes.start))
+    }
+
+    /// Like [`Self::address`] for writing, but the segment's buffers stay read-only where they are.
+    pub(super) fn aliased_address(&self, bytes: Range<usize>) -> Result<*mut u8> {
+        let is_read_only = !self.writable.load(Relaxed) && !is_guarded();
+        let Some(file) = is_read_only.then(|| self.file()).flatten() else {
+            return self.address(bytes, true);
+        };
+        let alias = match self.alias.get() {
+            Some(alias) => alias,
+            None => {
+                let mapping = file.map(Self::refcounts_len(self.len), self.len, true)?;
+                self.alias.get_or_init(|| mapping)
+            }
+        };
+        Ok(alias.start().wrapping_add(bytes.start))
     }
 
     /// Guards those ends of the large block on `entry` that are also ends of `bytes`, which are writable.

@@ -19,7 +19,7 @@ unsafe impl Sync for Words {}
 impl Words {
     pub fn new(bytes: Bytes) -> Result<Self> {
         let Span { block, offset, len, .. } = &bytes.0;
-        let start = block.segment.address(*offset..offset + len, true)?.cast();
+        let start = block.segment.aliased_address(*offset..offset + len)?.cast();
         Ok(Self { bytes, start })
     }
 

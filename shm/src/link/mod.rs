@@ -89,15 +89,36 @@ impl Link {
         payload: &Payload,
         urgency: Urgency,
     ) -> Result<()> {
-        match self.try_send_pair(lane, &header, payload, urgency) {
-            true => Ok(()),
-            false => self.send_any(lane, &header, payload, urgency),
-        }
+        let is_sent = self.try_send_pair(lane, &header, payload, urgency)
+            || self.try_send_packed(lane, &header, payload, urgency);
+        if is_sent { Ok(()) } else { self.send_any(lane, &header, payload, urgency) }
+    }
+
+    /// Like [`Self::try_send_line`], for a lone buffer in a segment that the peer has.
+    #[inline(always)]
+    fn try_send_packed(
+        &mut self,
+        lane: Lane,
+        header: &Header,
+        payload: &Payload,
+        urgency: Urgency,
+    ) -> bool {
+        let sender = &mut self.senders[lane as usize];
+        // The room comes first, because nothing would release a reference that is not sent.
+        let Some((attachment, body)) = payload.as_lone_attachment().filter(|_| sender.has_line())
+        else {
+            return false;
+        };
+        let Some(descriptor) = self.transfer.grant_at_once(attachment, wire::PACKED_LIMIT) else {
+            return false;
+        };
+        let words = wire::pack(header, descriptor, body);
+        sender.try_send_line(|at| words[at], words.len(), urgency, &mut self.wakes)
     }
 
     /// Like [`Self::try_send_line`], for most frames that take two.
     #[inline(always)]
-    pub fn try_send_pair(
+    fn try_send_pair(
         &mut self,
         lane: Lane,
         header: &Header,
@@ -118,17 +139,32 @@ impl Link {
         (len, body): (usize, &SmallBody),
         urgency: Urgency,
     ) {
+        if !self.try_send_small(lane, header, (len, body), urgency) {
+            let (head, body) = (wire::head(header, len), bytemuck::cast_slice(body));
+            let (parts, sender) =
+                ([&head[..], &[], &body[..len.div_ceil(8)]], &mut self.senders[lane as usize]);
+            let options = SendOptions { urgency, weight: 0 };
+            if !sender.try_send(parts, options, &mut self.wakes) {
+                sender.queue(parts, <_>::default(), 0, options, &mut self.wakes);
+            }
+        }
+    }
+
+    /// The same, if it can go into the ring as one or two whole lines.
+    #[inline(always)]
+    pub fn try_send_small(
+        &mut self,
+        lane: Lane,
+        header: &Header,
+        (len, body): (usize, &SmallBody),
+        urgency: Urgency,
+    ) -> bool {
         let (head, body) = (wire::head(header, len), bytemuck::cast_ref::<_, [u64; 12]>(body));
         let word = |at: usize| if at < head.len() { head[at] } else { body[at - head.len()] };
         let (sender, words) = (&mut self.senders[lane as usize], head.len() + len.div_ceil(8));
-        let is_sent = match words < LINE {
+        match words < LINE {
             true => sender.try_send_line(word, words, urgency, &mut self.wakes),
             false => sender.try_send_pair(word, words, urgency, &mut self.wakes),
-        };
-        let parts = [&head[..], &[], &body[..len.div_ceil(8)]];
-        let options = SendOptions { urgency, weight: 0 };
-        if !is_sent && !sender.try_send(parts, options, &mut self.wakes) {
-            sender.queue(parts, <_>::default(), 0, options, &mut self.wakes);
         }
     }
 

@@ -64,6 +64,12 @@ impl Sender {
         !self.has_backlog() && self.flow_window.is_none()
     }
 
+    /// Whether [`Self::try_send_line`] would succeed.
+    #[inline(always)]
+    pub fn has_line(&mut self) -> bool {
+        self.is_plain() && self.producer.has_line()
+    }
+
     /// Publishes a record now, if there is room and nothing is waiting before it.
     #[inline(always)]
     pub fn try_send(

@@ -13,7 +13,7 @@ use smallvec::SmallVec;
 use super::files::Files;
 use crate::crash::Point;
 use crate::doorbell::PendingWakes;
-use crate::frame::Attachment;
+use crate::frame::{Attachment, Payload};
 use crate::heap::refcounts::{BlockEntry, BlockRef};
 use crate::heap::{
     Block, Bytes, BytesMut, Heap, Inbox, Segment, SegmentId, Span, Token, too_many_holders,
@@ -39,6 +39,12 @@ const TYPE: u64 = 0x3f;
 
 fn exclusive_type(bytes: &BytesMut) -> u64 {
     EXCLUSIVE | if bytes.owns_last_page() { OWNS_LAST_PAGE } else { 0 }
+}
+
+#[inline(always)]
+fn describe(span: &Span, reference: BlockRef, kind: u64) -> Descriptor {
+    let place = u64::from(reference.cell) << 32 | u64::from(reference.entry.0) << 8 | kind;
+    [span.block.segment.id.word(), place, span.offset as u64, span.len as u64]
 }
 
 /// A reference counted for the peer. Unless it is delivered, dropping it releases the reference.
@@ -147,6 +153,38 @@ impl DescriptorTransfer {
         }
     }
 
+    /// Counts a buffer for a frame that is sure to be published now, if that needs no file and no copy, and
+    /// it ends before `limit` in its segment.
+    #[inline(always)]
+    pub fn grant_at_once(&mut self, attachment: &Attachment, limit: u64) -> Option<Descriptor> {
+        let (span, kind) = match attachment {
+            Attachment::Shared(bytes) => (&bytes.0, SHARED),
+            Attachment::Exclusive(bytes) => (bytes.span(), exclusive_type(bytes)),
+            _ => return None,
+        };
+        let segment = &span.block.segment;
+        let is_ready = ((span.offset + span.len) as u64) < limit
+            && !(span.generation.is_inherited() || is_guarded())
+            && segment.refcounts.liveness().is(self.heap().liveness())
+            && self.peer_has(segment)
+            && self.file_queue.awaited() == 0;
+        let reference = if is_ready { self.count_for_peer(&span.block) } else { None };
+        reference.map(|it| describe(span, it, kind))
+    }
+
+    #[inline(always)]
+    fn peer_has(&self, segment: &Segment) -> bool {
+        segment.id.creator == self.peer || self.known.contains(&segment.id)
+    }
+
+    #[inline(always)]
+    fn count_for_peer(&self, block: &Block) -> Option<BlockRef> {
+        block.segment.refcounts.mark(block.entry(), self.peer);
+        let reference = block.segment.refcounts.grant(block.entry(), self.peer_inbox)?;
+        Point::BlockGranted.pass();
+        Some(reference)
+    }
+
     #[cold]
     fn grant_file(&mut self, file: &OwnedFd) -> Result<Descriptor> {
         self.files_sent += 1;
@@ -188,20 +226,14 @@ impl DescriptorTransfer {
         if span.block.is_writable.load(Relaxed) {
             return Err(Error::Exhausted("a block cannot be made read-only".into()));
         }
-        if segment.id.creator != self.peer && !self.known.contains(&segment.id) {
+        if !self.peer_has(segment) {
             self.introduce(segment)?;
             Point::SegmentPassed.pass();
             kind |= INTRODUCED;
         }
-        segment.refcounts.mark(span.block.entry(), self.peer);
-        let reference = segment
-            .refcounts
-            .grant(span.block.entry(), self.peer_inbox)
-            .ok_or_else(too_many_holders)?;
-        Point::BlockGranted.pass();
-        let place = u64::from(reference.cell) << 32 | u64::from(reference.entry.0) << 8 | kind;
+        let reference = self.count_for_peer(&span.block).ok_or_else(too_many_holders)?;
         grants.push(Grant { reference: Some((segment.clone(), reference)), token: None });
-        Ok([segment.id.word(), place, span.offset as u64, span.len as u64])
+        Ok(describe(span, reference, kind))
     }
 
     #[cold]
@@ -220,15 +252,16 @@ impl DescriptorTransfer {
         }
     }
 
-    /// Takes over the reference that `descriptor` describes.
-    #[inline]
-    pub fn accept(&mut self, descriptor: Descriptor) -> Result<Attachment> {
+    /// Takes over the reference that `descriptor` describes, and attaches it.
+    #[inline(always)]
+    pub fn accept(&mut self, descriptor: Descriptor, to: &mut Payload) -> Result<()> {
         match descriptor {
-            [number, FILE, ..] => self.accept_file(number).map(Attachment::File),
-            [a, TAG, b, c] => Ok(Attachment::Tag([a, b, c])),
-            [_, TAKEN, ..] => Ok(Attachment::Taken),
-            _ => self.accept_block(descriptor),
+            [number, FILE, ..] => to.push(Attachment::File(self.accept_file(number)?)),
+            [a, TAG, b, c] => to.push(Attachment::Tag([a, b, c])),
+            [_, TAKEN, ..] => to.push(Attachment::Taken),
+            [segment, place, offset, len] => self.accept_block(segment, place, offset, len, to)?,
         }
+        Ok(())
     }
 
     #[cold]
@@ -244,8 +277,14 @@ impl DescriptorTransfer {
         collected.and(Err(Error::malformed("a frame names a file that was not sent")))
     }
 
-    fn accept_block(&mut self, descriptor: Descriptor) -> Result<Attachment> {
-        let [segment, place, offset, len] = descriptor;
+    fn accept_block(
+        &mut self,
+        segment: u64,
+        place: u64,
+        offset: u64,
+        len: u64,
+        to: &mut Payload,
+    ) -> Result<()> {
         let is_introduced = place & INTRODUCED != 0;
         let segment = match self.latest.upgrade() {
             Some(latest) if latest.id.word() == segment && !is_introduced => latest,
@@ -254,20 +293,40 @@ impl DescriptorTransfer {
         let holder = self.inbox.lease.key();
         let reference =
             BlockRef { holder, entry: BlockEntry(place as u32 >> 8), cell: (place >> 32) as u32 };
-        if !segment.refcounts.counts(reference) {
+        // Its release will write to that line, which the sender has now. A block that is only read does not
+        // wait for it here: a peer that could invent one could as well write to a real one.
+        segment.refcounts.prefetch(reference.entry);
+        let is_granted = match place & TYPE {
+            SHARED => segment.refcounts.has_place_for(reference),
+            _ => segment.refcounts.counts(reference),
+        };
+        if !is_granted {
             return Err(Error::malformed("a frame names a block that was not granted"));
         }
         let block = Block::received(self.inbox.clone(), segment, reference);
         Point::BlockAccepted.pass();
+        if place & TYPE == SHARED {
+            let (offset, len) = (offset as usize, len as usize);
+            to.push_with(|| {
+                Span::new(block, offset, len, false).map(|it| Attachment::Shared(Bytes(it)))
+            })?;
+        } else {
+            to.push(self.open(block, place, offset, len)?);
+        }
+        Ok(())
+    }
+
+    /// Makes an attachment of a block that is more than shared bytes.
+    #[inline(never)]
+    fn open(&self, block: Block, place: u64, offset: u64, len: u64) -> Result<Attachment> {
         if place & TYPE == EXCLUSIVE {
-            let own = block.segment.place(reference.entry);
+            let own = block.segment.place(block.entry());
             if offset < own.start as u64 || offset.saturating_add(len) > own.end as u64 {
                 return Err(Error::malformed("a mutable buffer lies outside its block"));
             }
         }
         let span = |writable| Span::new(block, offset as usize, len as usize, writable);
         match place & TYPE {
-            SHARED => Ok(Attachment::Shared(Bytes(span(false)?))),
             EXCLUSIVE => {
                 let (span, owns_last_page) = (span(true)?, place & OWNS_LAST_PAGE != 0);
                 if is_guarded() && !span.has_own_pages(owns_last_page) {

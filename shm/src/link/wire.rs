@@ -25,6 +25,9 @@ const LOST: u64 = 1 << 58;
 const TURNS: u64 = 1 << 59;
 /// To a bridge: where the urgency is.
 const URGENCY_SHIFT: u32 = 60;
+/// The only descriptor has its offset and its length in one word.
+const PACKED: u64 = 1 << 62;
+pub const PACKED_LIMIT: u64 = 1 << 32;
 
 pub fn mark_lost(head: &mut [u64; HEAD_WORDS]) {
     head[2] |= LOST;
@@ -76,6 +79,18 @@ pub fn to_pair<'a>(
 ) -> Option<([u64; HEAD_WORDS], &'a [u64; 12], usize)> {
     let (len, body) = payload.long_but_small()?;
     Some((head(header, len), bytemuck::cast_ref(body), record_len(len)))
+}
+
+/// The words of a frame with one descriptor and one word of body, such as a lone buffer, packed so that they
+/// fit in one line. The offset and the length must be below [`PACKED_LIMIT`].
+#[inline(always)]
+pub fn pack(
+    header: &Header,
+    [segment, place, offset, len]: Descriptor,
+    (body_len, body): (usize, u64),
+) -> [u64; LINE - 1] {
+    let [call, task, shape] = head(header, body_len);
+    [call, task, shape | 1 << 48 | PACKED, segment, place, offset << 32 | len, body]
 }
 
 /// Copies a frame out of a record of `len` words, if that is one line and its header is `wanted`.
@@ -176,7 +191,8 @@ pub fn read(
     let ([call, task, shape], rest) = record.split_first_chunk()?;
     let shape = shape.load(Relaxed);
     let inline_len = usize::from((shape >> 32) as u16);
-    let descriptor_words = usize::from((shape >> 48) as u8) * 4;
+    let descriptor_words =
+        if shape & PACKED == 0 { usize::from((shape >> 48) as u8) * 4 } else { 3 };
     payload.rewind();
     if inline_len <= INLINE_LIMIT && rest.len() == descriptor_words + inline_len.div_ceil(8) {
         let (descriptors, body) = rest.split_at(descriptor_words);
@@ -184,7 +200,11 @@ pub fn read(
         for (word, source) in words.iter_mut().zip(body) {
             *word = source.load(Relaxed);
         }
-        if shape & (TURNS - 1) >> 48 << 48 != 0 {
+        if let [segment, place, range] = descriptors {
+            let [segment, place, range] = [segment, place, range].map(|word| word.load(Relaxed));
+            let descriptor = [segment, place, range / PACKED_LIMIT, range % PACKED_LIMIT];
+            transfer.accept(descriptor, payload).unwrap_or_else(|it| payload.set_lost(it));
+        } else if shape & (TURNS - 1) >> 48 << 48 != 0 {
             read_blocks(shape, descriptors, payload, transfer)
                 .unwrap_or_else(|it| payload.set_lost(it));
         }
@@ -228,10 +248,7 @@ fn accept_all(
         outcome = accept_bytes(descriptors.next(), transfer).map(|it| payload.set_block(it));
     }
     for descriptor in descriptors {
-        match transfer.accept(descriptor) {
-            Ok(attachment) => payload.push(attachment),
-            Err(error) => outcome = outcome.and(Err(error)),
-        }
+        outcome = outcome.and(transfer.accept(descriptor, payload));
     }
     outcome
 }
@@ -241,7 +258,12 @@ fn accept_bytes(
     descriptor: Option<Descriptor>,
     transfer: &mut DescriptorTransfer,
 ) -> Result<crate::heap::Bytes> {
-    match descriptor.map(|it| transfer.accept(it)).transpose()? {
+    let mut holder = Payload::default();
+    descriptor.map(|it| transfer.accept(it, &mut holder)).transpose()?;
+    let accepted = holder.pop();
+    // This keeps its memory for the next payload.
+    holder.clear();
+    match accepted {
         Some(Attachment::Shared(bytes)) => Ok(bytes),
         _ => Err(Error::malformed("a frame lacks the block that its header announces")),
     }

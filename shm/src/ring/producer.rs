@@ -64,13 +64,13 @@ impl Producer {
     #[inline(always)]
     pub fn try_push_line(&mut self, word: impl Fn(usize) -> u64, len: usize) -> bool {
         assert!(len < LINE);
-        if !self.has_room(1) || self.ring.words.is_protected() {
+        if !self.has_line() {
             return false;
         }
         let (tail, is_clean) = (self.tail, self.tail >= self.clean_from);
         let [first, rest @ ..] = self.ring.line(tail);
-        for at in 0..LINE - 1 {
-            rest[at].store(word(at), Relaxed);
+        for (at, slot) in rest.iter().enumerate() {
+            slot.store(word(at), Relaxed);
         }
         if is_clean {
             Point::FrameWritten.pass();
@@ -84,7 +84,13 @@ impl Producer {
         true
     }
 
-    /// The same for a record of two lines. It also fails where that would need padding.
+    /// Whether [`Self::try_push_line`] would succeed.
+    #[inline(always)]
+    pub(crate) fn has_line(&mut self) -> bool {
+        self.has_room(1) && !self.ring.words.is_protected()
+    }
+
+    /// Like [`Self::try_push_line`], for a record of two lines. It also fails where that would need padding.
     #[inline(always)]
     pub fn try_push_pair(&mut self, word: impl Fn(usize) -> u64, len: usize) -> bool {
         assert!(lines_for(len) == 2);
@@ -105,9 +111,10 @@ impl Producer {
     }
 
     #[inline(always)]
-    fn write_ahead(&self, lines: usize) {
+    fn write_ahead(&mut self, lines: usize) {
         let end = self.tail + WRITE_AHEAD;
-        if end <= self.room_end {
+        // It asks for more room once, as it comes to the end of what it knows of.
+        if end <= self.room_end || end - lines as u64 <= self.room_end && self.has_more_room(end) {
             for back in 0..lines.min(4) as u64 {
                 prefetch(self.ring.first_word(end - 1 - back), true);
             }
@@ -143,13 +150,14 @@ impl Producer {
 
     #[inline(always)]
     fn has_room(&mut self, lines: usize) -> bool {
-        #[cold]
-        fn look_again(producer: &mut Producer, end: u64) -> bool {
-            producer.freed();
-            end <= producer.room_end
-        }
         let end = self.tail + lines as u64;
-        end <= self.room_end || look_again(self, end)
+        end <= self.room_end || self.has_more_room(end)
+    }
+
+    #[cold]
+    fn has_more_room(&mut self, end: u64) -> bool {
+        self.freed();
+        end <= self.room_end
     }
 
     #[inline(always)]

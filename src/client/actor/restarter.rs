@@ -25,8 +25,8 @@ impl Handle for Arguments {
         let copy = || Result::<_>::Ok(heap::get()?.copy(self.0.body())?.freeze());
         let body = Attachment::Shared(self.0.block().cloned().map_or_else(copy, Ok)?);
         let index_of = |attachment: &Attachment| match attachment {
-            Attachment::Shared(bytes) => attach(Outgoing::Shared(bytes.clone())),
-            Attachment::Token(token) => attach(Outgoing::Token(token.clone())),
+            Attachment::Shared(bytes) => attach(|| Outgoing::Shared(bytes.clone())),
+            Attachment::Token(token) => attach(|| Outgoing::Token(token.clone())),
             _ => None,
         };
         let all = [&body].into_iter().chain(self.0.attachments());

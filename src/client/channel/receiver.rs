@@ -72,11 +72,21 @@ impl Shared {
     #[inline(always)]
     pub fn take_small<T: Travels>(&self) -> Option<Result<T>> {
         check_cancellation().ok()?;
+        if let Some(channel) = self.end.owned() {
+            let mut body = SmallBody::default();
+            // With a constant length, the bytes go from the queue to the value in registers.
+            return Some(match channel.pop_small(&mut body)? {
+                len if len == size_of::<T::Wire>() => decode_small(size_of::<T::Wire>(), &body),
+                len => decode(Item::Small { len, body }),
+            });
+        }
+        self.take_small_copy()
+    }
+
+    #[inline(never)]
+    fn take_small_copy<T: Travels>(&self) -> Option<Result<T>> {
         let mut body = SmallBody::default();
-        let len = match self.end.owned() {
-            Some(channel) => channel.pop_small(&mut body)?,
-            None => self.take_copy(true, &mut body)?,
-        };
+        let len = self.take_copy(true, &mut body)?;
         Some(decode_small(len, &body))
     }
 

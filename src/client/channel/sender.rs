@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use ringleader_shm::frame::{Attachment, Payload};
+use ringleader_shm::frame::{Attachment, Payload, SmallBody};
 use rkyv::with::Identity;
 
 use super::end::{End, define_end};
@@ -86,6 +86,16 @@ impl Shared {
             }
             (None, _) => Ok(Credit::None),
         }
+    }
+
+    /// Sends a small item to another process, if there is credit and its ring has room.
+    #[inline(always)]
+    fn try_send_small(&self, len: usize, body: &SmallBody) -> bool {
+        let Peer { node, connection } = &*self.end.address.owner;
+        self.account.get().filter(|_| !node.is_inherited()).is_some_and(|&account| {
+            node.drive_if_ready(connection);
+            connection.lock().try_send_small_on_credit(account, len, body)
+        })
     }
 
     /// Empties the payload, unless it fails.
@@ -236,6 +246,15 @@ impl<T: Travels> Sender<T> {
 
     #[inline]
     fn send_with(&self, item: T, wait: Wait) -> Result<(), SendError<T>> {
+        let mut body = SmallBody::default();
+        match codec::encode_flat(&item, &mut body) {
+            Some(len) if self.0.try_send_small(len, &body) => Ok(()),
+            _ => self.send_any(item, wait),
+        }
+    }
+
+    #[inline]
+    fn send_any(&self, item: T, wait: Wait) -> Result<(), SendError<T>> {
         // There is none if a nested task sends while this one waits.
         let mut payload = SCRATCH.try_with(Cell::take).ok().flatten().unwrap_or_default();
         let sent = match write(item, &mut payload) {

@@ -8,17 +8,18 @@ use ringleader_shm::heap::{Heap, Log};
 
 use super::handle::Pool;
 use crate::base::{Error, Result};
+use crate::client::verbs::Target;
 use crate::protocol::flag;
 use crate::runtime::BatchArguments;
-use crate::task::{Decode, EncodedJob, Task};
+use crate::task::{Decode, EncodedJob, Job, Options, Task};
 
 /// How long a batch should take a worker.
-const BATCH_TIME: Duration = Duration::from_micros(500);
-/// The rate of a map is measured over at least this time.
+const BATCH_TIME: Duration = Duration::from_millis(1);
+/// The rate of a map is measured over at least this time, or a quarter of it until there are batches.
 const PERIOD: Duration = Duration::from_millis(1);
 /// The fewest jobs that are worth a batch, and the most in one.
-const SHORTEST: usize = 16;
-const LONGEST: usize = 512;
+const SHORTEST: usize = 32;
+const LONGEST: usize = 1024;
 /// The most bytes in the results of jobs that are batched.
 const LONGEST_RESULT: usize = 256;
 /// So many jobs go singly for each that a batch has left undone, which bounds the waste.
@@ -61,7 +62,7 @@ impl Batching {
         }
         let now = Instant::now();
         let elapsed = now - self.period_start;
-        if elapsed >= PERIOD {
+        if elapsed >= if self.len == 0 { PERIOD / 4 } else { PERIOD } {
             let per_thread = std::mem::take(&mut self.finished_in_period) / self.pool.threads();
             let len = (per_thread as f32 * BATCH_TIME.div_duration_f32(elapsed)) as usize;
             let is_worth_it = len >= SHORTEST && self.result_size <= LONGEST_RESULT;
@@ -70,9 +71,12 @@ impl Batching {
         }
     }
 
-    /// A job that is saved when it fails needs a call of its own.
+    /// A job that is saved when it fails needs a call of its own. A lone thread runs jobs in their order, which
+    /// those that a batch leaves undone would break.
     fn may_batch(&self) -> bool {
-        self.pool.shares_memory_with(&self.pool.members())
+        self.pool.threads() > 1
+            && !self.pool.node().config.recycles
+            && self.pool.shares_memory_with(&self.pool.members())
             && self.pool.route(0).flags & flag::SAVED == 0
     }
 
@@ -80,7 +84,7 @@ impl Batching {
         self.singles_due = (self.singles_due + SINGLES_FOR_EACH_UNDONE * jobs).min(16 * LONGEST);
     }
 
-    /// An empty batch for `job` and some of the `left` that follow it, unless it should go alone.
+    /// A batch with `job`, and room for some of the `left` that follow it, unless it should go alone.
     pub fn begin<T>(
         &mut self,
         job: &EncodedJob,
@@ -93,7 +97,11 @@ impl Batching {
         }
         // Toward the end they get shorter, so that all threads finish together.
         let room = self.len.min(left / (2 * self.pool.threads()));
-        (room >= SHORTEST && job.task.start.is_none() && is_simple(job)).then(|| Batch {
+        let is_fit = job.task.start.is_none() && are_simple(&job.options) && is_small(&job.payload);
+        if room < SHORTEST || !is_fit {
+            return None;
+        }
+        let mut batch = Batch {
             task: job.task,
             decode,
             timeout: job.options.timeout,
@@ -101,16 +109,19 @@ impl Batching {
             len: 0,
             room,
             log_size: room * Log::size_of_body(2 * self.result_size.min(LONGEST_RESULT)),
-        })
+        };
+        batch.try_add(&job.payload).then_some(batch)
     }
 }
 
 #[inline(always)]
-fn is_simple(job: &EncodedJob) -> bool {
-    !job.has_retries()
-        && job.options.rare.is_none()
-        && job.payload.is_plain()
-        && job.payload.body().len() <= BatchArguments::LONGEST
+fn are_simple(options: &Options) -> bool {
+    options.retries == 0 && options.rare.is_none()
+}
+
+#[inline(always)]
+fn is_small(arguments: &Payload) -> bool {
+    arguments.is_plain() && arguments.body().len() <= BatchArguments::LONGEST
 }
 
 /// Neighbouring jobs that differ only in their arguments.
@@ -135,14 +146,20 @@ impl<T> Batch<T> {
         self.room - self.len
     }
 
+    /// Whether a job differs from those in it only in its arguments.
     #[inline(always)]
-    pub fn try_add(&mut self, job: &EncodedJob, decode: Decode<T>) -> bool {
-        let fits = std::ptr::eq(job.task, self.task)
-            && std::ptr::fn_addr_eq(decode, self.decode)
-            && job.options.timeout == self.timeout
-            && is_simple(job);
+    pub fn is_like(&self, job: &Job<'_, T>) -> bool {
+        std::ptr::eq(job.task(), self.task)
+            && std::ptr::fn_addr_eq(job.decoder(), self.decode)
+            && job.options().timeout == self.timeout
+            && are_simple(job.options())
+    }
+
+    #[inline(always)]
+    pub fn try_add(&mut self, arguments: &Payload) -> bool {
+        let fits = is_small(arguments);
         if fits {
-            self.arguments.push(job.payload.body());
+            self.arguments.push(arguments.body());
             self.len += 1;
         }
         fits
@@ -168,7 +185,7 @@ impl<T> Batch<T> {
         })
     }
 
-    fn blank_job(&self) -> EncodedJob {
+    pub fn blank_job(&self) -> EncodedJob {
         let mut job = EncodedJob::blank(self.task);
         job.options.timeout = self.timeout;
         job

@@ -42,7 +42,7 @@ pub trait IntoJob<'a>: sealed::Sealed {
     type Output;
 
     #[doc(hidden)]
-    fn into_job(self) -> Result<Job<'a, Self::Output>>;
+    fn as_job(&mut self) -> Result<&mut Job<'a, Self::Output>>;
 }
 
 mod sealed {
@@ -55,7 +55,7 @@ impl<'a, T> IntoJob<'a> for Job<'a, T> {
     type Output = T;
 
     #[inline]
-    fn into_job(self) -> Result<Self> {
+    fn as_job(&mut self) -> Result<&mut Self> {
         Ok(self)
     }
 }
@@ -64,7 +64,7 @@ impl<'a, T> IntoJob<'a> for Result<Job<'a, T>> {
     type Output = T;
 
     #[inline]
-    fn into_job(self) -> Self {
-        self
+    fn as_job(&mut self) -> Result<&mut Job<'a, T>> {
+        self.as_mut().map_err(|error| error.clone())
     }
 }

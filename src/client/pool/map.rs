@@ -19,7 +19,7 @@ impl Pool {
     /// the rest go on. Dropping the iterator cancels the jobs that have not started.
     ///
     /// A source that can block needs [`Map::in_flight`]. Without it, results wait for the source, and
-    /// quick jobs may wait for those that follow them.
+    /// quick jobs are held until more have been read. So a source that waits for earlier jobs could hang.
     ///
     /// ```
     /// # #[ringleader::task] fn square(n: u64) -> u64 { n * n }
@@ -77,14 +77,14 @@ impl<'a, I: Iterator<Item: IntoJob<'a, Output = T>>, T> Runner<I, T> {
         self.window.look_if_due();
         loop {
             while self.window.wants_job()
-                && let Some(job) = self.jobs.next()
+                && let Some(job) = &mut self.jobs.next()
             {
                 // A source that does not know its length may be live, and wait for a job that is held.
                 let left = || match self.jobs.size_hint() {
                     (least, Some(most)) if least == most => least,
                     _ => 0,
                 };
-                self.window.push_or_hold(job.into_job(), left);
+                self.window.push_or_hold(job.as_job(), left);
             }
             self.window.flush();
             match self.window.pop() {

@@ -55,7 +55,7 @@ impl<'a, S: Stream<Item: IntoJob<'a, Output = T>>, T> Runner<S, T> {
         loop {
             while let Some(jobs) = self.jobs.as_mut().filter(|_| self.window.wants_job()) {
                 match jobs.as_mut().poll_next(context) {
-                    Poll::Ready(Some(job)) => self.window.push(job.into_job()),
+                    Poll::Ready(Some(mut job)) => self.window.push(job.as_job()),
                     Poll::Ready(None) => self.jobs = None,
                     Poll::Pending => break,
                 }

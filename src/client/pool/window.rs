@@ -26,6 +26,8 @@ const HELD_BYTES: usize = 64 << 20;
 const READ_AHEAD: usize = 4096;
 /// Batches are taken apart when nothing has finished for so long, so that their jobs can move.
 const STALL: Duration = Duration::from_millis(10);
+/// So is one that was sent so long ago, whatever else finishes.
+const OVERDUE: Duration = Duration::from_millis(50);
 
 /// A job that has been read and not yielded, or several neighbours.
 struct Slot<T> {
@@ -71,8 +73,11 @@ pub(super) struct MapWindow<T> {
     batching: Batching,
     /// The latest jobs, which have no slot yet.
     unsent: Option<Batch<T>>,
-    /// Those that are running, by their slots.
-    batches: BTreeMap<usize, (Batch<T>, Log)>,
+    /// Those that are running, by their slots, and when they were sent.
+    batches: BTreeMap<usize, (Batch<T>, Log, Instant)>,
+    /// The log that results are being yielded from, and the next one's place in the source.
+    reading: Option<(usize, Logged<T>)>,
+    logged_value: Payload,
     /// How many jobs have been given a slot, and how many of those have been yielded.
     read: usize,
     yielded: usize,
@@ -102,6 +107,8 @@ impl<T> MapWindow<T> {
             batching: Batching::new(pool),
             unsent: None,
             batches: BTreeMap::new(),
+            reading: None,
+            logged_value: Payload::default(),
             read: 0,
             yielded: 0,
             running: 0,
@@ -150,11 +157,9 @@ impl<T> MapWindow<T> {
     }
 
     #[inline]
-    pub fn push(&mut self, job: Result<Job<'_, T>>) {
+    pub fn push(&mut self, job: Result<&mut Job<'_, T>>) {
         match job {
-            Ok(mut job) => {
-                self.push_with(job.task(), job.decoder(), |node, it| write(node, &mut job, it))
-            }
+            Ok(job) => self.push_with(job.task(), job.decoder(), |node, it| write(node, job, it)),
             Err(error) => self.add(Err(error)),
         }
     }
@@ -162,29 +167,46 @@ impl<T> MapWindow<T> {
     /// Like [`Self::push`], but it may be held until [`Self::flush`], to go in a batch. `left` says how many
     /// jobs are sure to follow.
     #[inline(always)]
-    pub fn push_or_hold(&mut self, job: Result<Job<'_, T>>, left: impl FnOnce() -> usize) {
-        let may_hold = self.unsent.is_some() || self.batching.len() > 0 && self.limit.is_none();
-        let mut job = match job {
-            Ok(job) if may_hold => job,
-            job => {
-                self.flush();
-                return self.push(job);
-            }
+    pub fn push_or_hold(&mut self, job: Result<&mut Job<'_, T>>, left: impl FnOnce() -> usize) {
+        let (job, batch) = match (job, &mut self.unsent) {
+            (Ok(job), Some(batch)) if batch.is_like(job) => (job, batch),
+            (job, _) => return self.push_or_begin(job, left),
         };
-        let (decode, mut encoded) = (job.decoder(), EncodedJob::blank(job.task()));
-        let written = write(&self.node, &mut job, &mut encoded);
-        if written.is_ok() && self.unsent.is_none() {
+        let mut arguments = Payload::default();
+        let written = job.write_arguments(&mut arguments);
+        if written.is_err() || !batch.try_add(&arguments) {
+            self.send_apart(written.map(|()| &mut arguments));
+        } else if batch.lacks() == 0 {
+            self.send_batch();
+        }
+    }
+
+    #[inline(always)]
+    fn push_or_begin(&mut self, job: Result<&mut Job<'_, T>>, left: impl FnOnce() -> usize) {
+        self.flush();
+        let job = match job {
+            Ok(job) if self.batching.len() > 0 && self.limit.is_none() => job,
+            job => return self.push(job),
+        };
+        let decode = job.decoder();
+        let mut encoded = EncodedJob::blank(job.task());
+        let written = write(&self.node, job, &mut encoded);
+        if written.is_ok() {
             self.unsent = self.batching.begin(&encoded, decode, left());
         }
-        let batch = self.unsent.as_mut().filter(|_| written.is_ok());
-        match batch.and_then(|it| it.try_add(&encoded, decode).then(|| it.lacks())) {
-            Some(0) => self.flush(),
-            Some(_) => {}
-            None => {
-                self.flush();
-                self.send(written.map(|()| &mut encoded), decode);
-            }
+        if self.unsent.is_none() {
+            self.send(written.map(|()| &mut encoded), decode);
         }
+    }
+
+    /// Sends the batch, and then a job like those in it whose arguments do not fit there.
+    #[cold]
+    fn send_apart(&mut self, arguments: Result<&mut Payload>) {
+        let Some(batch) = &self.unsent else { return };
+        let (mut job, decode) = (batch.blank_job(), batch.decode);
+        let written = arguments.map(|it| job.payload.take_from(it));
+        self.send_batch();
+        self.send(written.map(|()| &mut job), decode);
     }
 
     #[inline(always)]
@@ -209,7 +231,7 @@ impl<T> MapWindow<T> {
         self.add(Ok(State::Running(batch.task, batch.decode)));
         self.slots[slot].is_batch = true;
         self.read += batch.len() - 1;
-        self.batches.insert(slot, (batch, log));
+        self.batches.insert(slot, (batch, log, Instant::now()));
     }
 
     /// Adds a job that `write` writes.
@@ -247,7 +269,7 @@ impl<T> MapWindow<T> {
     /// If `slot` has a batch, leaves it only the job that the call's outcome belongs to. The results
     /// before that get a slot, and each job after it is deferred. Returns how many results those are.
     fn split(&mut self, slot: usize) -> usize {
-        let Some((batch, log)) = self.batches.remove(&slot) else { return 0 };
+        let Some((batch, log, _)) = self.batches.remove(&slot) else { return 0 };
         let (logged, first) = ((log.close() as usize).min(batch.len() - 1), self.slots[slot].index);
         let (task, decode, mut slots) = (batch.task, batch.decode, Vec::new());
         if logged > 0 {
@@ -281,6 +303,13 @@ impl<T> MapWindow<T> {
     pub fn split_all(&mut self) {
         self.flush();
         while let Some((&slot, _)) = self.batches.first_key_value() {
+            self.split(slot);
+        }
+    }
+
+    fn split_overdue(&mut self) {
+        let now = Instant::now();
+        while let Some((&slot, _)) = self.batches.iter().find(|(_, it)| now - it.2 >= OVERDUE) {
             self.split(slot);
         }
     }
@@ -352,36 +381,34 @@ impl<T> MapWindow<T> {
     /// Whether the next result is here.
     #[inline]
     pub fn has_outcome(&self) -> bool {
-        self.order.front().is_some_and(|&slot| !self.slots[slot].is_running())
+        self.reading.is_some()
+            || self.order.front().is_some_and(|&slot| !self.slots[slot].is_running())
     }
 
-    /// The next result, if it is in a log.
+    /// The next result, if it is in the log that is being read.
     #[inline(always)]
     pub fn pop_logged(&mut self) -> Option<(usize, Result<T>)> {
-        let slot = &mut self.slots[*self.order.front()?];
-        let State::Logged(results) = &mut slot.state else { return None };
-        let (index, result) = (slot.index, results.next(&mut slot.value));
-        (slot.index, self.yielded) = (index + 1, self.yielded + 1);
+        let (index, results) = self.reading.as_mut()?;
+        let next = (*index, results.next(&mut self.logged_value));
+        (*index, self.yielded) = (*index + 1, self.yielded + 1);
         if results.left == 0 {
-            self.held_bytes -= results.log.size();
-            self.remove_first();
+            self.end_reading();
         }
-        Some((index, result))
+        Some(next)
     }
 
     #[inline(never)]
-    fn remove_first(&mut self) {
-        self.order.pop_front().map(|slot| self.slots.remove(slot));
+    fn end_reading(&mut self) {
+        self.held_bytes -= self.reading.take().map_or(0, |it| it.1.log.size());
     }
 
     #[inline]
     pub fn pop(&mut self) -> Option<(usize, Result<T>)> {
-        match self.slots[*self.order.front()?].state {
-            State::Running(..) => return None,
-            State::Logged(_) => return self.pop_logged(),
-            State::Done(..) | State::Failed(_) => self.yielded += 1,
+        if self.reading.is_some() || !self.has_outcome() {
+            return self.pop_logged();
         }
         let Slot { index, state, mut value, .. } = self.slots.remove(self.order.pop_front()?);
+        self.yielded += usize::from(!matches!(state, State::Logged(_)));
         self.yields_until_look = self.yields_until_look.saturating_sub(1);
         match state {
             State::Done(task, decode, worker) => {
@@ -390,7 +417,11 @@ impl<T> MapWindow<T> {
                 Some((index, decode(&mut value).map_err(|error| undecodable(error, task, worker))))
             }
             State::Failed(error) => Some((index, Err(error))),
-            State::Running(..) | State::Logged(_) => None,
+            State::Logged(results) => {
+                self.reading = Some((index, *results));
+                self.pop_logged()
+            }
+            State::Running(..) => None,
         }
     }
 
@@ -414,7 +445,7 @@ impl<T> MapWindow<T> {
 
     /// Discards the outcomes of its jobs, and cancels those that have not started.
     fn abandon(&mut self) {
-        std::mem::take(&mut self.batches).values().for_each(|(_, log)| _ = log.close());
+        std::mem::take(&mut self.batches).values().for_each(|(_, log, _)| _ = log.close());
         self.calls.abandon();
     }
 
@@ -453,6 +484,9 @@ impl<T> MapWindow<T> {
         }
         arrivals.clear();
         self.calls.arrivals = arrivals;
+        if !self.batches.is_empty() {
+            self.split_overdue();
+        }
         self.publish_room();
         self.batching.count(finished, latest_size);
         if let Some(size) = latest_size {

@@ -65,7 +65,8 @@ fn missing<E: Source>() -> E {
     refuse("a buffer is not among the frame's attachments, or was already taken from them")
 }
 
-fn attach_or_refuse<E: Source>(item: Outgoing) -> Result<u32, E> {
+#[inline(always)]
+fn attach_or_refuse<E: Source>(item: impl FnOnce() -> Outgoing) -> Result<u32, E> {
     attach(item).ok_or_else(|| refuse("a buffer can be serialized only into a job or a result"))
 }
 
@@ -130,7 +131,7 @@ impl<T: Pod> Archive for Buffer<T> {
 impl<T: Pod, S: Fallible<Error: Source> + ?Sized> Serialize<S> for Buffer<T> {
     fn serialize(&self, _: &mut S) -> Result<u32, S::Error> {
         self.bytes.prefetch_count();
-        attach_or_refuse(Outgoing::Shared(self.bytes.clone()))
+        attach_or_refuse(|| Outgoing::Shared(self.bytes.clone()))
     }
 }
 
@@ -152,7 +153,7 @@ impl<T: Pod> Archive for BufferMut<T> {
 
 impl<T: Pod, S: Fallible<Error: Source> + ?Sized> Serialize<S> for BufferMut<T> {
     fn serialize(&self, _: &mut S) -> Result<u32, S::Error> {
-        attach_or_refuse(Outgoing::Moved(self.move_slot.get_or_init(Default::default).clone()))
+        attach_or_refuse(|| Outgoing::Moved(self.move_slot.get_or_init(Default::default).clone()))
     }
 }
 

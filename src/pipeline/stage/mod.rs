@@ -20,6 +20,7 @@ pub(super) mod router;
 
 // A worker's parts. Each uses only those before it.
 mod neighbours;
+mod pacing;
 
 mod forwarder;
 

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use ringleader_shm::doorbell::Urgency;
 use ringleader_shm::frame::{Frame, Payload};
+use ringleader_shm::wait::give_way;
 
 use super::assignment::{Assignment, Mode};
 use super::calling::{Record, copy_exclusive_buffers};
@@ -14,6 +15,7 @@ use super::forwarder::Forwarder;
 use super::frames::{Activity, EnvelopeId, NOT_RESTORED, NOT_SAVED, command, mark, stage_header};
 use super::intake::Intake;
 use super::neighbours::Side;
+use super::pacing::Pacer;
 use super::position::Part;
 use super::sampling::Sampler;
 use crate::base::{Error, ErrorKind, Result};
@@ -83,6 +85,7 @@ pub(super) struct Runner<'a> {
     results: Results,
     /// The envelopes that have come since it last waited for one.
     streak: u32,
+    pacer: Pacer,
     has_begun: bool,
     saves_failures: bool,
     /// The pending error is with the leader, which saves its item.
@@ -149,6 +152,7 @@ impl<'a> Runner<'a> {
             pending: Pending::default(),
             results,
             streak: 0,
+            pacer: Pacer::default(),
             has_begun: false,
             saves_failures: assignment.saves_failures,
             awaits_saving: false,
@@ -248,12 +252,21 @@ impl<'a> Runner<'a> {
 
     #[inline(never)]
     fn wait(&mut self, side: Side) -> Result<()> {
-        if self.read(side)? > 0 {
+        let is_for_items = matches!(side, Side::Senders);
+        if is_for_items && self.pacer.should_lag() {
+            self.forwarder.neighbours.end_batches();
+            give_way(self.node.config.wait_policy);
+        }
+        let count = self.read(side)?;
+        if is_for_items {
+            self.pacer.note_read(count);
+        }
+        if count > 0 {
+            self.sampler.note_arrival();
             return Ok(());
         }
         self.intake.report_balanced();
         self.send_credits();
-        self.sampler.time_next();
         // The leader learns from the journal that a stage has finished.
         if self.is_closing && self.intake.ready.is_empty() {
             self.forwarder.announce()?;

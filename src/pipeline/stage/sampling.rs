@@ -3,6 +3,8 @@
 
 use std::time::{Duration, Instant};
 
+use ringleader_shm::sys::coarse_nanos;
+
 use super::frames::Sample;
 
 /// After a call as quick as this, only one in `STRIDE` is timed.
@@ -15,11 +17,13 @@ pub(super) struct Sampler {
     /// The calls since the latest sample.
     calls: u8,
     latest: Instant,
+    /// The coarse clock when items last came.
+    tick: u64,
 }
 
 impl Sampler {
     pub fn new() -> Self {
-        Self { skips: 0, calls: 0, latest: Instant::now() }
+        Self { skips: 0, calls: 0, latest: Instant::now(), tick: 0 }
     }
 
     /// Counts a call. Returns the time, if it is to be timed.
@@ -45,8 +49,11 @@ impl Sampler {
         Sample { nanos: time.as_nanos() as u64, calls, busy_nanos: busy.as_nanos() as u64 }
     }
 
-    /// Has the next call timed, because the worker has waited and has time to spare.
-    pub fn time_next(&mut self) {
-        self.skips = 0;
+    /// Items have come. However rare they are, one is timed every few milliseconds.
+    pub fn note_arrival(&mut self) {
+        let tick = coarse_nanos();
+        if std::mem::replace(&mut self.tick, tick) != tick {
+            self.skips = 0;
+        }
     }
 }

@@ -143,7 +143,10 @@ impl Calls {
     /// Whether the end of a call may change what pools think of the worker.
     #[inline(always)]
     pub fn concerns_pools(&self) -> bool {
-        self.movable > 0 || self.is_bypassed || self.window.is_stalled()
+        self.movable > 0
+            || self.by_depth[0].suspended > 0
+            || self.is_bypassed
+            || self.window.is_stalled()
     }
 
     /// Whether replies must be read although no thread waits for them.

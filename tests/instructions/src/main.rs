@@ -19,11 +19,11 @@ const MARGIN: f64 = 0.15;
 
 /// Instructions for each call, on x86-64.
 const RECORDED: [(Side, Load, u64); 5] = [
-    (Side::Leader, Load::Alone, 695),
-    (Side::Worker, Load::Alone, 640),
-    (Side::Leader, Load::Stream, 1029),
-    (Side::Leader, Load::PoolWithTimeout, 915),
-    (Side::Worker, Load::PoolWithTimeout, 664),
+    (Side::Leader, Load::Alone, 634),
+    (Side::Worker, Load::Alone, 511),
+    (Side::Leader, Load::Stream, 980),
+    (Side::Leader, Load::PoolWithTimeout, 886),
+    (Side::Worker, Load::PoolWithTimeout, 527),
 ];
 
 #[derive(Debug, Clone, Copy)]
