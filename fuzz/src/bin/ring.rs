@@ -43,7 +43,10 @@ fn run(mut input: Input<'_>) {
             3 => control[number % 2].store(input.word(), Relaxed),
             4 => producer.want_room(number % 2 == 0),
             5 => _ = producer.try_push([&vec![input.word(); number % (longest + 1)]]),
-            6 => _ = producer.try_push_line([input.word(); LINE - 1], number % LINE),
+            6 => {
+                let word = input.word();
+                producer.try_push_line(|_| word, number % LINE);
+            }
             7 => _ = producer.try_push_pair(|at| at as u64, LINE + number % LINE),
             8 => _ = consumer.pop(read),
             9 => {
