@@ -223,18 +223,23 @@ fn a_task_that_is_cancelled_beneath_another_job_keeps_its_grace() {
         pass(first);
         on.call(pass::job(second)).map(drop)
     }
-    // It waits one level deeper, so only the other worker can let a job in.
-    #[task]
-    fn nest(on: Worker, first: &Path, second: &Path, context: &Context) -> Result<()> {
-        context.this_worker()?.call(call_pass::job(on, first, second))
-    }
     let (_cluster, [a, b]) = all_workers(builder(2).cancel_grace(Duration::from_millis(1500)));
     let (first, second) = (Gate::new(), Gate::new());
-    let other = b.spawn(nest::job(a.clone(), first.path(), second.path()));
+    // This links them, for which both must be running.
+    assert_eq!(a.call(call_add::job(b.clone())).unwrap(), 3);
+    let other = b.spawn(call_pass::job(a.clone(), first.path(), second.path()));
     let held = first.arrival();
-    let beneath = started(|job| a.spawn(job), call_add_and_tidy::job(b, false));
+    let beneath = started(|job| a.spawn(job), call_add_and_tidy::job(b.clone(), false));
+    // Either worker could let a job in, so each is stopped while the other acts.
+    let is_asleep = |pid| threads_of(pid).into_iter().all(|thread| state_of(thread) == Some('S'));
+    until(|| is_asleep(a.pid()));
+    pause(a.pid());
     drop(held);
+    until(|| is_asleep(b.pid()));
+    pause(b.pid());
+    signal(a.pid(), Signal::SIGCONT);
     let held = second.arrival();
+    signal(b.pid(), Signal::SIGCONT);
     beneath.cancel();
     fails(beneath.wait(), ErrorKind::Cancelled, &[]);
     drop(held);

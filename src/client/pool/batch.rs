@@ -84,19 +84,21 @@ impl Batching {
         self.singles_due = (self.singles_due + SINGLES_FOR_EACH_UNDONE * jobs).min(16 * LONGEST);
     }
 
-    /// A batch with `job`, and room for some of the `left` that follow it, unless it should go alone.
+    /// A batch with `job`, and room for some of the `left` that follow it, unless it should go alone. It
+    /// gets no more than `most`.
     pub fn begin<T>(
         &mut self,
         job: &EncodedJob,
         decode: Decode<T>,
         left: usize,
+        most: usize,
     ) -> Option<Batch<T>> {
         if self.singles_due > 0 {
             self.singles_due -= 1;
             return None;
         }
         // Toward the end they get shorter, so that all threads finish together.
-        let room = self.len.min(left / (2 * self.pool.threads()));
+        let room = self.len.min(most).min(left / (2 * self.pool.threads()));
         let is_fit = job.task.start.is_none() && are_simple(&job.options) && is_small(&job.payload);
         if room < SHORTEST || !is_fit {
             return None;

@@ -131,7 +131,9 @@ impl<T> MapWindow<T> {
     /// Whether another job should be read from the source.
     #[inline]
     pub fn wants_job(&self) -> bool {
-        let limit = || READ_AHEAD * self.calls.workers() - self.batching.len();
+        // While batches are under way, it waits until there is room for a whole one.
+        let margin = || if self.batches.is_empty() { 0 } else { self.batching.len() };
+        let limit = || READ_AHEAD * self.calls.workers() - margin();
         self.unsent.is_some()
             || self.len() < self.limit.unwrap_or_else(limit)
                 && self.deferred.is_empty()
@@ -192,7 +194,8 @@ impl<T> MapWindow<T> {
         let mut encoded = EncodedJob::blank(job.task());
         let written = write(&self.node, job, &mut encoded);
         if written.is_ok() {
-            self.unsent = self.batching.begin(&encoded, decode, left());
+            let most = (READ_AHEAD * self.calls.workers()).saturating_sub(self.len());
+            self.unsent = self.batching.begin(&encoded, decode, left(), most);
         }
         if self.unsent.is_none() {
             self.send(written.map(|()| &mut encoded), decode);
