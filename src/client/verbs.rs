@@ -52,6 +52,7 @@ pub(super) fn call<T>(target: &impl Target, job: &mut Job<'_, T>) -> Result<T> {
 #[inline(always)]
 pub(super) fn start<T>(target: &impl Target, job: &mut Job<'_, T>) -> Pending<T> {
     let (task, decode) = (job.task(), job.decoder());
+    // Made as part of a tuple, it would be copied, which stalls the CPU.
     let mut encoded = EncodedJob::blank(task);
     let call = write(target.node(), job, &mut encoded).and_then(|()| target.submit(&mut encoded));
     Pending::new(task, decode, call)

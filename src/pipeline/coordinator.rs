@@ -26,6 +26,8 @@ use crate::task::EncodedJob;
 
 /// The most errors that wait to be taken. Later ones are only counted.
 const MAX_ERRORS: usize = 1024;
+/// The most items of a replay that room is made for in advance.
+const MOST_RESERVED_STEPS: u64 = 1 << 14;
 
 pub(super) struct Coordinator {
     node: Arc<Node>,
@@ -186,11 +188,11 @@ impl Coordinator {
                     std::mem::take(payload),
                     is_last,
                 );
-                // To grow step by step would hold up the items of that moment.
+                // Each time that the list grew, copying it would delay the results behind it.
                 let items = journal.layout.stage_of(instance).and_then(|it| it.checkpoint_every);
                 journal.recoveries[instance]
                     .steps
-                    .reserve(items.unwrap_or(0).min(1 << 14) as usize);
+                    .reserve(items.unwrap_or(0).min(MOST_RESERVED_STEPS) as usize);
             }
             command::APPLIED => {
                 let timeout = journal

@@ -171,6 +171,7 @@ impl Condition for MapCalls {
     /// Half of the shortest queue, so that no worker runs dry.
     fn wake_threshold(&self) -> u32 {
         let shortest = self.members.usable(self.node.id).map(|it| it.load()).min().unwrap_or(0);
+        // A batch stands for many jobs, so a few of them are enough to keep a worker busy meanwhile.
         let least = if self.route.flags & flag::BATCH == 0 { 16 } else { 4 };
         if shortest >= least * self.node.config.threads { shortest as u32 / 2 } else { 0 }
     }

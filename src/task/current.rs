@@ -36,8 +36,8 @@ thread_local! {
 
 impl CurrentJob {
     /// Any job that is deep enough may start above it, also where no deadlock is in sight. As a `bool`
-    /// this would hold the tag of an `Option`, whose copies would then stall the CPU. No frame has this
-    /// bit.
+    /// this would hold the tag of an `Option`, whose copies would then stall the CPU. It shares its bit with
+    /// `flag::DETACHED`, which is never sent, and is set only after a job's flags have been copied here.
     pub const ADMITS_ALL: u16 = 1 << 12;
 
     #[inline]

@@ -296,6 +296,7 @@ impl Payload {
     #[inline(always)]
     pub fn clear(&mut self) {
         self.len = PrivateLen::default();
+        // Unlike `take`, this stores nothing if there is none.
         if let Some(extra) = self.extra.take_if(|_| true) {
             extra.recycle();
         }

@@ -27,6 +27,7 @@ const TURNS: u64 = 1 << 59;
 const URGENCY_SHIFT: u32 = 60;
 /// The only descriptor has its offset and its length in one word.
 const PACKED: u64 = 1 << 62;
+/// Each of the two has half of that word.
 pub const PACKED_LIMIT: u64 = 1 << 32;
 
 pub fn mark_lost(head: &mut [u64; HEAD_WORDS]) {

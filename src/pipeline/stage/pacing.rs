@@ -1,5 +1,5 @@
 //! Decides when a stage lets its sender get ahead. Reading right behind a sender takes each cache line from
-//! it while it writes there, which halves its speed.
+//! it while it writes there, which slows it down.
 
 /// So many frames at one reading mean that items stream in.
 const STREAM: usize = 8;
