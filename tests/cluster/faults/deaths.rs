@@ -232,7 +232,8 @@ fn a_death_is_told_with_its_cause_before_the_process_has_ended() {
     until(|| jobs.iter().any(|it| it.0.is_ready()));
     let (job, pid) = jobs.swap_remove(jobs.iter().position(|it| it.0.is_ready()).unwrap());
     fails(job.wait(), ErrorKind::WorkerDied, &["exit status: 7", "farewell"]);
-    assert_eq!(state_of(pid), Some('Z'));
+    // Its first thread is a zombie, or is still freeing the memory.
+    assert!(state_of(pid).is_some());
 
     held.into_iter().for_each(|thread| _ = waitpid(thread, Some(WaitPidFlag::__WALL)).unwrap());
     until(|| state_of(pid).is_none());
