@@ -64,15 +64,19 @@ impl Locked<'_> {
         self.signal(Lane::Control, header, Urgency::Urgent);
     }
 
+    /// If the sender has credit: the link, the header for an item, and that credit.
+    #[inline(always)]
+    fn credit_of(&mut self, account: ObjectId) -> Option<(&mut Link, Header, &mut u64)> {
+        let State { link: Some(link), credits, .. } = &mut **self else { return None };
+        let (channel, left) = credits.get_mut(&account).filter(|it| it.1 > 0)?;
+        let message = Message { object: *channel, opcode: opcode::ITEM, number: account.0 };
+        Some((link, message.header(kind::MESSAGE), left))
+    }
+
     /// The frames that have come must have been read, because one may recall the credit.
     #[inline(always)]
     pub fn send_on_credit(&mut self, account: ObjectId, item: &Payload) -> Result<Credit> {
-        let State { link: Some(link), credits, .. } = &mut **self else { return Ok(Credit::None) };
-        let Some((channel, left @ 1..)) = credits.get_mut(&account) else {
-            return Ok(Credit::None);
-        };
-        let message = Message { object: *channel, opcode: opcode::ITEM, number: account.0 };
-        let header = message.header(kind::MESSAGE);
+        let Some((link, header, left)) = self.credit_of(account) else { return Ok(Credit::None) };
         link.send(Lane::Control, &header, item, Urgency::Prompt)?;
         *left -= 1;
         Ok(if link.has_backlog(Lane::Control) { Credit::Backlogged } else { Credit::Sent })
@@ -86,10 +90,7 @@ impl Locked<'_> {
         len: usize,
         body: &SmallBody,
     ) -> bool {
-        let State { link: Some(link), credits, .. } = &mut **self else { return false };
-        let Some((channel, left @ 1..)) = credits.get_mut(&account) else { return false };
-        let message = Message { object: *channel, opcode: opcode::ITEM, number: account.0 };
-        let header = message.header(kind::MESSAGE);
+        let Some((link, header, left)) = self.credit_of(account) else { return false };
         let is_sent = link.try_send_small(Lane::Control, &header, (len, body), Urgency::Prompt);
         *left -= u64::from(is_sent);
         is_sent

@@ -126,7 +126,7 @@ impl Link {
         urgency: Urgency,
     ) -> bool {
         let Some((head, body, len)) = wire::to_pair(header, payload) else { return false };
-        let word = |at: usize| if at < head.len() { head[at] } else { body[at - head.len()] };
+        let word = wire::joined(head, body);
         self.senders[lane as usize].try_send_pair(word, len, urgency, &mut self.wakes)
     }
 
@@ -160,7 +160,7 @@ impl Link {
         urgency: Urgency,
     ) -> bool {
         let (head, body) = (wire::head(header, len), bytemuck::cast_ref::<_, [u64; 12]>(body));
-        let word = |at: usize| if at < head.len() { head[at] } else { body[at - head.len()] };
+        let word = wire::joined(head, body);
         let (sender, words) = (&mut self.senders[lane as usize], head.len() + len.div_ceil(8));
         match words < LINE {
             true => sender.try_send_line(word, words, urgency, &mut self.wakes),
@@ -178,7 +178,7 @@ impl Link {
         urgency: Urgency,
     ) -> bool {
         let Some((head, body, len)) = wire::to_line(header, payload) else { return false };
-        let word = |at: usize| if at < head.len() { head[at] } else { body[at - head.len()] };
+        let word = wire::joined(head, body);
         self.senders[lane as usize].try_send_line(word, len, urgency, &mut self.wakes)
     }
 

@@ -62,6 +62,12 @@ fn record_len(body_bytes: usize) -> usize {
     (HEAD_WORDS * 8 + body_bytes + 7) >> 3
 }
 
+/// Gives the words of a record by their places, so that they need not be put together in memory first.
+#[inline(always)]
+pub fn joined<const N: usize>(head: [u64; HEAD_WORDS], body: &[u64; N]) -> impl Fn(usize) -> u64 {
+    move |at| if at < HEAD_WORDS { head[at] } else { body[at - HEAD_WORDS] }
+}
+
 /// The head, the body and the length of a frame that fits in one line.
 #[inline(always)]
 pub fn to_line<'a>(
