@@ -7,11 +7,14 @@ use std::time::{Duration, Instant};
 use ringleader_shm::doorbell::Urgency;
 use ringleader_shm::frame::{Header, Payload};
 use ringleader_shm::link::{Lane, Link, RunningJob};
+use ringleader_shm::lock;
 use ringleader_shm::sys::monotonic_nanos;
 use ringleader_shm::wait::{SpinWait, note_waking_peer};
 
+use super::local::Local;
 use super::state::{Locked, State};
 use crate::base::{Error, WorkerId};
+use crate::protocol::ancestry::Ancestor;
 use crate::protocol::call::{Route, Stop, Target};
 use crate::protocol::calls::{Calls, Status, Transmit};
 use crate::protocol::completions::{CallId, Completions};
@@ -47,6 +50,14 @@ fn flags_of(job: &EncodedJob, route: &Route) -> u16 {
     flags
 }
 
+#[inline(never)]
+fn send_ancestors(link: &mut Link, local: &Local, job: CallId, parent: Ancestor) {
+    let list = lock(&local.ancestry).list_for_child(parent);
+    let header = Header { kind: kind::ANCESTORS, call: job.0, ..Header::default() };
+    // Only an attachment can make a frame fail.
+    let _ = link.send(Lane::Jobs, &header, &list, Urgency::Silent);
+}
+
 /// Each record, with the time that its job has run, and whether that is suspended.
 pub(super) fn running_times(
     jobs: impl Iterator<Item = RunningJob>,
@@ -79,6 +90,9 @@ impl Locked<'_> {
         let streamed = if calls.is_streaming() { flag::STREAMED } else { 0 };
         let (id, flags) = (calls.next_id(), flags_of(job, route) | streamed);
         let header = Header { kind: kind::JOB, flags, depth: route.depth, call: id.0, task };
+        if route.depth > 1 {
+            send_ancestors(link, &connection.local, id, route.parent_call);
+        }
         let urgency = if *is_first_call { Urgency::Urgent } else { Urgency::Prompt };
         if let Err(error) = link.send(Lane::Jobs, &header, &job.payload, urgency) {
             return Err(Refusal::Failed(Error::from(error).during("cannot send the job")));

@@ -16,6 +16,7 @@ use ringleader_shm::{Changes, lock};
 use super::wakeups::Wakeups;
 use crate::base::WorkerId;
 use crate::base::waiters::Waiters;
+use crate::protocol::ancestry::Ancestry;
 use crate::protocol::{MemberInfo, flag};
 use crate::task::current::CancelFlags;
 
@@ -58,6 +59,8 @@ pub(crate) struct Local {
     pub(super) liveness: LivenessTable,
     bells: Bells,
     pub wakeups: Arc<Wakeups>,
+    /// No other lock is taken under this one.
+    pub ancestry: Mutex<Ancestry>,
     /// Counts what a thread that waits for jobs cannot see in the rings.
     pub job_changes: Changes,
     /// Those threads. Waking them runs no code of the user's, so any lock may be held.
@@ -92,6 +95,7 @@ impl Local {
             cancel_flags: CancelFlags::new(config.threads),
             liveness: endpoint.heap().liveness().clone(),
             bells: endpoint.bells().clone(),
+            ancestry: Mutex::default(),
             job_changes: Changes::default(),
             job_waiters: Mutex::default(),
             shared_executor: OnceLock::new(),

@@ -9,12 +9,14 @@ use std::time::Duration;
 use ringleader_shm::doorbell::Urgency;
 use ringleader_shm::frame::{Frame, Header, INLINE_LIMIT, Payload};
 use ringleader_shm::link::{Lane, Link, RunningJob};
+use ringleader_shm::lock;
 use ringleader_shm::sys::{kill_self, monotonic_nanos};
 use ringleader_shm::wait::SpinWait;
 
 use super::state::{Connection, Jobs, Locked};
 use crate::base::{Error, ErrorKind, Result};
 use crate::protocol::admission::{Admission, Choice};
+use crate::protocol::ancestry::Ancestor;
 use crate::protocol::call::CallEvent;
 use crate::protocol::completions::CallId;
 use crate::protocol::{RESULT_BUDGET, failure, flag, kind, reason};
@@ -54,6 +56,11 @@ impl Connection {
     pub fn may_have_job(&self, least_depth: u8) -> bool {
         (self.is_ready(Lane::Jobs) || self.queue_ceiling.load(Relaxed) > least_depth.into())
             && !self.is_blocked.load(Relaxed)
+    }
+
+    /// One of its calls to this process, as any member names it.
+    pub fn call_from(&self, call: u64) -> Ancestor {
+        Ancestor::new(self.id, self.local.id, CallId(call))
     }
 
     /// [Answers](Locked::answer) a job that no other is likely to follow.
@@ -276,7 +283,10 @@ impl Locked<'_> {
 
     #[inline(never)]
     fn queue_job(&mut self, mut job: Frame) {
-        if job.header.kind == kind::JOB && !self.jobs.revoked_early.is_empty() {
+        if job.header.kind == kind::ANCESTORS {
+            let call = self.connection.call_from(job.header.call);
+            return lock(&self.connection.local.ancestry).insert(call, &job.payload);
+        } else if job.header.kind == kind::JOB && !self.jobs.revoked_early.is_empty() {
             // Ids rise, so the revocations of lower ones had merely come too late.
             self.jobs.revoked_early = self.jobs.revoked_early.split_off(&job.header.call);
             if self.jobs.revoked_early.remove(&job.header.call) {
@@ -348,6 +358,7 @@ impl Locked<'_> {
         self.queue_jobs();
         self.cancel_running(|_| true);
         self.jobs = Jobs::default();
+        lock(&self.connection.local.ancestry).forget(self.connection.id);
         self.measure_queue();
     }
 

@@ -7,6 +7,7 @@ use std::time::Duration;
 use ringleader_shm::frame::{Attachment, Payload};
 use ringleader_shm::heap::Token;
 
+use super::ancestry::Ancestor;
 use super::completions::{Completion, Completions};
 use super::frames::flag;
 use super::member::Selection;
@@ -22,6 +23,8 @@ pub(crate) struct Route {
     pub depth: u8,
     /// The key of the job whose task has made the call, or zero.
     pub parent: u64,
+    /// That job's own call. It is set only from a depth of two.
+    pub parent_call: Ancestor,
     /// Where it goes if it comes back, or is retried. Without one, that is its end.
     pub pool: Option<Selection>,
     /// How often it has been taken back from a worker that was not getting to it.
@@ -84,6 +87,7 @@ impl Call {
         self.job.options.take_from(&mut job.options);
         (self.route.flags, self.route.depth, self.route.stalls) =
             (route.flags, route.depth, route.stalls);
+        (self.route.parent, self.route.parent_call) = (route.parent, route.parent_call);
         if route.pool.is_some() {
             self.route.pool.clone_from(&route.pool);
             self.job.payload.take_from(&mut job.payload);

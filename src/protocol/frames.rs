@@ -64,6 +64,8 @@ pub(crate) mod kind {
     pub const YIELDED: u8 = 31;
     /// The caller has read items of a streaming job, of the weight in the header's `task`.
     pub const READ: u8 = 32;
+    /// In the jobs lane, ahead of the job `call`: the calls that it descends from.
+    pub const ANCESTORS: u8 = 33;
 }
 
 /// What a control message is about. On the way to the leader its `task` is the member that it is

@@ -4,6 +4,7 @@
 //! is, and says what must be sent. So the tests can run several against each other in virtual time.
 
 pub(crate) mod admission;
+pub(crate) mod ancestry;
 pub(crate) mod call;
 mod call_table;
 pub(crate) mod calls;

@@ -4,8 +4,7 @@ use std::sync::atomic::AtomicU64;
 
 use rkyv::with::Identity;
 
-use super::node::Node;
-use super::running::calling_peer;
+use super::node::{Node, calling_peer};
 use crate::codec::parameters::Owned;
 use crate::codec::{self, decode_owned};
 use crate::executor::catch;

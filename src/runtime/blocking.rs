@@ -8,8 +8,7 @@ use std::task::{Context, Poll, Wake, Waker};
 
 use ringleader_shm::lock;
 
-use super::node::Node;
-use super::running::calling_peer;
+use super::node::{Node, calling_peer};
 use super::wait::Condition;
 use crate::base::{Error, Result};
 use crate::connection::Connection;

@@ -72,11 +72,13 @@ pub(crate) use failed_job::{FailedJob, Unsaved};
 pub(crate) use job_source::{JobSource, Work};
 pub(crate) use link_wait::LinkWait;
 pub(crate) use map_calls::MapCalls;
-pub(crate) use node::{Command, Identity, Node, Peer, Report, Role, TraceEntry};
+pub(crate) use node::{
+    Command, Identity, Node, Peer, Report, Role, TraceEntry, calling_peer, serve_caller,
+};
 pub(crate) use object_table::{OwnedChannel, OwnedTopic};
 pub(crate) use pool_wait::PoolWait;
 pub(crate) use request::Request;
-pub(crate) use running::{calling_peer, run_job, serve_caller};
+pub(crate) use running::run_job;
 pub(crate) use scheduler::PoolMembers;
 pub(crate) use stream_call::{Next, StreamCall};
 pub(crate) use stream_wait::{Signal, StreamWait};

@@ -1,5 +1,6 @@
 //! One process's state as a member of one cluster, and what it knows of the others.
 
+use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::mpsc::SyncSender;
@@ -27,13 +28,13 @@ use crate::base::waiters::{Place, Waiters};
 use crate::base::{Error, ErrorKind, Result, WorkerId, log, shut_down};
 use crate::connection::{Config, Connection, Connections, Local};
 use crate::executor::metrics::Meter;
+use crate::protocol::ancestry::{Ancestor, MAX_DEPTH};
 use crate::protocol::call::Route;
 use crate::protocol::membership::{Availability, Members};
 use crate::protocol::probes::Waits;
 use crate::protocol::{ClusterId, Label, MemberInfo, Selection, TraceEvent, WorkerSlot, flag};
-use crate::task::current::CurrentJob;
+use crate::task::current::{CancelFlags, CurrentJob};
 
-const MAX_DEPTH: usize = 128;
 /// While the log blocks, warnings and workers' events past this many are dropped.
 const MAX_REPORTS: usize = 1 << 16;
 
@@ -309,7 +310,14 @@ impl Node {
             (inherited & flag::FOR_ACTOR, job.floor, job.key())
         });
         let saved = if self.saver.get().is_some() { flag::SAVED } else { 0 };
-        Route { flags: flags | inherited | saved, depth, parent, pool, stalls: 0 }
+        let parent_call = if depth > 1 { self.current_call() } else { Ancestor::default() };
+        Route { flags: flags | inherited | saved, depth, parent, parent_call, pool, stalls: 0 }
+    }
+
+    #[inline(never)]
+    fn current_call(&self) -> Ancestor {
+        let call = self.current_job().zip(calling_peer());
+        call.map(|(job, caller)| caller.connection.call_from(job.call)).unwrap_or_default()
     }
 
     /// A thread needs a slot for each depth, one for depth zero and one to spare. The worker of a stage
@@ -428,4 +436,19 @@ impl Node {
             self.local.wake_service_thread();
         }
     }
+}
+
+thread_local! {
+    /// The peer whose job this thread runs, or ran last.
+    static CALLER: RefCell<Option<Arc<Peer>>> = const { RefCell::new(None) };
+}
+
+/// Says whose jobs this thread runs now, and returns whose it ran.
+pub(crate) fn serve_caller(caller: Option<Arc<Peer>>) -> Option<Arc<Peer>> {
+    CancelFlags::use_on_this_thread(caller.as_ref().map(|it| it.node.local.cancel_flags.clone()));
+    CALLER.replace(caller)
+}
+
+pub(crate) fn calling_peer() -> Option<Arc<Peer>> {
+    CALLER.try_with(|caller| caller.borrow().clone()).ok()?
 }

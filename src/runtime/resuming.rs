@@ -9,8 +9,7 @@ use ringleader_shm::frame::{Header, Payload};
 use ringleader_shm::link::Lane;
 
 use super::futures::DetachedJob;
-use super::node::Node;
-use super::running::serve_caller;
+use super::node::{Node, serve_caller};
 use crate::base::Result;
 use crate::connection::Wakeup;
 use crate::executor::catch;

@@ -9,7 +9,7 @@ use ringleader_shm::lock;
 
 use super::batch::run_batch;
 use super::link_wait::LinkWait;
-use super::node::{Node, Peer};
+use super::node::Node;
 use super::object_table::{Object, OwnedReference};
 use crate::base::{Error, Result, WorkerId};
 use crate::connection::Connection;
@@ -19,24 +19,12 @@ use crate::protocol::message::Outbox;
 use crate::protocol::{Label, ObjectId, flag, kind};
 use crate::task::Task;
 use crate::task::actors::{self, ActorKey, OnEnd};
-use crate::task::current::{CancelFlags, CurrentJob};
+use crate::task::current::CurrentJob;
 use crate::task::registry::JobFuture;
 
 thread_local! {
-    /// The peer whose job this thread runs, or ran last.
-    static CALLER: RefCell<Option<Arc<Peer>>> = const { RefCell::new(None) };
     /// The references that the jobs on this thread's stack will set.
     pub(super) static PROMISES: RefCell<Vec<ObjectId>> = const { RefCell::new(Vec::new()) };
-}
-
-/// Says whose jobs this thread runs now, and returns whose it ran.
-pub(crate) fn serve_caller(caller: Option<Arc<Peer>>) -> Option<Arc<Peer>> {
-    CancelFlags::use_on_this_thread(caller.as_ref().map(|it| it.node.local.cancel_flags.clone()));
-    CALLER.replace(caller)
-}
-
-pub(crate) fn calling_peer() -> Option<Arc<Peer>> {
-    CALLER.try_with(|caller| caller.borrow().clone()).ok()?
 }
 
 impl Node {
@@ -87,7 +75,7 @@ impl Node {
 }
 
 /// Runs `job`, which has a record in `slot`, and leaves its value in `reply`. The caller must have
-/// been [named](serve_caller). `last_task` saves the search for a task that was run just before.
+/// been [named](super::node::serve_caller). `last_task` saves the search for a task that was run just before.
 #[inline(always)]
 pub(crate) fn run_job<'a>(
     (node, caller): (&Node, &Arc<Connection>),

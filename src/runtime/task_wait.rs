@@ -13,19 +13,19 @@ use ringleader_shm::frame::{Attachment, Frame, Payload};
 use ringleader_shm::heap::Token;
 use ringleader_shm::lock;
 use ringleader_shm::sys::monotonic_nanos;
+use smallvec::SmallVec;
 
 use super::futures::has_future_at;
 use super::job_source::JobSource;
-use super::node::Node;
+use super::node::{Node, calling_peer, serve_caller};
 use super::resuming::Level;
-use super::running::{PROMISES, calling_peer, run_job, serve_caller};
+use super::running::{PROMISES, run_job};
 use super::wait::Condition;
 use crate::base::waiters::Place;
 use crate::base::{Error, Result};
 use crate::connection::{Connection, Taken};
 use crate::executor::find_task;
 use crate::protocol::admission::{Admission, Awaited};
-use crate::protocol::completions::CallId;
 use crate::protocol::probes::Edge;
 use crate::protocol::{Label, flag};
 use crate::task::current::{CurrentJob, cancelled_wait};
@@ -250,18 +250,8 @@ impl<'a, T> TaskWait<'a, T> {
         if self.refusal.is_some_and(|it| it.0.elapsed() >= OVERDUE) {
             self.warn_of_admission();
         }
+        let is_descendant = below.flags & flag::STAGE == 0 && self.is_descendant(&caller);
         let header = &mut self.frame.header;
-        // A child on another worker is one deeper than the task, so its own children are deeper still.
-        let is_running_child =
-            |it: &Arc<Connection>| it.is_remote() || !it.running_jobs().is_empty();
-        let is_descendant = below.flags & flag::STAGE == 0
-            && if caller.is_self() {
-                let parent = caller.lock().calls.get(CallId(header.call)).map(|it| it.route.parent);
-                parent == Some(below.key())
-            } else {
-                header.depth > below.floor
-                    && self.condition.connections().iter().any(is_running_child)
-            };
         let is_awaited = header.flags & flag::KEPT != 0 && header.depth < below.floor;
         header.depth = header.depth.max(below.floor);
         let header_flags = header.flags;
@@ -282,6 +272,19 @@ impl<'a, T> TaskWait<'a, T> {
         lock(&node.waits).forget_cycles(self.id);
         self.admission.cycles.clear();
         (self.refusal, self.is_stuck, self.began) = (None, false, Instant::now());
+    }
+
+    /// Whether the job in the frame is, or descends from, an open call that the task has made.
+    fn is_descendant(&self, caller: &Connection) -> bool {
+        let (node, job) = (self.node, caller.call_from(self.frame.header.call));
+        let own_calls: SmallVec<[_; 2]> =
+            lock(&node.local.ancestry).lineage(job).filter(|it| it.caller() == node.id).collect();
+        own_calls.iter().any(|call| {
+            let parent_at = |callee: Arc<Connection>| {
+                callee.lock().calls.get(call.call()).map(|it| it.route.parent)
+            };
+            node.member(call.callee()).and_then(parent_at) == Some(self.job.key())
+        })
     }
 
     fn slot_above(&self) -> usize {

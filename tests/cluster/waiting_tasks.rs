@@ -1,6 +1,6 @@
 //! Tasks that wait: how they are cancelled, and which other jobs their threads run meanwhile.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::time::Duration;
 
@@ -217,34 +217,86 @@ fn a_task_is_not_charged_for_a_job_that_its_kept_job_lets_in() {
 }
 
 #[test]
-fn a_task_that_is_cancelled_beneath_another_job_keeps_its_grace() {
+fn a_task_that_is_cancelled_beneath_another_job_keeps_its_grace_however_deep_that_is() {
     #[task]
-    fn call_pass(on: Worker, first: &Path, second: &Path) -> Result<()> {
-        pass(first);
-        on.call(pass::job(second)).map(drop)
+    fn call_pass(depth: u8, on: Worker, gates: Vec<PathBuf>, context: &Context) -> Result<()> {
+        if depth > 1 {
+            return context.this_worker()?.call(call_pass::job(depth - 1, on, gates));
+        }
+        pass(&gates[0]);
+        on.call(pass::job(&gates[1])).map(drop)
     }
     let (_cluster, [a, b]) = all_workers(builder(2).cancel_grace(Duration::from_millis(1500)));
-    let (first, second) = (Gate::new(), Gate::new());
     // This links them, for which both must be running.
     assert_eq!(a.call(call_add::job(b.clone())).unwrap(), 3);
-    let other = b.spawn(call_pass::job(a.clone(), first.path(), second.path()));
-    let held = first.arrival();
-    let beneath = started(|job| a.spawn(job), call_add_and_tidy::job(b.clone(), false));
-    // Either worker could let a job in, so each is stopped while the other acts.
-    let is_asleep = |pid| threads_of(pid).into_iter().all(|thread| state_of(thread) == Some('S'));
-    until(|| is_asleep(a.pid()));
-    pause(a.pid());
-    drop(held);
-    until(|| is_asleep(b.pid()));
-    pause(b.pid());
-    signal(a.pid(), Signal::SIGCONT);
-    let held = second.arrival();
-    signal(b.pid(), Signal::SIGCONT);
-    beneath.cancel();
-    fails(beneath.wait(), ErrorKind::Cancelled, &[]);
-    drop(held);
-    other.wait().unwrap();
-    assert_eq!(a.call(add::job(1, 2)).unwrap(), 3);
+    for depth in [1, 2, 5] {
+        let (first, second) = (Gate::new(), Gate::new());
+        let other = b.spawn(call_pass::job(depth, a.clone(), vec![first.path(), second.path()]));
+        let held = first.arrival();
+        let beneath = started(|job| a.spawn(job), call_add_and_tidy::job(b.clone(), false));
+        // Either worker could let a job in, so each is stopped while the other acts.
+        let is_asleep = |pid| threads_of(pid).into_iter().all(|it| state_of(it) == Some('S'));
+        until(|| is_asleep(a.pid()));
+        pause(a.pid());
+        drop(held);
+        until(|| is_asleep(b.pid()));
+        pause(b.pid());
+        signal(a.pid(), Signal::SIGCONT);
+        let held = second.arrival();
+        signal(b.pid(), Signal::SIGCONT);
+        beneath.cancel();
+        fails(beneath.wait(), ErrorKind::Cancelled, &[]);
+        drop(held);
+        other.wait().unwrap();
+        assert_eq!(a.call(add::job(1, 2)).unwrap(), 3);
+    }
+}
+
+/// Calls along `path`. The last job runs until it is told to stop, or for ever if it `is_deaf`.
+#[task]
+fn descend(
+    mut path: Vec<Worker>,
+    is_deaf: bool,
+    gate: Option<PathBuf>,
+    context: &Context,
+) -> Result<()> {
+    if !path.is_empty() {
+        return path.remove(0).call(descend::job(path, is_deaf, gate));
+    }
+    gate.inspect(|it| _ = pass(it));
+    until(|| !is_deaf && context.is_cancelled());
+    Ok(())
+}
+
+/// Ways for calls to lead from the first of three workers back to it.
+const ROUND_TRIPS: [&[usize]; 5] = [&[0], &[0, 0], &[1, 0], &[1, 2, 0], &[1, 1, 0, 2, 0]];
+
+#[test]
+fn a_tasks_timeout_and_cancellation_reach_a_descendant_above_it() {
+    let ((_cluster, all), gate) = (all_workers::<3>(builder(3).cancel_grace(NEVER)), Gate::new());
+    for trip in ROUND_TRIPS {
+        let path = || trip.iter().map(|&at| all[at].clone()).collect();
+        let cancelled = all[0].spawn(descend::job(path(), false, Some(gate.path())));
+        drop(gate.arrival());
+        cancelled.cancel();
+        fails(cancelled.wait(), ErrorKind::Cancelled, &[]);
+        let timed = all[0].spawn(descend::job(path(), false, None).timeout(5 * BRIEF));
+        fails(timed.wait(), ErrorKind::TimedOut, &[]);
+        assert_eq!(all[0].call(add::job(1, 2)).unwrap(), 3);
+    }
+}
+
+#[test]
+fn a_descendant_that_hangs_above_a_cancelled_task_is_killed() {
+    for trip in ROUND_TRIPS {
+        let (_cluster, all) = all_workers::<3>(builder(3).cancel_grace(BRIEF));
+        let (path, gate) = (trip.iter().map(|&at| all[at].clone()).collect(), Gate::new());
+        let pending = all[0].spawn(descend::job(path, true, Some(gate.path())));
+        drop(gate.arrival());
+        pending.cancel();
+        fails(pending.wait(), ErrorKind::Cancelled, &[]);
+        until(|| !all[0].is_alive());
+    }
 }
 
 #[test]
