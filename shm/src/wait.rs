@@ -13,7 +13,8 @@
 //! - While yields find other threads that want this CPU, poll between them only when the wait
 //!   is likely to end soon.
 //! - The kernel may keep two peers on one CPU, where each call costs two context switches. A worker
-//!   or a hub that finds itself there for long moves to another.
+//!   or a hub that finds itself there for long moves to another. With more peers than CPUs no place is
+//!   free, and each move holds up an item, so it tries ever more rarely.
 
 use std::cell::Cell;
 use std::time::{Duration, Instant};
@@ -35,6 +36,9 @@ const SHORTEST_BAN: Duration = Duration::from_millis(2);
 const LONGEST_BAN: Duration = Duration::from_secs(1);
 /// A move costs about as much as ten calls on a shared CPU.
 const MOVE_AFTER: u32 = 128;
+/// Every second move doubles that count, until there has been none for a while.
+const MOST_DOUBLINGS: u32 = 8;
+const MOVES_FORGOTTEN: Duration = Duration::from_secs(1);
 /// Polls between looks at the clock: one or two microseconds.
 const POLLS: u32 = 64;
 
@@ -60,6 +64,8 @@ thread_local! {
     static USUAL_WAIT: Cell<u64> = const { Cell::new(0) };
     /// Sleeps or yields in a row that made way for a peer on this CPU. `None` if the thread may not move.
     static SHARED_CPU_WAITS: Cell<Option<u32>> = const { Cell::new(None) };
+    /// How many moves have followed each other closely, and when the latest was.
+    static MOVES: Cell<(u32, Option<Instant>)> = const { Cell::new((0, None)) };
     static LATEST_WAKING: Cell<Option<Instant>> = const { Cell::new(None) };
     static IS_IN_CHAIN: Cell<bool> = const { Cell::new(false) };
 }
@@ -97,6 +103,32 @@ pub fn give_way(policy: WaitPolicy) {
     }
 }
 
+/// For a thread whose work is long or can wait: lets others run first, unless they have lately kept the CPU for long.
+pub fn offer_cpu() {
+    yield_unless_banned(Instant::now());
+}
+
+/// Returns when the thread had its CPU back.
+#[inline]
+fn yield_unless_banned(now: Instant) -> Option<Instant> {
+    let ban = YIELD_BAN.get();
+    if ban.is_some_and(|(until, _)| now < until) {
+        return None;
+    }
+    std::thread::yield_now();
+    let after = Instant::now();
+    contention::note_yield(after - now);
+    if after - now > COSTLY_YIELD {
+        // One may be a hiccup of the machine. Another soon after means competition.
+        let repeated = ban.filter(|&(until, length)| now < until + length.max(2 * (after - now)));
+        let length = repeated
+            .map_or(Duration::ZERO, |(_, length)| (length * 8).clamp(SHORTEST_BAN, LONGEST_BAN));
+        contention::forget();
+        YIELD_BAN.set(Some((after + length, length)));
+    }
+    Some(after)
+}
+
 /// In a chain of processes, staying awake helps only if all do. So at ever longer intervals a trial
 /// lasts for all of `TRIAL_EVERY` waits, unless one of them outlasts it.
 fn is_in_long_trial(long_waits: u32) -> bool {
@@ -110,9 +142,13 @@ fn is_in_long_trial(long_waits: u32) -> bool {
 
 fn count_shared_cpu_wait(shares_cpu: bool) {
     let Some(count) = SHARED_CPU_WAITS.get() else { return };
-    SHARED_CPU_WAITS.set(Some(if shares_cpu { (count + 1) % MOVE_AFTER } else { 0 }));
-    if shares_cpu && count + 1 == MOVE_AFTER {
+    let (moves, latest) = MOVES.get();
+    let is_due = shares_cpu && count + 1 >= MOVE_AFTER << (moves / 2).min(MOST_DOUBLINGS);
+    SHARED_CPU_WAITS.set(Some(if shares_cpu && !is_due { count + 1 } else { 0 }));
+    if is_due {
         crate::sys::leave_cpu();
+        let is_recent = latest.is_some_and(|it| it.elapsed() < MOVES_FORGOTTEN);
+        MOVES.set((if is_recent { moves.saturating_add(1) } else { 0 }, Some(Instant::now())));
     }
 }
 
@@ -211,28 +247,14 @@ impl SpinWait {
         if !self.has_time_at(now) {
             return false;
         }
-        let ban = YIELD_BAN.get();
         count_shared_cpu_wait(shares_cpu);
-        if ban.is_some_and(|(until, _)| now < until) {
+        let Some(after) = yield_unless_banned(now) else {
             // Others want this CPU, and a thread that sleeps gets it back sooner.
             return !shares_cpu && !self.is_relayed;
-        }
-        std::thread::yield_now();
-        let after = Instant::now();
+        };
         self.is_due = self
             .since
             .is_some_and(|since| after - since > Duration::from_nanos(USUAL_WAIT.get() / 2));
-        contention::note_yield(after - now);
-        if after - now > COSTLY_YIELD {
-            // One may be a hiccup of the machine. Another soon after means competition.
-            let repeated =
-                ban.filter(|&(until, length)| now < until + length.max(2 * (after - now)));
-            let length = repeated.map_or(Duration::ZERO, |(_, length)| {
-                (length * 8).clamp(SHORTEST_BAN, LONGEST_BAN)
-            });
-            contention::forget();
-            YIELD_BAN.set(Some((after + length, length)));
-        }
         true
     }
 

@@ -27,7 +27,7 @@ pub use poller::{EventQueue, Poller, QueueSender, Source};
 use ringleader_shm::frame::{Frame, Payload};
 use ringleader_shm::heap::{Heap, Home};
 use ringleader_shm::link::{Endpoint, kind};
-use ringleader_shm::wait::{SpinWait, WaitPolicy};
+use ringleader_shm::wait::{SpinWait, WaitPolicy, offer_cpu};
 use tokens::Tokens;
 use tunnel::Tunnel;
 
@@ -88,6 +88,7 @@ pub struct Relay {
     descriptor_budget: descriptor_budget::DescriptorBudget,
     jobs: u64,
     has_delivered_job: bool,
+    has_moved_chunk: bool,
     tunnels: BTreeMap<TunnelId, Tunnel>,
     tunnel_serial: u32,
     hot: Vec<TunnelId>,
@@ -116,6 +117,7 @@ impl Relay {
             descriptor_budget: Default::default(),
             jobs: 0,
             has_delivered_job: false,
+            has_moved_chunk: false,
             tunnels: BTreeMap::new(),
             tunnel_serial: 0,
             hot: Vec::new(),
@@ -139,6 +141,10 @@ impl Relay {
                 return;
             }
             self.network.flush();
+            if std::mem::take(&mut self.has_moved_chunk) {
+                // A process that it has woken on this CPU would wait for the end of the time slice.
+                offer_cpu();
+            }
             if has_worked {
                 spin_wait.finish();
                 if std::mem::take(&mut self.has_delivered_job) {
@@ -182,7 +188,7 @@ impl Relay {
         for (&host, blocks) in &mut self.blocks {
             if blocks.exports.send_some(host, &mut self.network) {
                 Self::count_transfer(&self.tunnels, host);
-                has_worked = true;
+                (has_worked, self.has_moved_chunk) = (true, true);
             }
         }
         self.check_times() | self.run_deferred(role) | has_worked
@@ -337,6 +343,7 @@ impl Relay {
     fn receive_chunk(&mut self, from: HostId, chunk: &[u8]) -> Result<()> {
         let (head, bytes) = ChunkHead::read(chunk)?;
         Self::count_transfer(&self.tunnels, from);
+        self.has_moved_chunk = true;
         if head.wants_receipt {
             self.network.tell(from, Control::Block(BlockEvent::Receipt(bytes.len())));
         }
