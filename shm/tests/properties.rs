@@ -217,12 +217,12 @@ fn a_body_of_any_length_arrives_whole_in_a_payload_that_is_reused() {
         let mut writer = BodyWriter::new(&mut sent);
         body.chunks(1 + round % 100).for_each(|chunk| writer.write(chunk));
         sender.send(Lane::Control, &header, &sent, Urgency::Prompt).unwrap();
-        let mut small = SmallBody::default();
-        match (round % 2 == 0)
-            .then(|| receiver.receive_small(Lane::Control, &header, &mut small))
-            .flatten()
-        {
-            Some(len) => assert_eq!(bytemuck::cast_slice::<_, u8>(&small)[..len], body),
+        let mut small: Option<(usize, SmallBody)> = None;
+        if round % 2 == 0 {
+            receiver.receive_small(Lane::Control, &header, |len, body| small = Some((len, body)));
+        }
+        match small {
+            Some((len, small)) => assert_eq!(bytemuck::cast_slice::<_, u8>(&small)[..len], body),
             None => {
                 assert_eq!(receiver.receive(Lane::Control, &mut received).unwrap(), Some(header));
                 assert_eq!(received.body(), body);

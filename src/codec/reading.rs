@@ -14,7 +14,7 @@ use super::lazy::Lazy;
 use super::lookup;
 use super::parameters::{self, Parameter};
 use super::refusal::{MAX_DEPTH, explain, refuse};
-use crate::base::Result;
+use crate::base::{Error, Result};
 
 /// Validates a body. Its attachments must be [lent](lookup::lend).
 #[inline(always)]
@@ -63,11 +63,32 @@ pub fn decode_owned<T: parameters::Travels<W>, W: 'static>(payload: &mut Payload
     decode::<parameters::Owned<T, W>>(payload)
 }
 
-/// Like [`decode_owned`], for a body that has no attachments. It must be aligned to 16.
+/// Like [`decode_owned`], for a body that has no attachments. It must be aligned to 16. `describe` adds to an
+/// error.
 #[inline(always)]
-pub(crate) fn decode_plain<T: parameters::Travels>(body: &[u8]) -> Result<T> {
-    let mut pool = Lazy::new();
-    access(body).and_then(|it| T::read_copy(it, Strategy::wrap(&mut pool))).map_err(explain)
+pub(crate) fn decode_plain<T: parameters::Travels>(
+    body: &[u8],
+    describe: impl FnOnce(Error) -> Error,
+) -> Result<T> {
+    /// To read or write an error in line would have the value copied in odd pieces, which stalls the CPU.
+    #[cold]
+    #[inline(never)]
+    fn fail<T>(failed: Result<T, BoxedError>, describe: impl FnOnce(Error) -> Error) -> Result<T> {
+        failed.map_err(|error| describe(explain(error)))
+    }
+    #[cold]
+    #[inline(never)]
+    fn refused<T>(error: BoxedError, describe: impl FnOnce(Error) -> Error) -> Result<T> {
+        fail(Err(error), describe)
+    }
+    let (mut pool, archived) = match access(body) {
+        Ok(archived) => (Lazy::new(), archived),
+        Err(error) => return refused(error, describe),
+    };
+    match T::read_copy(archived, Strategy::wrap(&mut pool)) {
+        Ok(value) => Ok(value),
+        failed => fail(failed, describe),
+    }
 }
 
 /// A payload that has been validated as an `A`, to be read in place.

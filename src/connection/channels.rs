@@ -2,13 +2,10 @@
 //! advance. Both change under the connection's lock, so an item that credit allows is in the ring
 //! before that credit is yielded.
 
-use std::collections::VecDeque;
-
 use ringleader_shm::doorbell::Urgency;
 use ringleader_shm::frame::{Header, Payload, SmallBody};
 use ringleader_shm::link::{CursorPosition, Lane, Link};
 
-use super::run::Run;
 use super::state::{Locked, Prefetched, State};
 use crate::base::Result;
 use crate::protocol::message::Message;
@@ -21,30 +18,6 @@ pub(crate) enum Credit {
     Backlogged,
     /// The sender has none, so the item must be offered.
     None,
-}
-
-/// Reads the frames right behind one with `header` that are like it and small, into the places that
-/// `push` makes. Returns whether that was all that the ring held.
-#[inline(always)]
-pub(super) fn receive_run<T>(
-    link: &mut Link,
-    header: &Header,
-    items: &mut VecDeque<T>,
-    blank: impl Fn() -> T,
-    parts: impl Fn(&mut T) -> Option<(&mut usize, &mut SmallBody)>,
-) -> bool {
-    let mut run = Run::default();
-    while run.goes_on(link) {
-        // Filled where it stands: moving an item that has just been written stalls the CPU.
-        items.push_back(blank());
-        let Some((len, body)) = items.back_mut().and_then(&parts) else { break };
-        let Some(received) = link.receive_small(Lane::Control, header, body) else { break };
-        *len = received;
-    }
-    if !run.has_drained {
-        items.pop_back();
-    }
-    run.has_drained
 }
 
 impl Locked<'_> {
@@ -132,7 +105,11 @@ impl Locked<'_> {
             return false;
         };
         items.extend(payload.small_body());
-        receive_run(link, header, items, Default::default, |(len, body)| Some((len, body)))
+        link.receive_small(Lane::Control, header, |len, body| {
+            // Filled where it stands: moving what has just been written stalls the CPU.
+            items.push_back(Default::default());
+            items.back_mut().into_iter().for_each(|it| *it = (len, body));
+        })
     }
 
     /// Whether the owner of `channel` is sending copies, as far as is known.

@@ -11,7 +11,6 @@ mod items;
 mod local;
 mod receiving;
 mod requests;
-mod run;
 mod serving;
 mod state;
 mod streams;

@@ -9,7 +9,6 @@ use ringleader_shm::link::kind::{DIED, GARBLED, KILL_ORDERED, TRUNCATED};
 use ringleader_shm::link::{Lane, Link, RunningJob, pop_file};
 
 use super::calling::running_times;
-use super::channels::receive_run;
 use super::state::{Event, Locked, Reader};
 use super::streams::is_of_stream;
 use crate::base::{Error, ErrorKind, Result};
@@ -174,12 +173,8 @@ impl Locked<'_> {
             (opcode::COPY, _) => reader.is_drained = self.on_copy(header, &reader.payload),
             (opcode::ITEM, Some(link)) => {
                 reader.items.push_back(Item::take_from(&mut reader.payload));
-                let blank = || Item::Small { len: 0, body: Default::default() };
-                reader.is_drained =
-                    receive_run(link, header, &mut reader.items, blank, |item| match item {
-                        Item::Small { len, body } => Some((len, body)),
-                        _ => None,
-                    });
+                let push = |len, body| Item::push_small(&mut reader.items, len, body);
+                reader.is_drained = link.receive_small(Lane::Control, header, push);
                 return false;
             }
             _ => return false,

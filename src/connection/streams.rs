@@ -8,7 +8,6 @@ use std::task::Waker;
 use ringleader_shm::frame::{Frame, Header, Payload};
 use ringleader_shm::link::Lane;
 
-use super::run::Run;
 use super::state::{Connection, Locked, State};
 use crate::protocol::call::CallEvent;
 use crate::protocol::frames::ATTENTION;
@@ -33,6 +32,7 @@ impl Connection {
 impl Locked<'_> {
     /// Keeps a frame, and the small ones of its kind right behind it. Returns whether that was all
     /// that the ring held.
+    #[inline(never)]
     pub(super) fn on_stream_frame(&mut self, header: &Header, payload: &mut Payload) -> bool {
         let connection = self.connection;
         let State { stream, link, calls, link_waiters, .. } = &mut **self;
@@ -40,22 +40,16 @@ impl Locked<'_> {
             payload.clear();
             return false;
         }
-        let (mut marks, mut run) = (header.depth, Run::default());
+        let mut marks = header.depth;
         stream.frames.push(Frame { header: *header, payload: Payload::default() });
         stream.frames.last_mut().into_iter().for_each(|it| it.payload.take_from(payload));
-        while let Some(link) = link
-            && run.goes_on(link)
-        {
-            // Filled where it stands: moving a frame that has just been written stalls the CPU.
-            stream.frames.push(Frame::default());
-            let Some(frame) = stream.frames.last_mut() else { break };
-            let Some(header) = link.receive_line(Lane::Control, is_of_stream, &mut frame.payload)
-            else {
-                stream.frames.pop();
-                break;
-            };
-            (frame.header, marks) = (header, marks | header.depth);
-        }
+        let is_wanted = |header: &Header| {
+            marks |= if is_of_stream(header) { header.depth } else { 0 };
+            is_of_stream(header)
+        };
+        let has_drained = link
+            .as_mut()
+            .is_some_and(|it| it.receive_lines(Lane::Control, is_wanted, &mut stream.frames));
         connection.has_stream_frames.store(true, Relaxed);
         if !link_waiters.is_empty() {
             calls.events.extend(link_waiters.drain().map(CallEvent::Wake));
@@ -63,7 +57,7 @@ impl Locked<'_> {
         if marks & ATTENTION != 0 || stream.frames.len() >= MOST_UNATTENDED {
             calls.events.extend(stream.attendant.clone().map(CallEvent::Wake));
         }
-        run.has_drained
+        has_drained
     }
 
     /// Moves the frames that have been read to the end of `into`.
@@ -78,6 +72,11 @@ impl Locked<'_> {
     /// Has `waker` woken by each frame that asks for attention.
     pub fn attend_stream(&mut self, waker: &Waker) {
         self.stream.attendant = Some(waker.clone());
+    }
+
+    /// Spares the first items the page faults of their rings, for the memory that those take.
+    pub fn prefault_stream(&self) {
+        self.link.iter().for_each(|link| link.prefault(Lane::Control));
     }
 
     /// Drops the frames that are here, and all that come later.

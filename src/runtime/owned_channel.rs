@@ -15,6 +15,8 @@ use crate::protocol::message::Outbox;
 
 /// So many items at one reading of the rings mean that a sender is running ahead.
 const STREAM: usize = 8;
+/// So many mean that it needs no more of a lead.
+const FAR_AHEAD: usize = 64;
 /// One side then lets the other get ahead, for some microseconds at most.
 const MAX_LAGS: usize = 4;
 
@@ -85,7 +87,8 @@ impl OwnedChannel {
     pub fn pop(&self, node: &Node, may_linger: bool) -> Option<Item> {
         let mut state = self.state.lock();
         if state.channel.is_empty() {
-            let lags = (std::mem::take(&mut state.arrivals) / STREAM).min(MAX_LAGS);
+            let arrivals = std::mem::take(&mut state.arrivals);
+            let lags = if arrivals < FAR_AHEAD { MAX_LAGS.min(arrivals / STREAM) } else { 0 };
             drop(state);
             // Reading right behind the sender would take each line from it while it writes there.
             (0..lags).filter(|_| may_linger).for_each(|_| lag_behind());
@@ -93,9 +96,13 @@ impl OwnedChannel {
             state = self.state.lock();
         }
         let (item, must_settle) = state.channel.pop()?;
+        let has_offers = state.channel.has_offers();
         drop(state);
-        if must_settle {
+        // Otherwise the rings can wait until the queue is empty, when their items need no second copy.
+        if has_offers {
             self.read_rings(node);
+        }
+        if must_settle {
             self.settle(node);
         }
         Some(item)

@@ -56,7 +56,13 @@ fn run(mut input: Input<'_>) {
             }
             10 => match consumer.peek_line().map(|(len, _)| len / LINE) {
                 Some(0) => consumer.skip(1),
-                Some(1) if consumer.second_line().is_some() => consumer.skip(2),
+                Some(1) => {
+                    _ = consumer.read_run(|len, (_, second)| match len / LINE {
+                        0 => Some(1),
+                        1 => second.map(|_| 2),
+                        _ => None,
+                    });
+                }
                 _ => consumer.skip_padding(),
             },
             11 => consumer.free_up_to(input.word()),

@@ -376,6 +376,13 @@ impl Payload {
         self.len = PrivateLen::new(len);
     }
 
+    /// A new one with such a body.
+    #[inline(always)]
+    pub(crate) fn of_line(len: usize, [a, b, c, d]: [u64; LINE_WORDS]) -> Self {
+        let short = bytemuck::cast([a, b, c, d, 0, 0]);
+        Self { short, extra: OptionalBox::default(), len: PrivateLen::new(len) }
+    }
+
     /// The length and a copy of a body that is [plain](Self::is_plain), and small.
     #[inline(always)]
     pub fn small_body(&self) -> Option<(usize, SmallBody)> {

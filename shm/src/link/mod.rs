@@ -29,7 +29,7 @@ use transfer::{DescriptorTransfer, Grant};
 use wire::Manifest;
 
 use crate::doorbell::{Bell, PendingWakes, Urgency};
-use crate::frame::{Header, Payload, SmallBody};
+use crate::frame::{Frame, Header, Payload, SmallBody};
 use crate::poll_delay::PollDelay;
 use crate::ring::{Consumer, LINE};
 use crate::wait::SpinWait;
@@ -308,30 +308,60 @@ impl Link {
         wanted: impl FnOnce(&Header) -> bool,
         payload: &mut Payload,
     ) -> Option<Header> {
-        let header = wire::from_line(self.receivers[lane as usize].peek_line()?, wanted, payload)?;
-        self.skip(lane, 1);
+        let receiver = &mut self.receivers[lane as usize];
+        let (header, len, body) = wire::from_line(receiver.peek_line()?, wanted)?;
+        payload.set_line(len, body);
+        receiver.skip(1);
+        self.note_room(lane);
         Some(header)
     }
 
-    /// Takes the next frame of `lane` if it has `header`, a small body and nothing else. Returns the
-    /// body's length.
+    /// The same for a [run](Consumer::read_run) of such frames. Returns whether that was all that the ring held.
+    #[inline(always)]
+    pub fn receive_lines(
+        &mut self,
+        lane: Lane,
+        mut wanted: impl FnMut(&Header) -> bool,
+        into: &mut Vec<Frame>,
+    ) -> bool {
+        let has_drained = self.receivers[lane as usize].read_run(
+            #[inline(always)]
+            |len, (line, _)| {
+                let (header, len, body) = wire::from_line((len, line), &mut wanted)?;
+                into.push(Frame { header, payload: Payload::of_line(len, body) });
+                Some(1)
+            },
+        );
+        self.note_room(lane);
+        has_drained
+    }
+
+    /// Like [`Self::receive_lines`], for frames that have `header`, a small body and nothing else. `take` gets
+    /// each body with its length.
     #[inline(always)]
     pub fn receive_small(
         &mut self,
         lane: Lane,
         header: &Header,
-        body: &mut SmallBody,
-    ) -> Option<usize> {
-        let (len, lines) = wire::small_body(&self.receivers[lane as usize], header, body)?;
-        self.skip(lane, lines);
-        Some(len)
+        mut take: impl FnMut(usize, SmallBody),
+    ) -> bool {
+        let head = wire::head(header, 0);
+        let has_drained = self.receivers[lane as usize].read_run(
+            #[inline(always)]
+            |words, lines| {
+                let (len, body) = wire::small_body(words, lines, head)?;
+                take(len, body);
+                Some(1 + usize::from(words >= LINE))
+            },
+        );
+        self.note_room(lane);
+        has_drained
     }
 
+    /// Follows the reading of frames.
     #[inline(always)]
-    fn skip(&mut self, lane: Lane, lines: usize) {
-        let receiver = &mut self.receivers[lane as usize];
-        receiver.skip(lines);
-        if receiver.take_room_made() {
+    fn note_room(&mut self, lane: Lane) {
+        if self.receivers[lane as usize].take_room_made() {
             self.wakes.add(Bell::SERVICE);
         }
     }
@@ -346,9 +376,7 @@ impl Link {
         {
             receiver.report();
         }
-        if receiver.take_room_made() {
-            self.wakes.add(Bell::SERVICE);
-        }
+        self.note_room(lane);
         match popped? {
             Some(None) => Err(Error::malformed("a frame is shorter than a header")),
             Some(header) => Ok(header),
@@ -362,6 +390,12 @@ impl Link {
         self.wakes.add(Bell::SERVICE);
     }
 
+    /// Maps the pages of `lane` both ways now. Otherwise every 64th frame of a first lap waits for one.
+    pub fn prefault(&self, lane: Lane) {
+        self.senders[lane as usize].prefault();
+        self.receivers[lane as usize].prefault();
+    }
+
     /// Whether the peer's end still has its lease in the liveness table.
     pub fn peer_has_lease(&self) -> bool {
         self.transfer.peer_has_lease()
@@ -371,17 +405,6 @@ impl Link {
     #[inline]
     pub fn read_ahead(&mut self, lane: Lane) {
         self.receivers[lane as usize].read_ahead();
-    }
-
-    /// See [`Consumer::horizon`].
-    pub fn horizon(&mut self, lane: Lane) -> u64 {
-        self.receivers[lane as usize].horizon()
-    }
-
-    /// The position of the next frame in `lane`.
-    #[inline(always)]
-    pub fn position(&self, lane: Lane) -> u64 {
-        self.receivers[lane as usize].head()
     }
 
     /// Says that `lane` is empty. See [`Consumer::ran_dry`].

@@ -59,6 +59,10 @@ impl Sender {
         self.producer.claim_line();
     }
 
+    pub fn prefault(&self) {
+        self.producer.prefault();
+    }
+
     #[inline(always)]
     fn is_plain(&self) -> bool {
         !self.has_backlog() && self.flow_window.is_none()

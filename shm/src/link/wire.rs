@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 use super::transfer::{Descriptor, DescriptorTransfer, Grants};
 use crate::doorbell::Urgency;
 use crate::frame::{Attachment, Header, INLINE_LIMIT, LINE_WORDS, Payload, SmallBody};
-use crate::ring::{Consumer, LINE};
+use crate::ring::{Consumer, LINE, Lines};
 use crate::sync::AtomicU64;
 use crate::{Error, Result};
 
@@ -100,13 +100,13 @@ pub fn pack(
     [call, task, shape | 1 << 48 | PACKED, segment, place, offset << 32 | len, body]
 }
 
-/// Copies a frame out of a record of `len` words, if that is one line and its header is `wanted`.
+/// The header, the body's length and the body in a record of `len` words, if that is one line and its header
+/// is `wanted`.
 #[inline(always)]
 pub fn from_line(
     (len, line): (usize, &[AtomicU64; LINE - 1]),
     wanted: impl FnOnce(&Header) -> bool,
-    payload: &mut Payload,
-) -> Option<Header> {
+) -> Option<(Header, usize, [u64; LINE_WORDS])> {
     let [call, task, shape, a, b, c, d] = line;
     let shape = shape.load(Relaxed);
     // With any attachment, this is too large.
@@ -115,37 +115,36 @@ pub fn from_line(
     if bytes > LINE_WORDS * 8 || len != record_len(bytes) || !wanted(&header) {
         return None;
     }
-    payload.set_line(bytes, [a.load(Relaxed), b.load(Relaxed), c.load(Relaxed), d.load(Relaxed)]);
-    Some(header)
+    Some((header, bytes, [a.load(Relaxed), b.load(Relaxed), c.load(Relaxed), d.load(Relaxed)]))
 }
 
-/// Copies out the body of the next frame, if that has `header`, no attachments and at most two
-/// lines. Returns the body's length and the number of lines.
+/// The body's length and the body in a record of `len` words, if that has `head` but for the length, no
+/// attachments and at most two lines.
 #[inline(always)]
 pub fn small_body(
-    receiver: &Consumer,
-    header: &Header,
-    into: &mut SmallBody,
-) -> Option<(usize, usize)> {
-    let (len, [call, task, shape, first @ ..]) = receiver.peek_line()?;
+    len: usize,
+    ([call, task, shape, first @ ..], second): Lines<'_>,
+    head: [u64; HEAD_WORDS],
+) -> Option<(usize, SmallBody)> {
     let shape = shape.load(Relaxed);
     let bytes = (shape >> 32) as usize;
-    let is_it = header_of(call.load(Relaxed), task.load(Relaxed), shape) == *header;
+    let is_it = call.load(Relaxed) == head[0]
+        && task.load(Relaxed) == head[1]
+        && shape as u32 == head[2] as u32;
     if !is_it || bytes > size_of::<SmallBody>() || len != record_len(bytes) {
         return None;
     }
-    let words = bytemuck::cast_mut::<_, [u64; LINE_WORDS + LINE]>(into);
+    let mut words = [0; LINE_WORDS + LINE];
     for at in 0..LINE_WORDS {
         words[at] = first[at].load(Relaxed);
     }
-    if len < LINE {
-        return Some((bytes, 1));
+    if len >= LINE {
+        let second = second?;
+        for at in 0..LINE {
+            words[LINE_WORDS + at] = second[at].load(Relaxed);
+        }
     }
-    let second = receiver.second_line()?;
-    for at in 0..LINE {
-        words[LINE_WORDS + at] = second[at].load(Relaxed);
-    }
-    Some((bytes, 2))
+    Some((bytes, bytemuck::cast(words)))
 }
 
 #[inline(always)]

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 
-use super::{FREED, LINE, PADDING, Ring, WANTS_ROOM, lines_for};
+use super::{FREED, LINE, PADDING, Ring, WANTS_ROOM, length_in, lines_for};
 use crate::sync::{AtomicU64, fence, prefetch};
 use crate::{Error, Result};
 
@@ -17,6 +17,11 @@ const STRIDE: u64 = 16;
 const POLLS_PER_STRIDE: u32 = 512;
 /// After a wait in which not even one stride came, so many chances to wait are passed up.
 const BACKOFF: u8 = 16;
+/// A run of fewer lines is not worth looking ahead for.
+const SHORT_RUN: u64 = 2;
+
+/// A record's first line without its stamp, and the line after that unless the ring ends there.
+pub type Lines<'a> = (&'a [AtomicU64; LINE - 1], Option<&'a [AtomicU64; LINE]>);
 
 /// The reading end.
 pub struct Consumer {
@@ -57,6 +62,11 @@ impl Consumer {
             long_record_end: u64::MAX,
             trail: Trail::default(),
         }
+    }
+
+    /// Maps all of the ring's pages now.
+    pub(crate) fn prefault(&self) {
+        self.ring.prefault();
     }
 
     /// A probe of this ring.
@@ -102,12 +112,6 @@ impl Consumer {
         self.ring.published_at(self.head).map(|len| (len as usize, rest))
     }
 
-    /// The line after that, for a record of two lines. A record never wraps.
-    #[inline(always)]
-    pub fn second_line(&self) -> Option<&[AtomicU64; LINE]> {
-        (self.ring.line_at(self.head + 1) > 0).then(|| self.ring.line(self.head + 1))
-    }
-
     /// Says that a record is due. If the latest had a second line, this one's is fetched with its first.
     #[inline(always)]
     pub fn expect_record(&self) {
@@ -134,15 +138,44 @@ impl Consumer {
         }
     }
 
-    /// A position soon after the latest record, where none starts yet. A reader that arrives exactly
-    /// there has read all that had been written, and need not chase the producer any further.
-    pub fn horizon(&mut self) -> u64 {
-        let strides = (0..=self.ring.lines() as u64).step_by(STRIDE as usize).skip(1);
-        let written =
-            strides.take_while(|lines| self.ring.published_at(self.head + lines).is_some());
-        self.trail.written = self.head + written.last().unwrap_or(0);
-        self.trail.check_at = self.trail.written + STRIDE;
-        self.trail.check_at
+    /// Lets `read` take one short record after another, until it refuses one. It gets a record's length and
+    /// lines, and returns how many of those the record has. Returns whether that was all that the ring held.
+    ///
+    /// A long run ends where the ring ended when that was found, and is fetched ahead. To follow the producer
+    /// any further would take each line from it while it writes there.
+    #[inline(always)]
+    pub fn read_run(&mut self, mut read: impl FnMut(usize, Lines<'_>) -> Option<usize>) -> bool {
+        let (lines, start) = (self.ring.words.as_chunks::<LINE>().0, self.head);
+        let line = |position: u64| &lines[position as usize & (lines.len() - 1)];
+        let (mut head, mut written, mut end) = (start, start, start + SHORT_RUN);
+        let has_drained = loop {
+            if head >= end {
+                if end != start + SHORT_RUN {
+                    break head == end;
+                }
+                written = self.written_from(head);
+                end = written + STRIDE;
+            }
+            if head + READ_AHEAD < written {
+                prefetch(line(head + READ_AHEAD), false);
+                prefetch(line(head + READ_AHEAD + 1), false);
+            }
+            let [stamp, first @ ..] = line(head);
+            // A record never wraps.
+            let second = || lines.get((head as usize & (lines.len() - 1)) + 1);
+            let taken =
+                length_in(stamp, head).and_then(|len| read(len as usize, (first, second())));
+            let Some(taken) = taken else { break false };
+            head += taken as u64;
+        };
+        self.advance((head - start) as usize);
+        has_drained
+    }
+
+    /// A position from `head` on that the producer has reached, less than a stride before its latest record.
+    fn written_from(&self, head: u64) -> u64 {
+        let strides = (head..=head + self.ring.lines() as u64).step_by(STRIDE as usize).skip(1);
+        strides.take_while(|&it| self.ring.published_at(it).is_some()).last().unwrap_or(head)
     }
 
     /// Says that the ring is empty. With `may_poll`, the next [`Self::read_ahead`] then waits a few

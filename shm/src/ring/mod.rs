@@ -15,9 +15,9 @@
 mod consumer;
 mod producer;
 
-use std::sync::atomic::Ordering::Acquire;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
-pub use consumer::{Consumer, Probe};
+pub use consumer::{Consumer, Lines, Probe};
 pub use producer::Producer;
 
 use crate::sync::{AtomicU64, Atomics};
@@ -58,6 +58,13 @@ impl Ring {
         (self.lines() / 4).max(2) * LINE - 1
     }
 
+    /// Touches each of its pages, so that no record has to wait for one.
+    fn prefault(&self) {
+        const SMALLEST_PAGE: usize = 4096;
+        let words = self.words.iter().step_by(SMALLEST_PAGE / size_of::<u64>());
+        words.for_each(|word| _ = std::hint::black_box(word.load(Relaxed)));
+    }
+
     #[inline]
     fn lines(&self) -> usize {
         self.mask + 1
@@ -82,10 +89,16 @@ impl Ring {
     /// The length in the stamp at `position`, if a record has been published there.
     #[inline(always)]
     fn published_at(&self, position: u64) -> Option<u32> {
-        // Acquire: [record]
-        let found = self.first_word(position).load(Acquire);
-        (found >> 32 == stamp(position, 0) >> 32).then_some(found as u32)
+        length_in(self.first_word(position), position)
     }
+}
+
+/// The length in `word`, if that is the stamp of a record at `position`.
+#[inline(always)]
+fn length_in(word: &AtomicU64, position: u64) -> Option<u32> {
+    // Acquire: [record]
+    let found = word.load(Acquire);
+    (found >> 32 == stamp(position, 0) >> 32).then_some(found as u32)
 }
 
 /// The top bit tells a stamp from a cleared word.

@@ -127,6 +127,11 @@ impl Producer {
         prefetch(self.ring.first_word(self.tail), true);
     }
 
+    /// Maps all of the ring's pages now.
+    pub(crate) fn prefault(&self) {
+        self.ring.prefault();
+    }
+
     /// The position after the latest record.
     pub fn tail(&self) -> u64 {
         self.tail

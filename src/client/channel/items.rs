@@ -55,7 +55,7 @@ impl<T: Travels> Iterator for Items<T> {
     #[inline]
     fn next(&mut self) -> Option<Result<T>> {
         let end = &self.receiver.as_ref()?.0;
-        if let Some(item) = end.take_small() {
+        if let Some(item) = end.take_small(Some, || None) {
             return Some(item);
         }
         let received = end.receive(opcode::TAKE, TimeLimit::NONE);

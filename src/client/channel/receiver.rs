@@ -68,26 +68,33 @@ impl Received {
 }
 
 impl Shared {
-    /// The next item, if it is small and can be had without a request.
+    /// Gives `wrap` the next item, if it is small and can be had without a request. An `Option` around the
+    /// result would cost a copy of the item.
     #[inline(always)]
-    pub fn take_small<T: Travels>(&self) -> Option<Result<T>> {
-        check_cancellation().ok()?;
-        if let Some(channel) = self.end.owned() {
-            let mut body = SmallBody::default();
+    pub fn take_small<T: Travels, R>(
+        &self,
+        wrap: impl FnOnce(Result<T>) -> R,
+        otherwise: impl FnOnce() -> R,
+    ) -> R {
+        let (may_take, mut body) = (check_cancellation().is_ok(), SmallBody::default());
+        match self.end.owned().filter(|_| may_take).map(|it| it.pop_small(&mut body)) {
             // With a constant length, the bytes go from the queue to the value in registers.
-            return Some(match channel.pop_small(&mut body)? {
-                len if len == size_of::<T::Wire>() => decode_small(size_of::<T::Wire>(), &body),
-                len => decode(Item::Small { len, body }),
-            });
+            Some(Some(len)) if len == size_of::<T::Wire>() => {
+                wrap(decode_small(size_of::<T::Wire>(), &body))
+            }
+            Some(Some(len)) => out_of_line(move || wrap(decode(Item::Small { len, body }))),
+            None if may_take => out_of_line(|| {
+                let mut body = SmallBody::default();
+                match self.take_copy(true, &mut body) {
+                    Some(len) if len == size_of::<T::Wire>() => {
+                        wrap(decode_small(size_of::<T::Wire>(), &body))
+                    }
+                    Some(len) => wrap(decode(Item::Small { len, body })),
+                    None => otherwise(),
+                }
+            }),
+            _ => out_of_line(otherwise),
         }
-        self.take_small_copy()
-    }
-
-    #[inline(never)]
-    fn take_small_copy<T: Travels>(&self) -> Option<Result<T>> {
-        let mut body = SmallBody::default();
-        let len = self.take_copy(true, &mut body)?;
-        Some(decode_small(len, &body))
     }
 
     #[inline(always)]
@@ -184,9 +191,16 @@ impl Taking {
     }
 }
 
+/// Where one way to a result looks at its error in line, the value is copied in odd pieces on every way. That
+/// stalls the CPU for as long as the rest of a small item takes.
+#[inline(never)]
+fn out_of_line<R>(run: impl FnOnce() -> R) -> R {
+    run()
+}
+
 #[inline(always)]
 fn decode_small<T: Travels>(len: usize, body: &SmallBody) -> Result<T> {
-    codec::decode_plain(&bytemuck::cast_slice(body)[..len]).map_err(undecodable)
+    codec::decode_plain(&bytemuck::cast_slice(body)[..len], undecodable)
 }
 
 pub(super) fn decode<T: Travels>(item: Item) -> Result<T> {
@@ -223,9 +237,8 @@ impl<T: Travels> Receiver<T> {
     /// Waits for an item.
     #[inline]
     pub fn recv(&self) -> Result<T> {
-        self.0
-            .take_small()
-            .unwrap_or_else(|| certain(self.0.receive(opcode::TAKE, TimeLimit::NONE).open(decode)))
+        let wait = || certain(self.0.receive(opcode::TAKE, TimeLimit::NONE).open(decode));
+        self.0.take_small(|item| item, wait)
     }
 
     /// Like [`recv`](Self::recv), but gives `None` instead of waiting for an item. It may wait for

@@ -321,7 +321,7 @@ impl<T: Travels> MapRange<T> {
     fn next_short(&mut self) -> Option<Result<T>> {
         let body = rkyv::util::Align(self.short.pop()?);
         let body = &bytemuck::bytes_of(&*body)[..size_of::<T::Wire>().min(size_of::<u128>())];
-        Some(codec::decode_plain(body).map_err(|it| self.undecodable(it)))
+        Some(codec::decode_plain(body, |it| self.undecodable(it)))
     }
 
     fn copy_short_run(&mut self) {

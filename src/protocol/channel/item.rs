@@ -1,5 +1,7 @@
 //! An item in a channel's queue.
 
+use std::collections::VecDeque;
+
 use ringleader_shm::frame::{BodyWriter, Payload, SmallBody};
 
 use crate::base::Error;
@@ -22,6 +24,15 @@ impl Item {
         match payload.small_body() {
             Some((len, body)) => Self::Small { len, body },
             None => Self::Any(std::mem::take(payload)),
+        }
+    }
+
+    /// It is filled where it stands: moving an item that has just been written stalls the CPU.
+    #[inline(always)]
+    pub fn push_small(items: &mut VecDeque<Self>, len: usize, body: SmallBody) {
+        items.push_back(Self::Small { len: 0, body: SmallBody::default() });
+        if let Some(Self::Small { len: own_len, body: own_body }) = items.back_mut() {
+            (*own_len, *own_body) = (len, body);
         }
     }
 

@@ -99,7 +99,7 @@ impl<C: Client> Channel<C> {
     }
 
     /// The next item for a receiver in the owner, if nobody waits before it. If the second value is
-    /// true, the owner must read its rings and then [settle](Self::settle).
+    /// true, the owner must [settle](Self::settle).
     #[inline(always)]
     pub fn pop(&mut self) -> Option<(Item, bool)> {
         if !self.is_free_to_pop() {
@@ -141,6 +141,11 @@ impl<C: Client> Channel<C> {
             self.items.push_back(Item::take_from(payload));
         }
         has_room
+    }
+
+    #[inline]
+    pub fn has_offers(&self) -> bool {
+        !self.offers.is_empty()
     }
 
     #[inline]

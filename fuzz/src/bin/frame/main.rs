@@ -83,9 +83,14 @@ fn send(pair: &mut Pair, lane: Lane, heap: &Arc<Heap>, input: &mut Input<'_>) ->
 fn receive(reader: &mut Reader, lane: Lane, payload: &mut Payload) -> Result<bool> {
     let header = match reader {
         Reader::Process(link) => {
-            let mut small = SmallBody::default();
-            if let Some(len) = link.receive_small(lane, &Header::default(), &mut small) {
-                assert!(len <= size_of_val(&small));
+            let (mut count, mut lines) = (0, Vec::new());
+            link.receive_small(lane, &Header::default(), |len, body: SmallBody| {
+                assert!(len <= size_of_val(&body));
+                count += 1;
+            });
+            link.receive_lines(lane, |header| header.kind == 27, &mut lines);
+            assert!(lines.iter().all(|it| it.payload.body().len() <= 32));
+            if count + lines.len() > 0 {
                 return Ok(true);
             }
             link.receive(lane, payload)?
