@@ -58,8 +58,49 @@ impl<T: Reusable> SlotQueue<T> {
         }
         let slot = self.slot_of(self.len);
         self.len += 1;
-        self.fetch(self.len + AHEAD);
+        if self.len > AHEAD {
+            self.fetch(self.len + AHEAD);
+        }
         &mut self.slots[slot]
+    }
+
+    /// Adds one for each of `sources`, which `fill` writes into a blank one.
+    #[inline(always)]
+    pub fn extend_from<S>(&mut self, mut sources: &mut [S], mut fill: impl FnMut(&mut T, &mut S)) {
+        while self.len + sources.len() > self.slots.len() {
+            self.grow();
+        }
+        while !sources.is_empty() {
+            let start = self.slot_of(self.len);
+            let (slots, run) = (&mut self.slots[start..], std::mem::take(&mut sources));
+            let now;
+            (now, sources) = run.split_at_mut(run.len().min(slots.len()));
+            self.len += now.len();
+            slots.iter_mut().zip(now).for_each(|(slot, source)| fill(slot, source));
+        }
+    }
+
+    /// The first ones, as far as they lie side by side.
+    #[inline(always)]
+    pub fn front_mut(&mut self) -> &mut [T] {
+        let rest = &mut self.slots[self.first..];
+        let len = self.len.min(rest.len());
+        &mut rest[..len]
+    }
+
+    /// Removes up to `count` from the front, once `last_use` has had each.
+    #[inline(always)]
+    pub fn drop_front(&mut self, mut count: usize, mut last_use: impl FnMut(&mut T)) {
+        while count > 0 && self.len > 0 {
+            let front = self.front_mut();
+            let len = front.len().min(count);
+            for slot in &mut front[..len] {
+                last_use(slot);
+                slot.clear();
+            }
+            self.first = if self.len > len { self.slot_of(len) } else { 0 };
+            (self.len, count) = (self.len - len, count - len);
+        }
     }
 
     #[inline(always)]
@@ -70,7 +111,7 @@ impl<T: Reusable> SlotQueue<T> {
     #[cold]
     fn grow(&mut self) {
         self.slots.rotate_left(std::mem::take(&mut self.first));
-        self.slots.resize_with((2 * self.len).max(2), T::default);
+        self.slots.resize_with((2 * self.slots.len()).max(2), T::default);
     }
 
     /// Removes the first, if there is one.
@@ -79,8 +120,11 @@ impl<T: Reusable> SlotQueue<T> {
         if let Some(first) = self.get_mut(0) {
             first.clear();
             // One that is often empty so stays in the same few cache lines.
-            (self.first, self.len) = (if self.len > 1 { self.slot_of(1) } else { 0 }, self.len - 1);
-            self.fetch(AHEAD);
+            self.len -= 1;
+            self.first = if self.len > 0 { self.slot_of(1) } else { 0 };
+            if self.len > AHEAD {
+                self.fetch(AHEAD);
+            }
         }
     }
 
@@ -97,7 +141,7 @@ impl<T: Reusable> SlotQueue<T> {
     }
 
     pub fn clear(&mut self) {
-        (0..self.len).for_each(|_| self.drop_first());
+        self.drop_front(self.len, |_| {});
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &T> {

@@ -26,8 +26,6 @@ use crate::task::EncodedJob;
 
 /// The most errors that wait to be taken. Later ones are only counted.
 const MAX_ERRORS: usize = 1024;
-/// The most items of a replay that room is made for in advance.
-const MOST_RESERVED_STEPS: u64 = 1 << 14;
 
 pub(super) struct Coordinator {
     node: Arc<Node>,
@@ -188,11 +186,8 @@ impl Coordinator {
                     std::mem::take(payload),
                     is_last,
                 );
-                // Each time that the list grew, copying it would delay the results behind it.
                 let items = journal.layout.stage_of(instance).and_then(|it| it.checkpoint_every);
-                journal.recoveries[instance]
-                    .steps
-                    .reserve(items.unwrap_or(0).min(MOST_RESERVED_STEPS) as usize);
+                journal.recoveries[instance].reserve_steps(items.unwrap_or(0));
             }
             command::APPLIED => {
                 let timeout = journal
@@ -349,15 +344,12 @@ impl Coordinator {
     /// Sends an item straight to an input's only worker, if that has room and all items before it.
     #[inline(always)]
     pub fn send_plainly(&mut self, input: usize, item: &mut Payload) -> bool {
-        let Some((lane, instance, id)) = self.journal.launch_plainly(input, item) else {
+        let Some((envelope, instance)) = self.journal.launch_plainly(input, item) else {
             return false;
         };
-        let (Some(receiver), Some((envelope, _))) =
-            (&mut self.workers.assigned[instance], lane.next_undelivered())
-        else {
-            return true;
-        };
-        let frame = (kind::ENVELOPE, 0, id.to_word());
+        // A lane has a holder only while its instance has a worker.
+        let Some(receiver) = &mut self.workers.assigned[instance] else { return true };
+        let frame = (kind::ENVELOPE, 0, envelope.id.to_word());
         // A body in private memory can always be sent.
         let _ = envelope.send((&self.node, &receiver.peer), frame, Urgency::Batchable);
         if !std::mem::replace(&mut receiver.is_batching, true) {

@@ -14,7 +14,7 @@ use super::coordinator::Coordinator;
 use super::layout::{Kind, Layout};
 use super::ports::Arrival;
 use super::stage::assignment::Mode;
-use super::stage::frames::ANNOUNCE_EVERY;
+use super::stage::frames::LOOK_EVERY;
 use super::status;
 use crate::base::figures::PipelineStatus;
 use crate::base::waiters::Place;
@@ -233,7 +233,7 @@ impl Engine {
             && (std::mem::take(&mut coordinator.has_recent_news) || coordinator.has_stale_lanes)
         {
             state.next_look =
-                Some(self.settle_at(Instant::now() + ANNOUNCE_EVERY, |it| it.next_look = None));
+                Some(self.settle_at(Instant::now() + LOOK_EVERY, |it| it.next_look = None));
         }
     }
 
@@ -304,6 +304,18 @@ impl Engine {
         {
             return Ok(coordinator.journal.has_room(input));
         }
+        self.accept_any(state, input, item, keys)
+    }
+
+    #[inline(never)]
+    fn accept_any(
+        &self,
+        state: &mut State,
+        input: usize,
+        item: &mut Payload,
+        keys: &[u64],
+    ) -> Result<bool> {
+        let coordinator = &mut state.coordinator;
         coordinator.journal.accept(input, item, keys);
         // It may go straight to an output. Whoever waits there must also watch for room from now on.
         let has_changed = !coordinator.journal.active_ports.is_empty();
@@ -328,16 +340,11 @@ impl Engine {
         let state = &mut *self.state.lock();
         let mut has_settled = false;
         loop {
-            let coordinator = &mut state.coordinator;
-            if coordinator.journal.pop(output, into) {
-                if coordinator.journal.has_work() && coordinator.times.ended.is_none() {
-                    let flushed = coordinator.flush(true).map(|()| false);
-                    self.conclude(state, flushed);
-                }
-                self.signal.notify();
-                into.leaves_room = wants_room && state.coordinator.journal.has_room(0);
+            if self.pop(state, output, wants_room, into) {
                 return Ok(true);
-            } else if coordinator.has_ended(output) {
+            }
+            let coordinator = &mut state.coordinator;
+            if coordinator.has_ended(output) {
                 return Ok(false);
             }
             let watches_input = coordinator.journal.window.is_some()
@@ -350,6 +357,26 @@ impl Engine {
             self.settle_in(state);
             has_settled = true;
         }
+    }
+
+    /// Like [`Self::result`] for a pipeline, if one has come by the time that it was last moved on.
+    #[inline(always)]
+    pub fn known_result(&self, output: usize, into: &mut Arrival) -> bool {
+        !self.node().is_inherited() && self.pop(&mut self.state.lock(), output, true, into)
+    }
+
+    #[inline(always)]
+    fn pop(&self, state: &mut State, output: usize, wants_room: bool, into: &mut Arrival) -> bool {
+        let coordinator = &mut state.coordinator;
+        if !coordinator.journal.pop(output, into) {
+            return false;
+        } else if coordinator.journal.has_work() && coordinator.times.ended.is_none() {
+            let flushed = coordinator.flush(true).map(|()| false);
+            self.conclude(state, flushed);
+        }
+        self.signal.notify();
+        into.leaves_room = wants_room && state.coordinator.journal.has_room(0);
+        true
     }
 
     /// Like [`Self::room`] for a pipeline, as it was when that was last moved on.

@@ -12,8 +12,8 @@ use super::layout::{Kind, Layout, Purpose};
 use super::ports::Port;
 use super::recovery::{Recovery, Step};
 use super::stage::assignment::{Incoming, IncomingLane, Outgoing, OutgoingLane};
-use super::stage::envelope::{Content, Envelope};
-use super::stage::frames::{EnvelopeId, NO_LANE, Sample, is_after, mark};
+use super::stage::envelope::{Content, Envelope, has_plain_value};
+use super::stage::frames::{EnvelopeId, NO_LANE, Run, Sample, is_after, mark};
 use super::stage::router::Targets;
 use super::window::Window;
 use crate::base::{Error, Result};
@@ -169,43 +169,38 @@ impl Journal {
         {
             return 0;
         }
-        let (mut port, mut count, mut must_deliver) =
-            (self.ports[plan.receiver].as_mut(), 0, false);
-        for Frame { header, payload } in frames {
-            let is_plain = header.kind == kind::JOURNAL
+        let mut id = EnvelopeId { lane: lanes as u16, number: incoming.first };
+        let is_plain = |(Frame { header, .. }, input): &(&Frame, &Envelope)| {
+            header.kind == kind::JOURNAL
                 && header.depth & !mark::ATTENTION == MARKS
-                && header.task == lanes << 32 | u64::from(incoming.first);
-            let Some(input) =
-                incoming.unfinished(incoming.first).filter(|it| is_plain && it.is_plain())
-            else {
-                break;
-            };
-            if stage.checkpoint_every.is_some() {
-                let payload = std::mem::take(&mut input.payload);
-                recovery.steps.push(Step::Item {
-                    payload,
-                    epoch: recovery.epoch,
-                    marks: mark::LAST | mark::CALLED,
-                });
-            }
-            incoming.finish(incoming.first);
-            let fill = |envelope: &mut Envelope| envelope.read(header, payload);
-            // Only tags can be unreadable.
-            if let Some(port) = &mut port {
-                let _ = port
-                    .intake
-                    .receive(EnvelopeId { lane: plan.at_receiver, number: outgoing.sent }, fill);
-                outgoing.sent = outgoing.sent.wrapping_add(1);
-            } else {
-                must_deliver = outgoing.push(plan.at_receiver, fill).unwrap_or(true);
-            }
-            (recovery.next_item, count) = (header.call.wrapping_add(1), count + 1);
-        }
+                && header.task == lanes << 32 | u64::from(id.advance().number)
+                && has_plain_value(header)
+                && input.is_plain()
+        };
+        let count = frames.iter().zip(incoming.oldest()).take_while(is_plain).count();
+        let frames = &mut frames[..count];
+        let Some(last) = frames.last() else { return 0 };
+        recovery.next_item = last.header.call.wrapping_add(1);
         self.figures[place.vertex].finished += count as u64;
-        if port.is_some() && count > 0 {
+        if stage.checkpoint_every.is_some() {
+            let (epoch, marks) = (recovery.epoch, mark::LAST | mark::CALLED);
+            incoming.finish_oldest(count, |input| {
+                let payload = std::mem::take(&mut input.payload);
+                recovery.steps.push(Step::Item { payload, epoch, marks });
+            });
+        } else {
+            incoming.finish_oldest(count, |_| {});
+        }
+        if let Some(port) = &mut self.ports[plan.receiver] {
+            let first = EnvelopeId { lane: plan.at_receiver, number: outgoing.sent };
+            let is_output = matches!(layout.vertex_of(plan.receiver).kind, Kind::Output { .. });
+            if !(is_output && port.collect_plain(first, frames, self.window.as_mut())) {
+                port.intake.receive_plain(first, frames);
+            }
+            outgoing.sent = outgoing.sent.wrapping_add(count as u32);
             self.unfinished -= count;
             self.activate(plan.receiver);
-        } else if must_deliver {
+        } else if outgoing.push_plain(plan.at_receiver, frames) {
             self.list_for_delivery(to);
         }
         count
@@ -242,7 +237,8 @@ impl Journal {
                 self.recoveries[instance].open.latest_part = part.map(|part| (input, part));
             }
         } else if marks & mark::COMMIT == 0 {
-            recovery.open.taken.push((input, header.call));
+            let runs = payload.body().as_chunks().0.iter();
+            recovery.open.taken.extend(runs.map(|it| Run(u64::from_ne_bytes(*it))));
         } else if marks & mark::FAILED != 0 {
             self.errors.push(failure::decode(payload));
         }

@@ -1,5 +1,7 @@
 //! The leader's copy of every envelope that a worker has not finished.
 
+use ringleader_shm::frame::Frame;
+
 use super::stage::envelope::{Content, Envelope};
 use super::stage::frames::{EnvelopeId, is_after};
 use crate::base::slot_queue::SlotQueue;
@@ -35,15 +37,48 @@ impl Lane {
         lane: u16,
         fill: impl FnOnce(&mut Envelope) -> Result<()>,
     ) -> Result<bool> {
-        let is_sent = self.direct_to == self.holder && self.delivered == self.sent;
         let envelope = self.envelopes.push();
         fill(envelope)?;
         envelope.id = EnvelopeId { lane, number: self.sent };
+        Ok(self.count_sent(1))
+    }
+
+    /// The same for frames that each have a plain value.
+    #[inline(always)]
+    pub fn push_plain(&mut self, lane: u16, frames: &mut [Frame]) -> bool {
+        let mut id = EnvelopeId { lane, number: self.sent };
+        self.envelopes.extend_from(frames, |it, frame| it.read_plain(frame, id.advance()));
+        self.count_sent(frames.len() as u32)
+    }
+
+    /// Whether it has a receiver, which has been sent all of its envelopes.
+    #[inline(always)]
+    pub fn is_all_delivered(&self) -> bool {
+        self.holder.is_some() && self.delivered == self.sent
+    }
+
+    /// Adds a blank envelope to [such a lane](Self::is_all_delivered), for the leader to fill and send now.
+    #[inline(always)]
+    pub fn push_delivered(&mut self) -> &mut Envelope {
         self.sent = self.sent.wrapping_add(1);
-        if is_sent && self.holder.is_some() {
+        self.delivered = self.sent;
+        self.envelopes.push()
+    }
+
+    #[inline(always)]
+    fn count_sent(&mut self, count: u32) -> bool {
+        let is_sent = self.direct_to == self.holder && self.is_all_delivered();
+        self.sent = self.sent.wrapping_add(count);
+        if is_sent {
             self.delivered = self.sent;
         }
-        Ok(self.delivered != self.sent)
+        self.delivered != self.sent
+    }
+
+    /// Some of the envelopes from the first on.
+    #[inline(always)]
+    pub fn oldest(&mut self) -> &[Envelope] {
+        self.envelopes.front_mut()
     }
 
     #[inline(always)]
@@ -65,19 +100,24 @@ impl Lane {
     /// Lets go of an [unfinished](Self::unfinished) envelope.
     #[inline(always)]
     pub fn finish(&mut self, number: u32) {
-        self.finished = self.finished.wrapping_add(1);
-        if number != self.first {
-            let at = number.wrapping_sub(self.first) as usize;
-            let id = self.envelopes[at].id;
-            self.envelopes[at] = Envelope { id, content: Content::Finished, ..Envelope::default() };
-            return;
+        if number == self.first {
+            return self.finish_oldest(1, |_| {});
         }
-        loop {
+        self.finished = self.finished.wrapping_add(1);
+        let at = number.wrapping_sub(self.first) as usize;
+        let id = self.envelopes[at].id;
+        self.envelopes[at] = Envelope { id, content: Content::Finished, ..Envelope::default() };
+    }
+
+    /// The same for the first `count`, once `last_use` has had each.
+    #[inline(always)]
+    pub fn finish_oldest(&mut self, count: usize, last_use: impl FnMut(&mut Envelope)) {
+        self.envelopes.drop_front(count, last_use);
+        self.finished = self.finished.wrapping_add(count as u32);
+        self.first = self.first.wrapping_add(count as u32);
+        while self.envelopes.get(0).is_some_and(|it| it.content == Content::Finished) {
             self.envelopes.drop_first();
             self.first = self.first.wrapping_add(1);
-            if self.envelopes.get(0).is_none_or(|it| it.content != Content::Finished) {
-                return;
-            }
         }
     }
 

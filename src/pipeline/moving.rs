@@ -3,11 +3,9 @@
 use ringleader_shm::frame::Payload;
 
 use super::journal::Journal;
-use super::lanes::Lane;
 use super::layout::Kind;
 use super::ports::{Arrival, Waiting};
 use super::stage::envelope::{Content, Envelope};
-use super::stage::frames::EnvelopeId;
 use super::stage::router::Target;
 use super::window::{Stamp, Window};
 
@@ -37,19 +35,19 @@ impl Journal {
     }
 
     /// Like [`Self::accept`] for a small item, if it can go into an input's only lane at once. Returns
-    /// that lane, the instance that it leads to, and the envelope's id.
+    /// its envelope, which the caller must send, and the instance that it is for.
     #[inline(always)]
     pub fn launch_plainly(
         &mut self,
         input: usize,
         item: &mut Payload,
-    ) -> Option<(&mut Lane, usize, EnvelopeId)> {
+    ) -> Option<(&mut Envelope, usize)> {
         let (port, place) = (self.ports[input].as_mut()?, &self.layout.instances[input]);
         let &[at] = &place.outgoing[..] else { return None };
         let (lane, plan) = (&mut self.lanes[at], &self.layout.lanes[at]);
         let has_room =
             port.router.plain_room() > 0 && self.window.as_ref().is_none_or(Window::has_room);
-        let is_next = port.waiting.is_empty() && !lane.is_listed && lane.holder.is_some();
+        let is_next = port.waiting.is_empty() && lane.is_all_delivered();
         if !(has_room && is_next && item.is_plain()) || self.paused[place.vertex] {
             return None;
         }
@@ -58,13 +56,11 @@ impl Journal {
         }
         let (place, id) = port.router.route_plainly((0, 0));
         (port.count, self.unfinished) = (port.count + 1, self.unfinished + 1);
-        let filled = lane.push(plan.at_receiver, |envelope| {
-            envelope.payload.take_from(item);
-            ((envelope.sequence, envelope.position.item), envelope.content) =
-                (place, Content::Value);
-            Ok(())
-        });
-        filled.ok().map(|_| (lane, plan.receiver, id))
+        let envelope = lane.push_delivered();
+        envelope.payload.take_from(item);
+        (envelope.sequence, envelope.position.item) = place;
+        (envelope.content, envelope.id) = (Content::Value, id);
+        Some((envelope, plan.receiver))
     }
 
     /// Whether the latest change has left anything to do.
@@ -126,17 +122,19 @@ impl Journal {
     /// Moves the next result of an output to `into`, if there is one.
     #[inline(always)]
     pub fn pop(&mut self, output: usize, into: &mut Arrival) -> bool {
-        if !self.ports[output].as_mut().is_some_and(|it| it.pop(self.window.as_mut(), into)) {
+        let Some(port) = &mut self.ports[output] else { return false };
+        if !port.pop(self.window.as_mut(), into) {
             return false;
+        } else if port.intake.has_reports() {
+            self.report_credits(output);
         }
-        self.report_credits(output);
         if self.window.is_some() && !self.port(0).waiting.is_empty() && self.may_launch(0) {
             self.activate(0);
         }
         true
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn report_credits(&mut self, instance: usize) {
         while let Some((at, _, credits)) = self.port(instance).intake.next_report() {
             self.credit(self.layout.instances[instance].incoming[at], credits);

@@ -14,7 +14,7 @@ pub struct Outputs<'a, S: Iterator, O> {
     items: Option<S>,
     /// The job that was iterating over it has been cancelled.
     is_cancelled: bool,
-    /// Whether the latest result has left room for an item, until that has been acted on.
+    /// Whether the latest item or result has left room for an item, until that has been acted on.
     has_room: Option<bool>,
 }
 
@@ -33,6 +33,20 @@ impl<I, O> Pipeline<I, O> {
 }
 
 impl<S: Iterator, O> Outputs<'_, S, O> {
+    /// Sends items until there is no more room, or one if the source is live.
+    #[inline(always)]
+    fn fill(&mut self, mut room: Result<()>) -> Result<()> {
+        self.has_room = None;
+        while self.feed(room)? {
+            if self.pipeline.is_live {
+                return Ok(());
+            }
+            room = Ok(());
+        }
+        self.has_room = Some(false);
+        Ok(())
+    }
+
     /// Sends one item, or closes the pipeline after the last. Returns whether there is room for another.
     #[inline(always)]
     fn feed(&mut self, room: Result<()>) -> Result<bool> {
@@ -51,6 +65,25 @@ impl<S: Iterator, O> Iterator for Outputs<'_, S, O> {
     type Item = Result<O>;
 
     fn next(&mut self) -> Option<Result<O>> {
+        // While items stream, each result makes room for one more, and the next result is here.
+        let pipeline = self.pipeline;
+        if self.has_room == Some(true) && self.items.is_some() && !pipeline.is_live {
+            if let Err(error) = self.fill(Ok(())) {
+                return Some(Err(error));
+            }
+            let mut arrival = Arrival::default();
+            if pipeline.graph.engine.known_result(pipeline.output.instance(), &mut arrival) {
+                self.has_room = Some(arrival.leaves_room);
+                return Some(pipeline.output.open(&mut arrival));
+            }
+        }
+        self.feed_and_wait()
+    }
+}
+
+impl<S: Iterator, O> Outputs<'_, S, O> {
+    #[inline(never)]
+    fn feed_and_wait(&mut self) -> Option<Result<O>> {
         let (pipeline, engine) = (self.pipeline, &self.pipeline.graph.engine);
         let (output, mut arrival) = (pipeline.output.instance(), Arrival::default());
         while !self.is_cancelled {
@@ -78,11 +111,7 @@ impl<S: Iterator, O> Iterator for Outputs<'_, S, O> {
                     }
                 }
                 (_, Some(room)) => {
-                    let mut fed = self.feed(room);
-                    while matches!(fed, Ok(true)) && !pipeline.is_live {
-                        fed = self.feed(Ok(()));
-                    }
-                    if let Err(error) = fed {
+                    if let Err(error) = self.fill(room) {
                         return Some(Err(error));
                     }
                 }

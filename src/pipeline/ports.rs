@@ -2,11 +2,12 @@
 
 use std::collections::VecDeque;
 
-use ringleader_shm::frame::Payload;
+use ringleader_shm::frame::{Frame, Payload};
 use smallvec::SmallVec;
 
 use super::stage::assignment::{Incoming, Outgoing};
 use super::stage::envelope::{Content, Envelope, Notes};
+use super::stage::frames::EnvelopeId;
 use super::stage::intake::Intake;
 use super::stage::router::Router;
 use super::window::{Stamp, Window};
@@ -141,6 +142,31 @@ impl Port {
         while !self.intake.ready.is_empty() {
             self.collect_first(window.as_deref_mut());
         }
+    }
+
+    /// For an output: has plain values wait for the user at once, from `first` on in one lane. False if
+    /// they must take the longer way, through the intake.
+    #[inline(always)]
+    pub fn collect_plain(
+        &mut self,
+        first: EnvelopeId,
+        frames: &mut [Frame],
+        window: Option<&mut Window>,
+    ) -> bool {
+        let (epoch, ended_items) = (self.router.epoch, window.is_some().into());
+        let is_next = self.intake.ready.is_empty() && self.intake.is_in_turn(first);
+        let items = frames.iter().map(|it| it.header.call);
+        if !is_next || self.is_unbounded || window.is_some_and(|it| !it.arrive_in_order(items)) {
+            return false;
+        }
+        self.arrivals.extend_from(frames, |arrival, Frame { header, payload }| {
+            arrival.payload.take_from(payload);
+            (arrival.item, arrival.epoch, arrival.is_error) = (header.call, epoch, false);
+            (arrival.lane, arrival.ended_items) = (Some(first.lane), ended_items);
+        });
+        self.intake.count_received(first.lane, frames.len());
+        self.count += frames.len() as u64;
+        true
     }
 
     #[inline(always)]

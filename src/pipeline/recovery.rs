@@ -6,10 +6,13 @@ use std::sync::Arc;
 use ringleader_shm::frame::{Header, Payload};
 
 use super::stage::envelope::Envelope;
-use super::stage::frames::{EnvelopeId, command, mark, stage_header};
+use super::stage::frames::{EnvelopeId, Run, command, mark, stage_header};
 use super::stage::position::{Part, Position};
 use crate::base::{Error, Result};
 use crate::task::EncodedJob;
+
+/// The most items of a replay that room is made for in advance.
+const MOST_RESERVED_STEPS: u64 = 1 << 14;
 
 /// A job that a worker is to run between two items.
 pub(super) struct Order {
@@ -38,8 +41,8 @@ pub(super) enum Step {
 /// The entries of a call whose last entry has not come.
 #[derive(Default)]
 pub(super) struct OpenCall {
-    /// The envelopes that it takes beside its first, each with those that follow it in its lane.
-    pub taken: Vec<(EnvelopeId, u64)>,
+    /// The envelopes that it takes beside its first.
+    pub taken: Vec<Run>,
     /// With their lanes.
     pub uncommitted: Vec<(usize, Envelope)>,
     /// The latest part of a fan-out that has been committed, with the envelope that it was made of.
@@ -48,11 +51,7 @@ pub(super) struct OpenCall {
 
 impl OpenCall {
     pub fn members(&self, first: EnvelopeId) -> impl Iterator<Item = EnvelopeId> {
-        let run = |&(id, count): &(EnvelopeId, u64)| {
-            (0..count as u32)
-                .map(move |nth| EnvelopeId { number: id.number.wrapping_add(nth), ..id })
-        };
-        [first].into_iter().chain(self.taken.iter().flat_map(run))
+        [first].into_iter().chain(self.taken.iter().flat_map(|it| it.ids()))
     }
 }
 
@@ -93,6 +92,17 @@ impl Recovery {
             self.applied_before_checkpoint = self.applied.len();
             self.steps.clear();
             self.setbacks = 0;
+        }
+    }
+
+    /// Makes room for the items up to the next checkpoint, and touches its pages. To grow the list, or to
+    /// fault them in, would delay the results that wait meanwhile.
+    pub fn reserve_steps(&mut self, items: u64) {
+        let (len, room) = (self.steps.len(), items.min(MOST_RESERVED_STEPS) as usize);
+        if self.steps.capacity() < room {
+            let blank = || Step::Item { payload: Payload::default(), epoch: 0, marks: 0 };
+            self.steps.resize_with(room, blank);
+            std::hint::black_box(&mut self.steps).truncate(len);
         }
     }
 

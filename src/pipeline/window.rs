@@ -20,6 +20,17 @@ pub(super) struct Stamp {
     weight: u64,
 }
 
+impl Stamp {
+    /// Its item has come out now.
+    #[inline(always)]
+    fn record_in(self, timings: &mut Timings) {
+        if self.weight > 0 {
+            let time = Duration::from_nanos(monotonic_nanos().saturating_sub(self.nanos));
+            timings.record_many(time, self.weight);
+        }
+    }
+}
+
 impl Reusable for Option<Stamp> {
     #[inline(always)]
     fn clear(&mut self) {
@@ -83,24 +94,37 @@ impl Window {
             }
         }
         let Some(stamp) = self.close(position.item) else { return false };
-        if stamp.weight > 0 {
-            self.timings.record_many(
-                Duration::from_nanos(monotonic_nanos().saturating_sub(stamp.nanos)),
-                stamp.weight,
-            );
-        }
+        stamp.record_in(&mut self.timings);
         self.finished += 1;
+        true
+    }
+
+    /// Notes that whole items have come out, if those are the oldest ones in their order.
+    #[inline(always)]
+    pub fn arrive_in_order(&mut self, items: impl ExactSizeIterator<Item = u64>) -> bool {
+        let (count, end) = (items.len(), self.first + items.len() as u64);
+        if count > self.open.len() || !items.eq(self.first..end) {
+            return false;
+        }
+        self.open.drop_front(count, |it| it.iter().for_each(|it| it.record_in(&mut self.timings)));
+        (self.first, self.finished) = (end, self.finished + count as u64);
+        self.drop_closed();
         true
     }
 
     #[inline]
     pub fn close(&mut self, item: u64) -> Option<Stamp> {
         let stamp = self.open.get_mut(item.wrapping_sub(self.first) as usize)?.take();
+        self.drop_closed();
+        stamp
+    }
+
+    #[inline(always)]
+    fn drop_closed(&mut self) {
         while let Some(None) = self.open.get(0) {
             self.open.drop_first();
             self.first += 1;
         }
-        stamp
     }
 
     pub fn first_open(&self) -> Option<u64> {

@@ -221,6 +221,7 @@ impl StageWorkers {
             Err(Refusal::Gone(_)) => return Ok(None),
             Err(Refusal::Failed(error)) => return Err(error),
         }
+        peer.lock().prefault_stream();
         let worker = StageWorker {
             peer,
             stopping: None,

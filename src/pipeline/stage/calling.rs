@@ -13,19 +13,22 @@ use crate::executor::catch;
 use crate::protocol::flag;
 use crate::runtime::Node;
 use crate::task::Task;
+use crate::task::current::CancelFlags;
 
 /// One slot of the worker's status block.
 pub(super) struct Record<'a> {
     node: &'a Node,
     leader: Arc<Connection>,
     slot: usize,
+    cancel_flags: &'a CancelFlags,
     /// What it says now.
     header: Header,
 }
 
 impl<'a> Record<'a> {
     pub fn new(node: &'a Node, leader: &Arc<Connection>, slot: usize) -> Self {
-        Self { node, leader: leader.clone(), slot, header: Header::default() }
+        let cancel_flags = &node.local.cancel_flags;
+        Self { node, leader: leader.clone(), slot, cancel_flags, header: Header::default() }
     }
 
     /// The leader may kill the worker for work that `has_timeout`, so only that needs the whole
@@ -37,7 +40,7 @@ impl<'a> Record<'a> {
         if has_timeout {
             return self.leader.record_start(self.slot, &self.header);
         }
-        self.node.local.cancel_flags.set(self.slot, 0);
+        self.cancel_flags.set(self.slot, 0);
         self.set(self.header.call, if is_sampled { monotonic_nanos() } else { 0 }, false);
     }
 
@@ -67,7 +70,7 @@ impl<'a> Record<'a> {
     /// Whether the work has been told to stop because it is out of time.
     #[inline(always)]
     pub fn is_out_of_time(&self) -> bool {
-        self.header.flags != 0 && self.node.local.cancel_flags.is_set(self.slot, self.header.call)
+        self.header.flags != 0 && self.cancel_flags.is_set(self.slot, self.header.call)
     }
 
     /// The task has returned, so the time from now on is not its own.

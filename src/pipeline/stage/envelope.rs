@@ -4,7 +4,7 @@ use std::borrow::BorrowMut;
 use std::sync::Arc;
 
 use ringleader_shm::doorbell::Urgency;
-use ringleader_shm::frame::{Attachment, Header, Payload};
+use ringleader_shm::frame::{Attachment, Frame, Header, Payload};
 
 use super::frames::{EnvelopeId, mark};
 use super::position::{Part, Position};
@@ -58,6 +58,12 @@ pub(crate) struct Envelope<P = Payload> {
     pub notes: Option<Box<Notes>>,
 }
 
+/// Whether the envelope in a frame [is plain](Envelope::is_plain).
+#[inline(always)]
+pub(crate) fn has_plain_value(header: &Header) -> bool {
+    header.flags & 7 == Content::Value as u16 && header.depth & mark::TAGGED == 0
+}
+
 impl Envelope {
     /// Fills a blank one with the contents of a frame, but for its id.
     #[inline(always)]
@@ -68,6 +74,14 @@ impl Envelope {
         (self.position.item, self.sequence) = (header.call, header.flags >> 3);
         self.content = CONTENTS.get(usize::from(header.flags & 7)).copied().unwrap_or_default();
         if header.depth & mark::TAGGED != 0 { self.read_tags() } else { Ok(()) }
+    }
+
+    /// The same for a frame that [has a plain value](has_plain_value).
+    #[inline(always)]
+    pub fn read_plain(&mut self, Frame { header, payload }: &mut Frame, id: EnvelopeId) {
+        self.payload.take_from(payload);
+        (self.position.item, self.sequence) = (header.call, header.flags >> 3);
+        (self.content, self.id) = (Content::Value, id);
     }
 
     /// Fills a blank one with the contents of another. With `is_last` it takes the payload, and

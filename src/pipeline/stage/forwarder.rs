@@ -5,12 +5,12 @@ use std::collections::VecDeque;
 use std::time::Instant;
 
 use ringleader_shm::doorbell::Urgency;
-use ringleader_shm::frame::{Header, Payload};
+use ringleader_shm::frame::{Header, INLINE_LIMIT, Payload};
 
 use super::assignment::{Assignment, Delivery};
 use super::envelope::{Content, Envelope};
-use super::frames::{ANNOUNCE_EVERY, EnvelopeId, NO_LANE, Sample, command, mark, stage_header};
-use super::neighbours::{Neighbours, Side};
+use super::frames::{EnvelopeId, LOOK_EVERY, NO_LANE, Run, Sample, command, mark, stage_header};
+use super::neighbours::{EAGER_LINKS, Neighbours, Side};
 use super::router::{Lane, Router, Target, Targets};
 use crate::base::{Error, Result, WorkerId};
 use crate::protocol::{failure, kind};
@@ -18,8 +18,6 @@ use crate::runtime::Node;
 use crate::task::Task;
 use crate::task::results::Results;
 
-/// With so many receivers or fewer, it links to them before the first item needs that.
-const EAGER_LINKS: usize = 8;
 /// The leader is asked to read the journal, and so to let go of what is finished, when new entries
 /// hold this much.
 const ANNOUNCE_BYTES: usize = 32 << 20;
@@ -31,8 +29,9 @@ pub(super) struct Forwarder<'a> {
     targets: Targets,
     /// Envelopes that must not go before their entries are committed.
     uncommitted: Vec<(Envelope, Targets)>,
-    /// When it last asked the leader to read the journal, and the shared memory of the entries since.
-    announced: Option<Instant>,
+    /// When it last wrote an entry, as far as that was timed.
+    latest_entry: Option<Instant>,
+    /// The shared memory of the entries since it last asked the leader to read them.
     unannounced_bytes: usize,
 }
 
@@ -44,6 +43,12 @@ fn urgency_of(lane: &Lane) -> (u8, Urgency) {
         Delivery::Direct | Delivery::Attended => (mark::ATTENTION, Urgency::Urgent),
         Delivery::Awaited => (0, Urgency::Batchable),
     }
+}
+
+#[inline(always)]
+fn entry_without_lane(input: EnvelopeId, marks: u8) -> Header {
+    let task = u64::from(NO_LANE) << 48 | input.to_word();
+    Header { kind: kind::JOURNAL, flags: 0, depth: marks, call: 0, task }
 }
 
 impl<'a> Forwarder<'a> {
@@ -60,7 +65,7 @@ impl<'a> Forwarder<'a> {
             task,
             targets: Targets::new(),
             uncommitted: Vec::new(),
-            announced: None,
+            latest_entry: None,
             unannounced_bytes: 0,
         })
     }
@@ -82,11 +87,13 @@ impl<'a> Forwarder<'a> {
             if lane.plan.delivery == Delivery::Direct {
                 let number = lane.plan.sent;
                 self.redirect(EnvelopeId { lane: at as u16, number }, holder)?;
-                let receiver = self.neighbours.receivers.holders[at].as_ref();
                 // If it fails, so does the first item's frame, which the leader then sends.
-                receiver
-                    .filter(|_| self.router.lanes.len() <= EAGER_LINKS)
-                    .map(|it| self.neighbours.node.ensure_link(it));
+                if let Some(receiver) = &self.neighbours.receivers.holders[at]
+                    && self.router.lanes.len() <= EAGER_LINKS
+                    && self.neighbours.node.ensure_link(receiver).is_ok()
+                {
+                    receiver.lock().prefault_stream();
+                }
             }
         }
         Ok(senders)
@@ -113,16 +120,25 @@ impl<'a> Forwarder<'a> {
         self.write(&header, &Payload::default(), Urgency::Silent)
     }
 
-    /// Writes a journal entry that has no envelope: `count` envelopes from `first` on are taken.
+    /// Writes the journal entries that say which envelopes a call takes beside its first.
+    pub fn write_members(&self, ids: &[EnvelopeId]) -> Result<()> {
+        let runs: Vec<u64> = Run::all_of(ids).map(|it| it.0).collect();
+        runs.chunks(INLINE_LIMIT / size_of::<Run>()).try_for_each(|runs| {
+            let mut payload = Payload::default();
+            payload.set_body(bytemuck::cast_slice(runs));
+            self.write(&entry_without_lane(EnvelopeId::NONE, 0), &payload, Urgency::Silent)
+        })
+    }
+
+    /// Writes the last journal entry of a call that has nothing to send.
     #[inline]
-    pub fn write_taken(
+    pub fn write_finished(
         &self,
-        (first, count): (EnvelopeId, u64),
+        input: EnvelopeId,
         marks: u8,
         error: Option<&Error>,
     ) -> Result<()> {
-        let task = u64::from(NO_LANE) << 48 | first.to_word();
-        let header = Header { kind: kind::JOURNAL, flags: 0, depth: marks, call: count, task };
+        let header = entry_without_lane(input, marks);
         let Some(error) = error else { return self.tell(header) };
         let header = Header { depth: marks | mark::ATTENTION, ..header };
         failure::send(error, |payload| self.write(&header, &payload, Urgency::Urgent))
@@ -282,12 +298,13 @@ impl<'a> Forwarder<'a> {
         error.in_task(self.task.name()).on_worker(self.neighbours.node.id)
     }
 
-    /// Whether to ask the leader now to read the new entries.
+    /// Whether to ask the leader now to read the new entries. It looks again by itself after it has found some,
+    /// so while they keep coming its service thread need not be woken.
     pub fn must_announce(&mut self, now: Instant) -> bool {
-        let is_due = self.announced.is_none_or(|it| now >= it + ANNOUNCE_EVERY)
-            || self.unannounced_bytes >= ANNOUNCE_BYTES;
+        let is_first = self.latest_entry.replace(now).is_none_or(|it| now - it >= LOOK_EVERY / 2);
+        let is_due = is_first || self.unannounced_bytes >= ANNOUNCE_BYTES;
         if is_due {
-            (self.announced, self.unannounced_bytes) = (Some(now), 0);
+            self.unannounced_bytes = 0;
         }
         is_due
     }

@@ -89,9 +89,9 @@ pub(crate) const NOT_RESTORED: &str =
 /// The same for a checkpoint.
 pub(crate) const NOT_SAVED: &str = "cannot save its state";
 
-/// A worker that is writing journal entries asks the leader this often to read them. The leader reads
-/// again this long after that, so it gets the last ones too.
-pub(crate) const ANNOUNCE_EVERY: Duration = Duration::from_millis(100);
+/// For as long as the leader finds new journal entries, it looks again after this long. So a worker asks it to
+/// read only the first after a pause.
+pub(crate) const LOOK_EVERY: Duration = Duration::from_millis(100);
 
 /// Stands for no lane.
 pub(crate) const NO_LANE: u16 = u16::MAX;
@@ -104,7 +104,30 @@ pub(crate) struct EnvelopeId {
     pub number: u32,
 }
 
+/// Neighbouring envelopes of one lane, in one word: the first one's id, and above it how many follow.
+#[derive(Clone, Copy)]
+pub(crate) struct Run(pub u64);
+
+impl Run {
+    /// There may be at most 2¹⁶ ids.
+    pub fn all_of(ids: &[EnvelopeId]) -> impl Iterator<Item = Self> {
+        ids.chunk_by(|a, b| a.lane == b.lane && a.number.wrapping_add(1) == b.number)
+            .map(|run| Self((run.len() as u64 - 1) << 48 | run[0].to_word()))
+    }
+
+    pub fn ids(self) -> impl Iterator<Item = EnvelopeId> {
+        let mut id = EnvelopeId::from_word(self.0);
+        (0..1 + (self.0 >> 48)).map(move |_| id.advance())
+    }
+}
+
 impl EnvelopeId {
+    /// Returns it, and becomes the next one in its lane.
+    #[inline(always)]
+    pub fn advance(&mut self) -> Self {
+        std::mem::replace(self, Self { number: self.number.wrapping_add(1), ..*self })
+    }
+
     /// For the entries of a source, which are made of nothing.
     pub const NONE: Self = Self { lane: NO_LANE, number: 0 };
 

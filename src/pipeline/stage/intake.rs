@@ -4,6 +4,8 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Instant;
 
+use ringleader_shm::frame::Frame;
+
 use super::assignment::{Batching, Incoming, IncomingLane, Mode};
 use super::envelope::{Content, Envelope};
 use super::frames::{EnvelopeId, is_after};
@@ -24,6 +26,23 @@ struct Lane {
     /// How many of those the sender has been told of.
     reported: u32,
     is_due: bool,
+}
+
+impl Lane {
+    #[inline(always)]
+    fn credit(&mut self, at: usize, due: &mut Vec<usize>) {
+        self.credits = self.credits.wrapping_add(1);
+        if self.credits.wrapping_sub(self.reported) == self.plan.credit_batch {
+            self.report(at, due);
+        }
+    }
+
+    fn report(&mut self, at: usize, due: &mut Vec<usize>) {
+        if self.plan.credit_batch > 0 && self.credits != 0 && !self.is_due {
+            self.is_due = true;
+            due.push(at);
+        }
+    }
 }
 
 /// The batch that is being filled at the front of the queue.
@@ -79,20 +98,51 @@ impl Intake {
         id: EnvelopeId,
         fill: impl FnOnce(&mut Envelope) -> Result<()>,
     ) -> Result<()> {
-        let at = usize::from(id.lane);
-        let Some(Lane { plan, early, .. }) = self.lanes.get_mut(at) else { return Ok(()) };
+        let (at, is_in_turn) = (usize::from(id.lane), self.is_in_turn(id));
+        let Some(Lane { plan, .. }) = self.lanes.get_mut(at) else { return Ok(()) };
         let envelope = self.ready.push();
         let filled = fill(envelope);
         (envelope.id, envelope.sequence) =
             (id, envelope.sequence.wrapping_add(plan.first_sequence));
-        let is_next = id.number == plan.next && early.is_empty() && filled.is_ok();
-        if is_next && envelope.content != Content::Finished && !plan.is_sorted && !self.mode.joins()
-        {
-            plan.next = plan.next.wrapping_add(1);
+        if is_in_turn && filled.is_ok() && envelope.content != Content::Finished {
+            self.count_received(id.lane, 1);
         } else if let Some(envelope) = self.ready.take_last().filter(|_| filled.is_ok()) {
             self.put_in_sequence(at, envelope);
         }
         filled
+    }
+
+    /// The same for frames that each have a plain value, from `first` on in one lane.
+    #[inline]
+    pub fn receive_plain(&mut self, first: EnvelopeId, frames: &mut [Frame]) {
+        let mut id = first;
+        if self.is_in_turn(first) {
+            let offset = self.lanes[usize::from(first.lane)].plan.first_sequence;
+            self.ready.extend_from(frames, |envelope, frame| {
+                envelope.read_plain(frame, id.advance());
+                envelope.sequence = envelope.sequence.wrapping_add(offset);
+            });
+            return self.count_received(first.lane, frames.len());
+        }
+        for Frame { header, payload } in frames {
+            // Only tags can be unreadable.
+            let _ = self.receive(id.advance(), |it| it.read(header, payload));
+        }
+    }
+
+    /// Whether the envelope of this id, and those behind it in its lane, would be ready at once.
+    #[inline(always)]
+    pub fn is_in_turn(&self, id: EnvelopeId) -> bool {
+        self.lanes.get(usize::from(id.lane)).is_some_and(|Lane { plan, early, .. }| {
+            id.number == plan.next && early.is_empty() && !plan.is_sorted && !self.mode.joins()
+        })
+    }
+
+    /// So many envelopes have been taken [in their turn](Self::is_in_turn).
+    #[inline(always)]
+    pub fn count_received(&mut self, lane: u16, count: usize) {
+        let next = &mut self.lanes[usize::from(lane)].plan.next;
+        *next = next.wrapping_add(count as u32);
     }
 
     #[inline(never)]
@@ -213,13 +263,12 @@ impl Intake {
     /// Removes the first `count` envelopes that are ready, which are finished.
     #[inline(always)]
     pub fn finish(&mut self, count: usize) {
-        for _ in 0..count {
-            let Some(first) = self.ready.get(0) else { break };
-            if !first.is_credited {
-                self.credit(first.id.lane.into());
+        self.ready.drop_front(count, |envelope| {
+            if !envelope.is_credited {
+                let at = usize::from(envelope.id.lane);
+                self.lanes[at].credit(at, &mut self.due);
             }
-            self.ready.drop_first();
-        }
+        });
         if self.batch.envelopes > 0 {
             self.batch = OpenBatch::default();
         }
@@ -228,20 +277,12 @@ impl Intake {
     /// Counts that one envelope has left the lane `at`.
     #[inline(always)]
     pub fn credit(&mut self, at: usize) {
-        let lane = &mut self.lanes[at];
-        lane.credits = lane.credits.wrapping_add(1);
-        if lane.credits.wrapping_sub(lane.reported) == lane.plan.credit_batch {
-            self.report(at);
-        }
+        self.lanes[at].credit(at, &mut self.due);
     }
 
     /// Has the lane's credits reported, whether or not they make a batch.
     pub fn report(&mut self, at: usize) {
-        let lane = &mut self.lanes[at];
-        if lane.plan.credit_batch > 0 && lane.credits != 0 && !lane.is_due {
-            lane.is_due = true;
-            self.due.push(at);
-        }
+        self.lanes[at].report(at, &mut self.due);
     }
 
     /// The same for all lanes whose senders look for the least busy worker.
@@ -252,6 +293,11 @@ impl Intake {
                 self.report(at);
             }
         }
+    }
+
+    #[inline(always)]
+    pub fn has_reports(&self) -> bool {
+        !self.due.is_empty()
     }
 
     /// A lane whose sender must be told of its credits, and their count since the lane began.

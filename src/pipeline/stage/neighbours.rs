@@ -13,6 +13,9 @@ use crate::protocol::WorkerSlot;
 use crate::protocol::membership::SlotState;
 use crate::runtime::{Node, StreamWait};
 
+/// With so many lanes on one side or fewer, their links are made ready before the first item needs them.
+pub(super) const EAGER_LINKS: usize = 8;
+
 /// Whose frames end a wait, beside the leader's.
 #[derive(Clone, Copy)]
 pub(super) enum Side {
@@ -63,6 +66,9 @@ impl Ends {
             linked.chain(by_slot.values().flatten()).chain([leader]).cloned().collect();
         connections.sort_by_key(Arc::as_ptr);
         connections.dedup_by(|a, b| Arc::ptr_eq(a, b));
+        if self.slots.len() <= EAGER_LINKS {
+            connections.iter().for_each(|it| it.lock().prefault_stream());
+        }
         self.connections = connections.into();
 
         let id_of = |holder: &Option<Arc<Connection>>| holder.as_ref().map(|it| it.id);

@@ -6,11 +6,11 @@ use std::time::{Duration, Instant};
 
 use ringleader_shm::doorbell::Urgency;
 use ringleader_shm::frame::{Frame, Payload};
-use ringleader_shm::wait::give_way;
+use ringleader_shm::wait::{give_way, offer_cpu};
 
 use super::assignment::{Assignment, Mode};
 use super::calling::{Record, copy_exclusive_buffers};
-use super::envelope::{Content, Envelope};
+use super::envelope::{Content, Envelope, has_plain_value};
 use super::forwarder::Forwarder;
 use super::frames::{Activity, EnvelopeId, NOT_RESTORED, NOT_SAVED, command, mark, stage_header};
 use super::intake::Intake;
@@ -94,6 +94,19 @@ pub(super) struct Runner<'a> {
     is_congested: bool,
     must_retire: bool,
     is_dismissed: bool,
+}
+
+/// Parts the frames at the start that are neighbours in one lane, and have small plain values, from the rest.
+#[inline(always)]
+fn split_off_plain(frames: &mut [Frame]) -> (&mut [Frame], &mut [Frame]) {
+    let mut id = EnvelopeId::from_word(frames.first().map_or(0, |it| it.header.task));
+    let is_plain = |Frame { header, payload }: &&Frame| {
+        header.kind == kind::ENVELOPE
+            && header.task == id.advance().to_word()
+            && has_plain_value(header)
+            && payload.is_plain()
+    };
+    frames.split_at_mut(frames.iter().take_while(is_plain).count())
 }
 
 fn unfit() -> Error {
@@ -210,7 +223,16 @@ impl<'a> Runner<'a> {
     fn read(&mut self, side: Side) -> Result<usize> {
         self.forwarder.neighbours.take_frames(side, &mut self.frames);
         let (count, heap) = (self.frames.len(), self.node.endpoint.heap());
-        for Frame { header, payload } in &mut self.frames {
+        let mut rest = &mut self.frames[..];
+        loop {
+            let plain;
+            (plain, rest) = split_off_plain(rest);
+            if let Some(first) = plain.first().map(|it| EnvelopeId::from_word(it.header.task)) {
+                self.streak = self.streak.saturating_add(plain.len() as u32);
+                self.intake.receive_plain(first, plain);
+                continue;
+            }
+            let Some(Frame { header, payload }) = rest.split_off_first_mut() else { break };
             match (header.kind, header.flags) {
                 // The leader sends it again to a worker that has descriptors to spare.
                 (kind::ENVELOPE, _) if self.retirement.is_due_before_job(heap, payload) => {
@@ -275,7 +297,11 @@ impl<'a> Runner<'a> {
         let (streak, deadline) = (std::mem::take(&mut self.streak), self.intake.batch_deadline());
         if streak > 0 && self.intake.batch_room() > (4 * streak).max(STREAK) as usize {
             let nap = deadline.into_iter().chain([Instant::now() + BATCH_NAP]).min();
-            return self.forwarder.wait(Side::Nobody, 0, nap);
+            self.forwarder.wait(Side::Nobody, 0, nap)?;
+            // Timers that are close fire together, so a source has often just sent an item. A batch can wait
+            // until that has passed two stages on this CPU.
+            (0..2).for_each(|_| offer_cpu());
+            return Ok(());
         }
         self.forwarder.wait(side, if streak >= STREAK { streak.min(1024) / 2 } else { 0 }, deadline)
     }
@@ -308,13 +334,9 @@ impl<'a> Runner<'a> {
         let most = replayable.as_ref().map_or(most, |it| {
             most.min((it.checkpoint_every - it.items).min(most as u64) as usize)
         });
-        let (task, mut count) = (self.task, 0);
-        while count < most
-            && !self.must_retire
-            && let Some(input) =
-                intake.ready.get_mut(0).filter(|it| it.is_plain() && it.payload.is_plain())
-        {
-            count += 1;
+        let (task, heap, mut count, mut unusual) = (self.task, self.node.endpoint.heap(), 0, None);
+        let inputs = intake.ready.front_mut().iter_mut().take(most);
+        for input in inputs.take_while(|it| it.is_plain() && it.payload.is_plain()) {
             self.sampler.begin();
             if let Some(replayable) = replayable {
                 (replayable.items, replayable.bytes) =
@@ -322,21 +344,29 @@ impl<'a> Runner<'a> {
             }
             record.start(Activity::Item(input.id), false, false);
             let outcome = record.run(task, || call(task, &mut input.payload, false, results));
-            let value = results.values.get(0).filter(|it| outcome.is_ok() && it.is_plain());
-            let Some(value) = value else {
-                record.pause();
-                (self.pending.members, self.pending.marks) = (1, mark::CALLED);
-                self.pending.part = Part { index: 0, count: 1 };
-                outcome.unwrap_or_else(|error| self.on_failure(error));
-                return Ok(true);
+            let value = results.values.get(0);
+            let Some(value) = value.filter(|it| outcome.is_ok() && it.is_plain()) else {
+                unusual = Some(outcome);
+                break;
             };
             forwarder.forward_plainly(input, value)?;
             results.values.drop_first();
-            intake.finish(1);
-            self.must_retire |= self.retirement.is_due_after_job(self.node.endpoint.heap());
+            count += 1;
+            if self.retirement.is_due_after_job(heap) {
+                self.must_retire = true;
+                break;
+            }
         }
-        record.end();
-        Ok(count > 0)
+        intake.finish(count);
+        let Some(outcome) = unusual else {
+            record.end();
+            return Ok(count > 0);
+        };
+        record.pause();
+        (self.pending.members, self.pending.marks) = (1, mark::CALLED);
+        self.pending.part = Part { index: 0, count: 1 };
+        outcome.unwrap_or_else(|error| self.on_failure(error));
+        Ok(true)
     }
 
     /// Calls the task on the first `members` envelopes of the intake, unless they have no value.
@@ -364,10 +394,7 @@ impl<'a> Runner<'a> {
 
         // The record names only the first.
         let others: Vec<EnvelopeId> = members().skip(1).map(|it| it.id).collect();
-        for run in others.chunk_by(|a, b| a.lane == b.lane && a.number.wrapping_add(1) == b.number)
-        {
-            self.forwarder.write_taken((run[0], run.len() as u64), 0, None)?;
-        }
+        self.forwarder.write_members(&others)?;
         if let Some(failed) = members().find(|it| it.content == Content::Error) {
             pending.error = Some(failed.error());
             pending.part = failed.notes().unsent.unwrap_or(pending.part);
@@ -460,7 +487,7 @@ impl<'a> Runner<'a> {
         if !has_output {
             let own_error = pending.error.take().filter(|_| pending.marks & mark::FAILED != 0);
             let marks = pending.marks | mark::COMMIT | mark::LAST;
-            forwarder.write_taken((input.id, 1), marks, own_error.as_ref())?;
+            forwarder.write_finished(input.id, marks, own_error.as_ref())?;
             return self.finish_pending();
         }
         loop {
