@@ -142,13 +142,17 @@ fn is_in_long_trial(long_waits: u32) -> bool {
 
 fn count_shared_cpu_wait(shares_cpu: bool) {
     let Some(count) = SHARED_CPU_WAITS.get() else { return };
+    let count = if shares_cpu { count + 1 } else { 0 };
+    SHARED_CPU_WAITS.set(Some(count));
+    if count == 0 || !count.is_multiple_of(MOVE_AFTER) {
+        return;
+    }
     let (moves, latest) = MOVES.get();
-    let is_due = shares_cpu && count + 1 >= MOVE_AFTER << (moves / 2).min(MOST_DOUBLINGS);
-    SHARED_CPU_WAITS.set(Some(if shares_cpu && !is_due { count + 1 } else { 0 }));
-    if is_due {
+    let moves = if latest.is_some_and(|it| it.elapsed() < MOVES_FORGOTTEN) { moves } else { 0 };
+    if count >= MOVE_AFTER << (moves / 2).min(MOST_DOUBLINGS) {
         crate::sys::leave_cpu();
-        let is_recent = latest.is_some_and(|it| it.elapsed() < MOVES_FORGOTTEN);
-        MOVES.set((if is_recent { moves.saturating_add(1) } else { 0 }, Some(Instant::now())));
+        SHARED_CPU_WAITS.set(Some(0));
+        MOVES.set((moves.saturating_add(1), Some(Instant::now())));
     }
 }
 

@@ -60,6 +60,8 @@ pub(super) struct ChannelState {
     pub missing: Vec<Key>,
     /// How many items have come since the queue was last found empty.
     pub arrivals: usize,
+    /// How often the owner's receivers have offered credit since they last read the rings.
+    pub grants: usize,
 }
 
 impl Object {

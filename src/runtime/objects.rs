@@ -184,6 +184,7 @@ impl Node {
                     clients: <_>::default(),
                     missing: Vec::new(),
                     arrivals: 0,
+                    grants: 0,
                 };
                 Object::Channel(Arc::new(OwnedChannel {
                     id: message.object,

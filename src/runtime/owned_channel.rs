@@ -19,6 +19,9 @@ const STREAM: usize = 8;
 const FAR_AHEAD: usize = 64;
 /// One side then lets the other get ahead, for some microseconds at most.
 const MAX_LAGS: usize = 4;
+/// Items that are read from the rings into an empty queue need no second copy. But the owner's own senders may
+/// keep it from ever being empty.
+const GRANTS_UNTIL_READING: usize = 8;
 
 impl Node {
     pub fn owned_channel(&self, id: ObjectId) -> Option<Arc<OwnedChannel>> {
@@ -88,6 +91,7 @@ impl OwnedChannel {
         let mut state = self.state.lock();
         if state.channel.is_empty() {
             let arrivals = std::mem::take(&mut state.arrivals);
+            state.grants = 0;
             let lags = if arrivals < FAR_AHEAD { MAX_LAGS.min(arrivals / STREAM) } else { 0 };
             drop(state);
             // Reading right behind the sender would take each line from it while it writes there.
@@ -96,10 +100,14 @@ impl OwnedChannel {
             state = self.state.lock();
         }
         let (item, must_settle) = state.channel.pop()?;
-        let has_offers = state.channel.has_offers();
+        state.grants += usize::from(must_settle);
+        let must_read =
+            state.channel.has_offers() || must_settle && state.grants >= GRANTS_UNTIL_READING;
+        if must_read {
+            state.grants = 0;
+        }
         drop(state);
-        // Otherwise the rings can wait until the queue is empty, when their items need no second copy.
-        if has_offers {
+        if must_read {
             self.read_rings(node);
         }
         if must_settle {

@@ -98,6 +98,25 @@ fn the_bound_is_exact_though_an_idle_sender_has_credit() {
 }
 
 #[test]
+fn an_owner_that_keeps_its_own_queue_from_running_dry_gets_the_items_of_others() {
+    #[task]
+    fn send_and_keep(to: Sender<u64>, gate: &Path) {
+        for number in 1..=3 {
+            to.send(number).unwrap();
+        }
+        pass(gate);
+    }
+    let ((cluster, worker), gate) = (one_worker(), Gate::new());
+    let (sender, receiver) = cluster.leader().channel(64).unwrap();
+    (0..4).for_each(|_| sender.send(0).unwrap());
+    let _sending = worker.spawn(send_and_keep::job(sender.clone(), gate.path()));
+    let _held = gate.arrival();
+    while receiver.recv().unwrap() != 3 {
+        sender.send(0).unwrap();
+    }
+}
+
+#[test]
 fn items_can_be_peeked_viewed_tried_and_timed() {
     with_each_owner(|_, owner| {
         let (sender, receiver) = owner.channel::<Vec<u8>>(4).unwrap();

@@ -151,6 +151,13 @@ fn stages_filter_fan_out_fork_and_join() {
 }
 
 #[test]
+fn a_join_of_very_many_parts_ends() {
+    let cluster = start(0);
+    let joined = cluster.pipeline().flat_map(below::stage()).join(sum::stage()).start().unwrap();
+    assert_eq!(all(joined.map([70_000])), [70_000 * 69_999 / 2]);
+}
+
+#[test]
 fn a_failure_takes_the_place_of_its_item() {
     let cluster = start(0);
     let forked =

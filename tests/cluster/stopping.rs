@@ -27,6 +27,34 @@ fn a_cancelled_job_never_runs_wherever_it_was_queued() {
 }
 
 #[test]
+fn a_nested_job_that_is_cancelled_beyond_the_ring_never_runs() {
+    #[task]
+    fn fill_and_cancel(
+        depth: u8,
+        on: Worker,
+        log: &std::path::Path,
+        context: &Context,
+    ) -> ringleader::Result<()> {
+        if depth > 1 {
+            return context.this_worker()?.call(fill_and_cancel::job(depth - 1, on, log));
+        }
+        (0..100).try_for_each(|_| on.cast(echo_bytes::job([0; 2000])))?;
+        let beyond_the_ring = on.spawn(append::job(log, 1));
+        beyond_the_ring.cancel();
+        fails(beyond_the_ring.wait(), ErrorKind::Cancelled, &["append"]);
+        append(log, 2);
+        on.call(append::job(log, 3)).map(drop)
+    }
+    let ((_cluster, [a, b]), gate, log) = (workers(), Gate::new(), Log::new());
+    let (_running, held) = (b.spawn(gate.job()), gate.arrival());
+    let filling = a.spawn(fill_and_cancel::job(2, b, log.path()));
+    until(|| log.lines() == [2]);
+    drop(held);
+    filling.wait().unwrap();
+    assert_eq!(log.lines(), [2, 3]);
+}
+
+#[test]
 fn a_job_cancelled_on_a_stopped_worker_resolves_and_never_runs() {
     let ((_cluster, worker), log) = (with_worker(builder(1).cancel_grace(BRIEF)), Log::new());
     pause(worker.pid());

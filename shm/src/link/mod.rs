@@ -248,7 +248,7 @@ impl Link {
         self.senders[lane as usize].has_backlog()
     }
 
-    /// Takes back the job of `call` if it is still waiting for room.
+    /// Takes back the job of `call`, with what goes ahead of it, if it is still waiting for room.
     pub fn withdraw(&mut self, call: u64) -> bool {
         self.senders[Lane::Jobs as usize].withdraw(call, &mut self.wakes)
     }

@@ -195,12 +195,14 @@ impl Sender {
         }
     }
 
-    /// Drops the queued record that starts with `call`. False if there is none.
+    /// Drops the queued records that start with `call`. False if there is none.
     pub fn withdraw(&mut self, call: u64, wakes: &mut PendingWakes) -> bool {
-        let found = self.backlog.iter().position(|queued| queued.words[0] == call);
-        found
-            .and_then(|at| self.backlog.remove(at))
-            .map(|_| self.publish_backlog(false, wakes))
-            .is_some()
+        let before = self.backlog.len();
+        self.backlog.retain(|queued| queued.words[0] != call);
+        let is_found = self.backlog.len() < before;
+        if is_found {
+            self.publish_backlog(false, wakes);
+        }
+        is_found
     }
 }

@@ -31,7 +31,8 @@ pub(super) struct Forwarder<'a> {
     uncommitted: Vec<(Envelope, Targets)>,
     /// When it last wrote an entry, as far as that was timed.
     latest_entry: Option<Instant>,
-    /// The shared memory of the entries since it last asked the leader to read them.
+    /// When it last asked the leader to read the journal, and the shared memory of the entries since.
+    announced: Option<Instant>,
     unannounced_bytes: usize,
 }
 
@@ -66,6 +67,7 @@ impl<'a> Forwarder<'a> {
             targets: Targets::new(),
             uncommitted: Vec::new(),
             latest_entry: None,
+            announced: None,
             unannounced_bytes: 0,
         })
     }
@@ -302,9 +304,11 @@ impl<'a> Forwarder<'a> {
     /// so while they keep coming its service thread need not be woken.
     pub fn must_announce(&mut self, now: Instant) -> bool {
         let is_first = self.latest_entry.replace(now).is_none_or(|it| now - it >= LOOK_EVERY / 2);
-        let is_due = is_first || self.unannounced_bytes >= ANNOUNCE_BYTES;
+        // A link that stalls is a pause to the leader alone.
+        let is_overdue = self.announced.is_none_or(|it| now - it >= 10 * LOOK_EVERY);
+        let is_due = is_first || is_overdue || self.unannounced_bytes >= ANNOUNCE_BYTES;
         if is_due {
-            self.unannounced_bytes = 0;
+            (self.announced, self.unannounced_bytes) = (Some(now), 0);
         }
         is_due
     }

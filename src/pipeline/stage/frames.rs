@@ -109,9 +109,9 @@ pub(crate) struct EnvelopeId {
 pub(crate) struct Run(pub u64);
 
 impl Run {
-    /// There may be at most 2¹⁶ ids.
     pub fn all_of(ids: &[EnvelopeId]) -> impl Iterator<Item = Self> {
         ids.chunk_by(|a, b| a.lane == b.lane && a.number.wrapping_add(1) == b.number)
+            .flat_map(|run| run.chunks(1 << 16))
             .map(|run| Self((run.len() as u64 - 1) << 48 | run[0].to_word()))
     }
 
