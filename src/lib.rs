@@ -20,7 +20,7 @@
 //!     let worker = cluster.workers()[0].clone();
 //!     assert_eq!(worker.call(add::job(1, 2))?, 3);
 //!
-//!     for lines in cluster.pool().map(["Cargo.toml", "README.md"].map(count_lines::job)) {
+//!     for lines in cluster.pool().map(["Cargo.toml", "Cargo.lock"].map(count_lines::job)) {
 //!         println!("{}", lines?);
 //!     }
 //!     Ok(())
