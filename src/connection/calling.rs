@@ -91,7 +91,7 @@ impl Locked<'_> {
         let (id, flags) = (calls.next_id(), flags_of(job, route) | streamed);
         let header = Header { kind: kind::JOB, flags, depth: route.depth, call: id.0, task };
         if route.depth > 1 {
-            send_ancestors(link, &connection.local, id, route.parent_call);
+            send_ancestors(link, &connection.local, id, route.parent(connection.local.id));
         }
         let urgency = if *is_first_call { Urgency::Urgent } else { Urgency::Prompt };
         if let Err(error) = link.send(Lane::Jobs, &header, &job.payload, urgency) {

@@ -16,7 +16,7 @@ pub(crate) const MAX_DEPTH: usize = 128;
 const _: () = assert!(MAX_DEPTH * size_of::<Ancestor>() <= INLINE_LIMIT);
 
 /// A call between any two members, as two words: its caller above its callee, and its id.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Ancestor([u64; 2]);
 
 impl Ancestor {

@@ -8,7 +8,7 @@ use ringleader_shm::frame::{Attachment, Payload};
 use ringleader_shm::heap::Token;
 
 use super::ancestry::Ancestor;
-use super::completions::{Completion, Completions};
+use super::completions::{CallId, Completion, Completions};
 use super::frames::flag;
 use super::member::Selection;
 use super::saved_job::Obstacle;
@@ -21,14 +21,21 @@ pub(crate) struct Route {
     pub flags: u16,
     /// How many calls enclose it.
     pub depth: u8,
-    /// The key of the job whose task has made the call, or zero.
+    /// The call whose task has made this one, and the low half of that call's caller. As an [`Ancestor`] they
+    /// would make each open call larger, which slows a stream of them.
     pub parent: u64,
-    /// That job's own call. It is set only from a depth of two.
-    pub parent_call: Ancestor,
+    pub parent_caller: u32,
     /// Where it goes if it comes back, or is retried. Without one, that is its end.
     pub pool: Option<Selection>,
     /// How often it has been taken back from a worker that was not getting to it.
     pub stalls: u8,
+}
+
+impl Route {
+    /// The call whose task has made this one in the process `own`.
+    pub fn parent(&self, own: WorkerId) -> Ancestor {
+        Ancestor::new(WorkerId(self.parent_caller.into()), own, CallId(self.parent))
+    }
 }
 
 /// A call is owned by one place at a time: the table of a connection, or the pools' queue.
@@ -87,7 +94,7 @@ impl Call {
         self.job.options.take_from(&mut job.options);
         (self.route.flags, self.route.depth, self.route.stalls) =
             (route.flags, route.depth, route.stalls);
-        (self.route.parent, self.route.parent_call) = (route.parent, route.parent_call);
+        (self.route.parent, self.route.parent_caller) = (route.parent, route.parent_caller);
         if route.pool.is_some() {
             self.route.pool.clone_from(&route.pool);
             self.job.payload.take_from(&mut job.payload);

@@ -35,7 +35,8 @@ pub(crate) struct AsyncWait {
 
 thread_local! {
     static WAITS_BEGUN: Cell<u32> = const { Cell::new(0) };
-    /// Whether other waits began while the latest one stepped aside.
+    /// Whether other waits began while the latest one stepped aside. It is set meanwhile, so that those do
+    /// not keep the thread.
     static HAS_COMPANY: Cell<bool> = const { Cell::new(false) };
 }
 
@@ -49,8 +50,10 @@ impl AsyncWait {
         } else if self.spin.is_none() {
             let begun = WAITS_BEGUN.get().wrapping_add(1);
             WAITS_BEGUN.set(begun);
-            self.stepped_aside_at =
-                (HAS_COMPANY.get() || begun.is_multiple_of(256)).then_some(begun);
+            if HAS_COMPANY.get() || begun.is_multiple_of(256) {
+                HAS_COMPANY.set(true);
+                self.stepped_aside_at = Some(begun);
+            }
         }
         self.stepped_aside_at.inspect(|_| context.waker().wake_by_ref()).is_some()
     }

@@ -28,7 +28,7 @@ use crate::base::waiters::{Place, Waiters};
 use crate::base::{Error, ErrorKind, Result, WorkerId, log, shut_down};
 use crate::connection::{Config, Connection, Connections, Local};
 use crate::executor::metrics::Meter;
-use crate::protocol::ancestry::{Ancestor, MAX_DEPTH};
+use crate::protocol::ancestry::MAX_DEPTH;
 use crate::protocol::call::Route;
 use crate::protocol::membership::{Availability, Members};
 use crate::protocol::probes::Waits;
@@ -305,19 +305,13 @@ impl Node {
     /// The route of a job that this thread submits now.
     #[inline(always)]
     pub fn route_from_here(&self, flags: u16, pool: Option<Selection>) -> Route {
-        let (inherited, depth, parent) = self.current_job().map_or((0, 0, 0), |job| {
-            let inherited = if job.task.is_method { flag::FOR_ACTOR } else { job.flags };
-            (inherited & flag::FOR_ACTOR, job.floor, job.key())
-        });
+        let (inherited, depth, parent, parent_caller) =
+            self.current_job().map_or((0, 0, 0, 0), |job| {
+                let inherited = if job.task.is_method { flag::FOR_ACTOR } else { job.flags };
+                (inherited & flag::FOR_ACTOR, job.floor, job.call, caller_id())
+            });
         let saved = if self.saver.get().is_some() { flag::SAVED } else { 0 };
-        let parent_call = if depth > 1 { self.current_call() } else { Ancestor::default() };
-        Route { flags: flags | inherited | saved, depth, parent, parent_call, pool, stalls: 0 }
-    }
-
-    #[inline(never)]
-    fn current_call(&self) -> Ancestor {
-        let call = self.current_job().zip(calling_peer());
-        call.map(|(job, caller)| caller.connection.call_from(job.call)).unwrap_or_default()
+        Route { flags: flags | inherited | saved, depth, parent, parent_caller, pool, stalls: 0 }
     }
 
     /// A thread needs a slot for each depth, one for depth zero and one to spare. The worker of a stage
@@ -451,4 +445,10 @@ pub(crate) fn serve_caller(caller: Option<Arc<Peer>>) -> Option<Arc<Peer>> {
 
 pub(crate) fn calling_peer() -> Option<Arc<Peer>> {
     CALLER.try_with(|caller| caller.borrow().clone()).ok()?
+}
+
+#[inline(never)]
+fn caller_id() -> u32 {
+    let id = |caller: &RefCell<Option<Arc<Peer>>>| Some(caller.borrow().as_ref()?.connection.id.0);
+    CALLER.try_with(id).ok().flatten().unwrap_or(0) as u32
 }

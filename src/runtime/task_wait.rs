@@ -279,11 +279,12 @@ impl<'a, T> TaskWait<'a, T> {
         let (node, job) = (self.node, caller.call_from(self.frame.header.call));
         let own_calls: SmallVec<[_; 2]> =
             lock(&node.local.ancestry).lineage(job).filter(|it| it.caller() == node.id).collect();
+        let task = node.route_from_here(0, None).parent(node.id);
         own_calls.iter().any(|call| {
             let parent_at = |callee: Arc<Connection>| {
-                callee.lock().calls.get(call.call()).map(|it| it.route.parent)
+                callee.lock().calls.get(call.call()).map(|it| it.route.parent(node.id))
             };
-            node.member(call.callee()).and_then(parent_at) == Some(self.job.key())
+            node.member(call.callee()).and_then(parent_at) == Some(task)
         })
     }
 
