@@ -145,7 +145,7 @@ impl<T> Future for Pending<T> {
         let (this, mut payload) = (self.get_mut(), Payload::default());
         let ended = match &mut this.state {
             State::Open(call) if !call.node().is_inherited() => {
-                if this.polling.steps_aside(context) {
+                if this.polling.steps_aside(call.node(), context) {
                     return Poll::Pending;
                 } else if let Some(ended) = call.take_value(this.polling.is_new(), &mut payload) {
                     this.polling.finish();

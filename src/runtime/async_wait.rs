@@ -7,6 +7,7 @@ use ringleader_shm::OptionalBox;
 use ringleader_shm::wait::{SpinWait, WaitPolicy};
 
 use super::node::Node;
+use super::stepping_aside::{WakeOnDrop, step_aside};
 use super::wait::{Condition, is_remote};
 use crate::connection::Watch;
 
@@ -30,6 +31,8 @@ pub(crate) struct AsyncWait {
     watches: OptionalBox<Vec<Watch>>,
     /// How many waits this thread had begun when this one stepped aside.
     stepped_aside_at: Option<u32>,
+    /// Those that have stepped aside after it, if it was the first.
+    followers: OptionalBox<WakeOnDrop>,
     untimed_polls: u8,
 }
 
@@ -44,18 +47,20 @@ impl AsyncWait {
     /// A future that polls for its reply straight away keeps the others on its thread from making
     /// their calls. So it first lets them run, if that has paid lately, and now and then to see.
     #[inline]
-    pub fn steps_aside(&mut self, context: &Context<'_>) -> bool {
+    pub fn steps_aside(&mut self, node: &Node, context: &Context<'_>) -> bool {
         if let Some(begun) = self.stepped_aside_at.take() {
             HAS_COMPANY.set(WAITS_BEGUN.get() != begun);
+            self.followers.clear();
         } else if self.spin.is_none() {
             let begun = WAITS_BEGUN.get().wrapping_add(1);
             WAITS_BEGUN.set(begun);
             if HAS_COMPANY.get() || begun.is_multiple_of(256) {
                 HAS_COMPANY.set(true);
                 self.stepped_aside_at = Some(begun);
+                self.followers = step_aside(node, context.waker()).into();
             }
         }
-        self.stepped_aside_at.inspect(|_| context.waker().wake_by_ref()).is_some()
+        self.stepped_aside_at.is_some()
     }
 
     /// Whether it has not looked yet.
@@ -77,7 +82,7 @@ impl AsyncWait {
         condition: &mut C,
         context: &Context<'_>,
     ) -> Poll<C::Output> {
-        if self.steps_aside(context) {
+        if self.steps_aside(node, context) {
             Poll::Pending
         } else {
             self.poll_now(node, condition, context)

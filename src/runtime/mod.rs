@@ -52,6 +52,8 @@ mod resuming;
 
 mod task_wait;
 
+mod stepping_aside;
+
 mod async_wait;
 pub mod blocking;
 mod call_handle;

@@ -91,3 +91,17 @@ fn a_waiter_for_room_that_gives_up_does_not_take_the_turn_of_the_next() {
         block_on(futures::future::join(pool.call_async(add::job(1, 2)), async { drop(short) }));
     assert_eq!(sum.unwrap(), 3);
 }
+
+#[test]
+fn futures_that_are_polled_once_and_then_left_hold_up_no_other() {
+    use futures::FutureExt;
+
+    let (_cluster, worker) = one_worker();
+    for round in 0..20 {
+        let mut left: Vec<_> = (0..600).map(|n| worker.spawn(add::job(n, 1))).collect();
+        left.retain_mut(|pending| pending.now_or_never().is_none());
+        let sum = futures::executor::block_on(worker.call_async(add::job(round, 2)));
+        assert_eq!(sum.unwrap(), round + 2);
+        assert!(left.into_iter().all(|pending| pending.wait().is_ok()));
+    }
+}
