@@ -89,6 +89,8 @@ pub(super) fn run_batch(
             (job.task.run)(arguments, reply)?;
         }
         let (Some(log), Some(next)) = (&mut log, bodies.next()) else { return Ok(()) };
+        // Before the append, which the CPU cannot overlap with anything.
+        arguments.set_body(next);
         let now = clock();
         if now > end
             || node.local.cancel_flags.is_cancelled(&job)
@@ -98,6 +100,5 @@ pub(super) fn run_batch(
         }
         record.inspect(|port| port.record_restart(job.slot.into(), now));
         reply.rewind();
-        arguments.set_body(next);
     }
 }
