@@ -166,3 +166,9 @@ impl<T> fmt::Debug for Pending<T> {
         f.debug_struct("Pending").field("task", &self.task.name()).finish_non_exhaustive()
     }
 }
+
+#[cfg(test)]
+#[test]
+fn it_is_small_enough_to_be_moved_without_a_call_of_memcpy() {
+    assert!(size_of::<Pending<u64>>() <= 128, "it has {} bytes", size_of::<Pending<u64>>());
+}

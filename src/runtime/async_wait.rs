@@ -30,14 +30,14 @@ pub(crate) struct AsyncWait {
     spin: Option<SpinWait>,
     watches: OptionalBox<Vec<Watch>>,
     /// How many waits this thread had begun when this one stepped aside.
-    stepped_aside_at: Option<u32>,
+    stepped_aside_at: Option<u16>,
     /// Those that have stepped aside after it, if it was the first.
     followers: OptionalBox<WakeOnDrop>,
     untimed_polls: u8,
 }
 
 thread_local! {
-    static WAITS_BEGUN: Cell<u32> = const { Cell::new(0) };
+    static WAITS_BEGUN: Cell<u16> = const { Cell::new(0) };
     /// Whether other waits began while the latest one stepped aside. It is set meanwhile, so that those do
     /// not keep the thread.
     static HAS_COMPANY: Cell<bool> = const { Cell::new(false) };
