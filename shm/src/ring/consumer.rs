@@ -5,16 +5,18 @@ use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 
 use super::{FREED, LINE, PADDING, Ring, WANTS_ROOM, length_in, lines_for};
 use crate::sync::{AtomicU64, fence, prefetch};
+use crate::wait::lag_behind;
 use crate::{Error, Result};
 
 /// How many lines ahead it fetches, so that a stream of records does not wait for each line.
 const READ_AHEAD: u64 = 8;
 /// A consumer that reads right behind the producer takes each line from it before it is written,
 /// if only through the CPU's own prefetching. So it checks every `STRIDE` lines that the producer
-/// leads by `LEAD`, and polls `POLLS_PER_STRIDE` times for each stride that is missing.
+/// leads by `LEAD`, and polls `POLLS_PER_STRIDE` times for each stride that is missing. Each poll takes a
+/// line too, so they are a microsecond or two apart.
 const LEAD: u64 = 64;
 const STRIDE: u64 = 16;
-const POLLS_PER_STRIDE: u32 = 512;
+const POLLS_PER_STRIDE: u32 = 8;
 /// After a wait in which not even one stride came, so many chances to wait are passed up.
 const BACKOFF: u8 = 16;
 /// A run of fewer lines is not worth looking ahead for.
@@ -193,14 +195,14 @@ impl Consumer {
     #[inline(never)]
     fn check_lead(&mut self) {
         let Self { ring, head, trail, .. } = self;
-        let polls = if trail.waits_for_lead { POLLS_PER_STRIDE } else { 1 };
+        let polls = if trail.waits_for_lead { POLLS_PER_STRIDE } else { 0 };
         let is_reached = |position| {
-            (0..polls).any(|_| {
-                ring.published_at(position).is_some() || {
-                    std::hint::spin_loop();
-                    false
-                }
-            })
+            let is_written = || ring.published_at(position).is_some();
+            is_written()
+                || (0..polls).any(|_| {
+                    lag_behind();
+                    is_written()
+                })
         };
         trail.written = trail.written.max(*head);
         trail.check_at = *head + STRIDE;

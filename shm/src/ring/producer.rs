@@ -1,5 +1,6 @@
 //! The writing end of a ring.
 
+use std::cell::Cell;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 use super::{FREED, LINE, PADDING, Ring, WANTS_ROOM, lines_for, stamp};
@@ -8,6 +9,8 @@ use crate::sync::{fence, prefetch};
 
 /// How many lines ahead it fetches, so that a stream of records does not wait for each line.
 const WRITE_AHEAD: u64 = 32;
+/// It fetches each line again this close to it, since a consumer that looks for a lead may have taken it.
+const RETAKE_AHEAD: u64 = 3;
 
 /// The writing end.
 pub struct Producer {
@@ -18,6 +21,8 @@ pub struct Producer {
     begins_with_contents: Vec<bool>,
     /// From this position on, no line begins with contents.
     clean_from: u64,
+    /// It has [claimed](Self::claim_line) a line since the latest record, so it writes no stream.
+    awaits_answers: Cell<bool>,
 }
 
 impl Producer {
@@ -29,6 +34,7 @@ impl Producer {
             ring,
             tail: 0,
             clean_from: 0,
+            awaits_answers: Cell::new(false),
         }
     }
 
@@ -118,12 +124,16 @@ impl Producer {
             for back in 0..lines.min(4) as u64 {
                 prefetch(self.ring.first_word(end - 1 - back), true);
             }
+            if !self.awaits_answers.replace(false) {
+                prefetch(self.ring.first_word(self.tail + RETAKE_AHEAD), true);
+            }
         }
     }
 
     /// Fetches the line that the next record will start on.
     #[inline(always)]
     pub(crate) fn claim_line(&self) {
+        self.awaits_answers.set(true);
         prefetch(self.ring.first_word(self.tail), true);
     }
 
