@@ -279,11 +279,14 @@ fn a_launcher_of_the_users_supplies_the_stream_and_hears_of_its_workers() {
     let (cluster, worker) = on(host("box", Recorder(events)).name("other"));
     assert_eq!(worker.call(add::job(1, 2)).unwrap(), 3);
     worker.interrupt();
+    // It does not wait for its hook, which has no order with the next worker's.
+    let mut all: Vec<_> = heard.iter().take(4).collect();
     cluster.add_workers(1).unwrap();
     cluster.remove_workers([worker]).unwrap();
     drop(cluster);
     let expected = "launch box, connect box, registered box 2, interrupted box 2, registered box 3, removed box 2, removed box 3, kill box true";
-    assert_eq!(heard.try_iter().collect::<Vec<_>>().join(", "), expected);
+    all.extend(heard.try_iter());
+    assert_eq!(all.join(", "), expected);
 }
 
 #[test]

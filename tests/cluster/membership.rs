@@ -152,5 +152,7 @@ fn a_shutdown_ends_a_launch_that_is_under_way() {
     kill(&worker);
     until(|| log.lines().len() == 2);
     cluster.shutdown().unwrap();
-    assert_eq!(state_of(log.lines()[1] as u32), None);
+    let is_gone = || state_of(log.lines()[1] as u32).is_none();
+    // On another host, its bridge reaps it in its own time.
+    if worker.is_local() { assert!(is_gone()) } else { until(is_gone) }
 }
