@@ -232,8 +232,9 @@ fn a_death_is_told_with_its_cause_before_the_process_has_ended() {
     until(|| jobs.iter().any(|it| it.0.is_ready()));
     let (job, pid) = jobs.swap_remove(jobs.iter().position(|it| it.0.is_ready()).unwrap());
     fails(job.wait(), ErrorKind::WorkerDied, &["exit status: 7", "farewell"]);
-    // Its first thread is a zombie, or is still freeing the memory.
+    // Its first thread may still be freeing the memory.
     assert!(state_of(pid).is_some());
+    until(|| state_of(pid) == Some('Z'));
 
     held.into_iter().for_each(|thread| _ = waitpid(thread, Some(WaitPidFlag::__WALL)).unwrap());
     until(|| state_of(pid).is_none());
