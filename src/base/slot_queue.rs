@@ -119,8 +119,8 @@ impl<T: Reusable> SlotQueue<T> {
     pub fn drop_first(&mut self) {
         if let Some(first) = self.get_mut(0) {
             first.clear();
-            // One that is often empty so stays in the same few cache lines.
             self.len -= 1;
+            // A queue that is often empty so stays in the same few cache lines.
             self.first = if self.len > 0 { self.slot_of(1) } else { 0 };
             if self.len > AHEAD {
                 self.fetch(AHEAD);

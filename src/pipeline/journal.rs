@@ -13,7 +13,7 @@ use super::ports::Port;
 use super::recovery::{Recovery, Step};
 use super::stage::assignment::{Incoming, IncomingLane, Outgoing, OutgoingLane};
 use super::stage::envelope::{Content, Envelope, has_plain_value};
-use super::stage::frames::{EnvelopeId, NO_LANE, Run, Sample, is_after, mark};
+use super::stage::frames::{EnvelopeId, EnvelopeRange, NO_LANE, Sample, is_after, mark};
 use super::stage::router::Targets;
 use super::window::Window;
 use crate::base::{Error, Result};
@@ -238,7 +238,7 @@ impl Journal {
             }
         } else if marks & mark::COMMIT == 0 {
             let runs = payload.body().as_chunks().0.iter();
-            recovery.open.taken.extend(runs.map(|it| Run(u64::from_ne_bytes(*it))));
+            recovery.open.taken.extend(runs.map(|it| EnvelopeRange(u64::from_ne_bytes(*it))));
         } else if marks & mark::FAILED != 0 {
             self.errors.push(failure::decode(payload));
         }

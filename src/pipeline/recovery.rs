@@ -6,7 +6,7 @@ use std::sync::Arc;
 use ringleader_shm::frame::{Header, Payload};
 
 use super::stage::envelope::Envelope;
-use super::stage::frames::{EnvelopeId, Run, command, mark, stage_header};
+use super::stage::frames::{EnvelopeId, EnvelopeRange, command, mark, stage_header};
 use super::stage::position::{Part, Position};
 use crate::base::{Error, Result};
 use crate::task::EncodedJob;
@@ -42,7 +42,7 @@ pub(super) enum Step {
 #[derive(Default)]
 pub(super) struct OpenCall {
     /// The envelopes that it takes beside its first.
-    pub taken: Vec<Run>,
+    pub taken: Vec<EnvelopeRange>,
     /// With their lanes.
     pub uncommitted: Vec<(usize, Envelope)>,
     /// The latest part of a fan-out that has been committed, with the envelope that it was made of.

@@ -21,9 +21,10 @@ pub(crate) struct Route {
     pub flags: u16,
     /// How many calls enclose it.
     pub depth: u8,
-    /// The call whose task has made this one, and the low half of that call's caller. As an [`Ancestor`] they
-    /// would make each open call larger, which slows a stream of them.
+    /// The id of the call whose task has made this one. It is not kept as an [`Ancestor`], which would make each
+    /// open call larger, and a stream of them slower.
     pub parent: u64,
+    /// The low half of the id of the member that has made that call.
     pub parent_caller: u32,
     /// Where it goes if it comes back, or is retried. Without one, that is its end.
     pub pool: Option<Selection>,

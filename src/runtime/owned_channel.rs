@@ -15,10 +15,10 @@ use crate::protocol::message::Outbox;
 
 /// So many items at one reading of the rings mean that a sender is running ahead.
 const STREAM: usize = 8;
-/// So many mean that it needs no more of a lead.
-const FAR_AHEAD: usize = 64;
 /// One side then lets the other get ahead, for some microseconds at most.
 const MAX_LAGS: usize = 4;
+/// So many items at one reading mean that the sender is far enough ahead already.
+const FAR_AHEAD: usize = 64;
 /// Items that are read from the rings into an empty queue need no second copy. But the owner's own senders may
 /// keep it from ever being empty.
 const GRANTS_UNTIL_READING: usize = 8;

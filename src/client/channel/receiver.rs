@@ -191,8 +191,8 @@ impl Taking {
     }
 }
 
-/// Where one way to a result looks at its error in line, the value is copied in odd pieces on every way. That
-/// stalls the CPU for as long as the rest of a small item takes.
+/// Keeps a slow branch from being inlined. If one that reads a `Result`'s error is, the compiler copies the
+/// value in pieces of two sizes in the fast branch too, and store forwarding then stalls the CPU.
 #[inline(never)]
 fn out_of_line<R>(run: impl FnOnce() -> R) -> R {
     run()

@@ -9,7 +9,9 @@ use ringleader_shm::frame::{Header, INLINE_LIMIT, Payload};
 
 use super::assignment::{Assignment, Delivery};
 use super::envelope::{Content, Envelope};
-use super::frames::{EnvelopeId, LOOK_EVERY, NO_LANE, Run, Sample, command, mark, stage_header};
+use super::frames::{
+    EnvelopeId, EnvelopeRange, LOOK_EVERY, NO_LANE, Sample, command, mark, stage_header,
+};
 use super::neighbours::{EAGER_LINKS, Neighbours, Side};
 use super::router::{Lane, Router, Target, Targets};
 use crate::base::{Error, Result, WorkerId};
@@ -124,8 +126,8 @@ impl<'a> Forwarder<'a> {
 
     /// Writes the journal entries that say which envelopes a call takes beside its first.
     pub fn write_members(&self, ids: &[EnvelopeId]) -> Result<()> {
-        let runs: Vec<u64> = Run::all_of(ids).map(|it| it.0).collect();
-        runs.chunks(INLINE_LIMIT / size_of::<Run>()).try_for_each(|runs| {
+        let runs: Vec<u64> = EnvelopeRange::all_of(ids).map(|it| it.0).collect();
+        runs.chunks(INLINE_LIMIT / size_of::<EnvelopeRange>()).try_for_each(|runs| {
             let mut payload = Payload::default();
             payload.set_body(bytemuck::cast_slice(runs));
             self.write(&entry_without_lane(EnvelopeId::NONE, 0), &payload, Urgency::Silent)
@@ -304,7 +306,7 @@ impl<'a> Forwarder<'a> {
     /// so while they keep coming its service thread need not be woken.
     pub fn must_announce(&mut self, now: Instant) -> bool {
         let is_first = self.latest_entry.replace(now).is_none_or(|it| now - it >= LOOK_EVERY / 2);
-        // A link that stalls is a pause to the leader alone.
+        // The leader stops looking when a link stalls, and this worker cannot see that.
         let is_overdue = self.announced.is_none_or(|it| now - it >= 10 * LOOK_EVERY);
         let is_due = is_first || is_overdue || self.unannounced_bytes >= ANNOUNCE_BYTES;
         if is_due {

@@ -106,9 +106,9 @@ pub(crate) struct EnvelopeId {
 
 /// Neighbouring envelopes of one lane, in one word: the first one's id, and above it how many follow.
 #[derive(Clone, Copy)]
-pub(crate) struct Run(pub u64);
+pub(crate) struct EnvelopeRange(pub u64);
 
-impl Run {
+impl EnvelopeRange {
     pub fn all_of(ids: &[EnvelopeId]) -> impl Iterator<Item = Self> {
         ids.chunk_by(|a, b| a.lane == b.lane && a.number.wrapping_add(1) == b.number)
             .flat_map(|run| run.chunks(1 << 16))
