@@ -119,13 +119,17 @@ pub fn lines(cluster: &ClusterStatus, width: Option<usize>) -> Vec<(Kind, String
 }
 
 fn heading(cluster: &ClusterStatus) -> String {
-    let (name, count) = (plain(cluster.name.as_deref().unwrap_or_default()), cluster.workers.len());
+    let counted = |count, noun| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
+    let standbys = cluster.workers.iter().filter(|it| it.state == WorkerState::Standby).count();
     let stale = (cluster.age > STALE).then(|| format!("silent for {}, ", units::time(cluster.age)));
-    let (uptime, plural) = (units::time(cluster.uptime), if count == 1 { "" } else { "s" });
     format!(
-        "{name}: {}pid {}, up {uptime}, {count} worker{plural}",
+        "{}: {}pid {}, up {}, {}{}",
+        plain(cluster.name.as_deref().unwrap_or_default()),
         stale.unwrap_or_default(),
-        cluster.pid
+        cluster.pid,
+        units::time(cluster.uptime),
+        counted(cluster.workers.len() - standbys, "worker"),
+        if standbys > 0 { format!(", {}", counted(standbys, "standby")) } else { String::new() }
     )
 }
 

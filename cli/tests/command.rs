@@ -177,6 +177,17 @@ fn ps_lists_named_clusters_and_keeps_their_names_as_text() {
 }
 
 #[test]
+fn ps_counts_standbys_apart_from_workers() {
+    watchdog();
+    let name = format!("standby{}", std::process::id());
+    let _cluster = Cluster::builder().name(&name).workers(2).standby(1).start().unwrap();
+    until(|| {
+        let text = run(&mut ringleader(Path::new("/"), "ps")).1;
+        text.lines().any(|it| it.starts_with(&name) && it.ends_with("2 workers, 1 standby"))
+    });
+}
+
+#[test]
 fn ps_draws_a_graph_and_shows_the_leader_and_channels() {
     #[task]
     fn same(n: u64) -> u64 {

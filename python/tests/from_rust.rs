@@ -102,6 +102,12 @@ fn a_stage_that_cannot_be_loaded_does_not_start() -> Result<()> {
     }
     let error = builder().env("RINGLEADER_PYTHON", "false").python().start().unwrap_err();
     assert!(error.to_string().contains("the fork server ended (exit status: 1)"), "{error}");
+    for python in ["false", "no-such-python"] {
+        let cluster = builder().env("RINGLEADER_PYTHON", python).start()?;
+        let stage = Stage::<Samples, Samples>::python("model.py:middle");
+        let error = cluster.pipeline().then(stage).start().unwrap_err().to_string();
+        assert!(error.contains(&format!("{python:?} (RINGLEADER_PYTHON chooses")), "{error}");
+    }
     Ok(())
 }
 

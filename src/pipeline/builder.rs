@@ -5,9 +5,9 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::ends::{Binding, Bound, Input, Output};
-use super::engine::{Engine, Pipelines};
 use super::handle::Pipeline;
 use super::layout::{Draft, Kind, Layout, Purpose};
+use super::pipelines::Pipelines;
 use super::running::RunningGraph;
 use super::settings::{Encode, Settings, Stage};
 use super::stage::assignment::Mode;
@@ -181,8 +181,7 @@ impl<I: 'static, O: 'static> PipelineBuilder<I, O> {
         let output =
             chain.add(Draft { kind: Kind::Output { keep: None }, senders: chain.latest.clone() });
         let layout = Layout::start(chain.drafts, (true, chain.is_ordered), &chain.supervisor)?;
-        let graph =
-            RunningGraph { engine: Engine::start(chain.supervisor, &chain.pipelines, layout)? };
+        let graph = RunningGraph { engine: chain.pipelines.start(chain.supervisor, layout)? };
         let bind = |vertex| {
             let binding = Arc::<Binding>::default();
             Bound::new(&graph.engine, vertex).map(|it| binding.bind(it)).map(|()| binding)

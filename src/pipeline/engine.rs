@@ -2,12 +2,12 @@
 //! for deaths, timeouts, and frames that ask for attention.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 use std::task::{Wake, Waker};
 use std::time::{Duration, Instant};
 
 use ringleader_shm::frame::Payload;
-use ringleader_shm::{Lock, LockGuard, lock};
+use ringleader_shm::{Lock, LockGuard};
 
 use super::closing::Phase;
 use super::coordinator::Coordinator;
@@ -65,11 +65,7 @@ fn closed() -> Error {
 }
 
 impl Engine {
-    pub fn start(
-        supervisor: Arc<Supervisor>,
-        pipelines: &Pipelines,
-        layout: Layout,
-    ) -> Result<Arc<Self>> {
+    pub fn start(supervisor: Arc<Supervisor>, layout: Layout) -> Result<Arc<Self>> {
         let engine = Arc::new_cyclic(|me: &Weak<Self>| {
             let attendant =
                 Waker::from(Arc::new(Attendant { engine: me.clone(), is_for_workers: false }));
@@ -93,7 +89,6 @@ impl Engine {
             }
         });
         engine.settle().failure.clone().map_or(Ok(()), Err)?;
-        pipelines.add(&engine);
         Ok(engine)
     }
 
@@ -525,6 +520,21 @@ impl Engine {
         self.describe(&self.settle().coordinator)
     }
 
+    /// `note_depth` is told how many items wait or run at each worker.
+    pub fn status_unless_ended(
+        &self,
+        mut note_depth: impl FnMut(WorkerId, usize),
+    ) -> Option<PipelineStatus> {
+        let state = Some(self.settle()).filter(|it| it.coordinator.times.ended.is_none())?;
+        let Coordinator { journal, workers, .. } = &state.coordinator;
+        workers.iter().for_each(|(at, it)| note_depth(it.peer.id, status::depth_at(journal, at)));
+        Some(self.describe(&state.coordinator))
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.state.lock().coordinator.times.ended.is_some()
+    }
+
     fn describe(
         &self,
         Coordinator { journal, workers, times, .. }: &Coordinator,
@@ -588,44 +598,5 @@ impl Wake for Attendant {
         if !engine.is_scheduled.swap(true, Relaxed) || self.is_for_workers {
             engine.settle_at(Instant::now(), |_| {}).detach();
         }
-    }
-}
-
-/// The pipelines and graphs of one cluster.
-#[derive(Default)]
-pub(crate) struct Pipelines(Mutex<Vec<Weak<Engine>>>);
-
-impl Pipelines {
-    fn add(&self, engine: &Arc<Engine>) {
-        let mut engines = lock(&self.0);
-        engines.retain(|it| it.strong_count() > 0);
-        engines.push(Arc::downgrade(engine));
-    }
-
-    fn all(&self) -> Vec<Arc<Engine>> {
-        lock(&self.0).iter().filter_map(Weak::upgrade).collect()
-    }
-
-    /// Those that have not ended. `note_depth` is told how many items wait or run at each worker.
-    pub fn statuses(&self, mut note_depth: impl FnMut(WorkerId, usize)) -> Vec<PipelineStatus> {
-        let status = |engine: &Arc<Engine>| {
-            let state = Some(engine.settle()).filter(|it| it.coordinator.times.ended.is_none())?;
-            let Coordinator { journal, workers, .. } = &state.coordinator;
-            workers
-                .iter()
-                .for_each(|(at, it)| note_depth(it.peer.id, status::depth_at(journal, at)));
-            Some(engine.describe(&state.coordinator))
-        };
-        self.all().iter().filter_map(status).collect()
-    }
-
-    /// The cluster is shutting down. Returns whether they have finished what they had accepted.
-    pub fn wind_down(&self) -> bool {
-        let is_busy = |engine: &&Arc<Engine>| {
-            engine.stop_sources();
-            engine.drain();
-            engine.state.lock().coordinator.times.ended.is_none()
-        };
-        self.all().iter().filter(is_busy).count() == 0
     }
 }

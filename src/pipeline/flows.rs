@@ -8,8 +8,8 @@ use std::time::Duration;
 use rkyv::with::Identity;
 
 use super::ends::{Binding, Bound, Input, Output};
-use super::engine::{Engine, Pipelines};
 use super::layout::{Draft, Kind, Layout, Purpose};
+use super::pipelines::Pipelines;
 use super::running::RunningGraph;
 use super::settings::{Settings, Source, Stage};
 use super::stage::assignment::{Batching, Mode};
@@ -101,8 +101,7 @@ impl Graph {
             )));
         }
         let layout = Layout::start(drafts, (false, true), &self.supervisor)?;
-        let running =
-            RunningGraph { engine: Engine::start(self.supervisor, &self.pipelines, layout)? };
+        let running = RunningGraph { engine: self.pipelines.start(self.supervisor, layout)? };
         for (vertex, binding) in self.ends.into_inner() {
             binding.bind(Bound::new(&running.engine, vertex)?);
         }

@@ -37,6 +37,8 @@ mod coordinator;
 
 mod engine;
 
+mod pipelines;
+
 // What users hold.
 mod ends;
 mod running;
@@ -50,9 +52,9 @@ mod outputs;
 pub use builder::PipelineBuilder;
 pub use closure::{stage, try_stage};
 pub use ends::{Input, Output};
-pub(crate) use engine::Pipelines;
 pub use flows::{Batches, Flow, Graph};
 pub use handle::Pipeline;
 pub use outputs::Outputs;
+pub(crate) use pipelines::Pipelines;
 pub use running::{RunningGraph, StageHandle};
 pub use settings::{Source, Stage};

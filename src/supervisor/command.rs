@@ -24,6 +24,8 @@ pub(crate) struct Command {
     pub is_test: bool,
     /// The program is known to be no wrapper, and gives up the terminal as this one does.
     pub leaves_terminal: bool,
+    /// The program was chosen by `RINGLEADER_PYTHON`, or by its default.
+    is_chosen_python: bool,
 }
 
 fn absolute(path: PathBuf) -> PathBuf {
@@ -74,6 +76,7 @@ impl Command {
             folder: folder.map(absolute),
             is_test: test.is_some(),
             leaves_terminal: false,
+            is_chosen_python: false,
         })
     }
 
@@ -85,8 +88,19 @@ impl Command {
         let python = named.filter(|it| !it.is_empty()).unwrap_or(b"python3");
         let python = absolute_if_path(OsStr::from_bytes(python).into());
         let arguments = vec![python.clone().into(), "-P".into(), "-m".into(), "ringleader".into()];
-        let program = Some(python);
-        Self { program, arguments, is_test: false, leaves_terminal: true, ..self.clone() }
+        let command = Self { program: Some(python), arguments, ..self.clone() };
+        Self { is_test: false, leaves_terminal: true, is_chosen_python: true, ..command }
+    }
+
+    /// Adds to the error of a program that has not started how another is chosen.
+    pub fn explain(&self, error: Error) -> Error {
+        if !self.is_chosen_python {
+            return error;
+        }
+        error.during(&format!(
+            "cannot use {:?} (RINGLEADER_PYTHON chooses the interpreter, which must have the package `ringleader`)",
+            self.arguments[0]
+        ))
     }
 
     /// The file that is started, if it is not this process's own executable.

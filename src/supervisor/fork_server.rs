@@ -43,7 +43,9 @@ impl ForkingHost {
             if let Some(Ok(started)) = current.as_ref().map(|it| it.fork(socket, ANSWER_TIMEOUT)) {
                 return started;
             }
-            current.insert(Server::start(&command)?).fork(socket, startup_timeout)?
+            let forked = Server::start(&command)
+                .and_then(|server| current.insert(server).fork(socket, startup_timeout));
+            forked.map_err(|error| command.explain(error))?
         };
         let connected = Arc::new(ConnectedHost { spawn: Box::new(spawn), ..local });
         Self { connected, server, is_foreign }
