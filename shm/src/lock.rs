@@ -1,8 +1,8 @@
 //! A mutex for the threads of one process, which costs one atomic instruction where the standard one costs
 //! two, and knows nothing of poisoning.
 //!
-//! It is released with a plain store. The holder may therefore look for sleepers before that store can be
-//! seen, and miss one that has just found the lock held. So a thread polls again after it has announced
+//! On x86-64 it is released with a plain store. The holder may therefore look for sleepers before that store
+//! can be seen, and miss one that has just found the lock held. So a thread polls again after it has announced
 //! itself, for far longer than a store stays hidden, and even then sleeps only briefly.
 
 use std::cell::UnsafeCell;
@@ -87,15 +87,18 @@ impl State {
 
     #[inline(always)]
     fn release(&self) {
+        // Only on x86-64 would SeqCst take another instruction.
+        let (store, load) =
+            if cfg!(target_arch = "x86_64") { (Release, Relaxed) } else { (SeqCst, SeqCst) };
         // Release: [unlocked]
-        self.is_held.store(0, Release);
+        self.is_held.store(0, store);
         // SeqCst: [lock sleepers]. A model has no time, and so needs the real fence.
         if cfg!(loom) {
             fence(SeqCst)
         } else {
             compiler_fence(SeqCst)
         }
-        if self.has_sleepers.load(Relaxed) != 0 {
+        if self.has_sleepers.load(load) != 0 {
             self.wake();
         }
     }

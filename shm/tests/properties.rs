@@ -257,3 +257,16 @@ fn both_ends_of_a_log_agree_on_the_last_body_before_it_was_closed() {
         );
     }
 }
+
+#[test]
+fn a_limit_that_is_no_round_number_misaligns_no_block() {
+    support::watchdog();
+    let heap = Heap::found().unwrap();
+    heap.set_limit(1_000_001);
+    for len in [999_936, 990_000] {
+        drop(heap.allocate(len).unwrap());
+        assert_eq!(heap.usage().held, 0);
+    }
+    let blocks: Vec<_> = (0..900).map(|_| heap.allocate(1024).unwrap()).collect();
+    assert!(blocks.iter().all(|it| it.as_ptr().addr().is_multiple_of(64)));
+}

@@ -1,6 +1,7 @@
 //! What all the connections of one member of a cluster share.
 
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32, fence};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::task::Waker;
 use std::thread::Thread;
@@ -114,6 +115,10 @@ impl Local {
     /// Makes the threads that wait for jobs, or wait within one, look again.
     pub fn notify_executors(&self) {
         self.job_changes.add();
+        // SeqCst: [shared executor]. On x86-64 the addition is a fence already.
+        if !cfg!(target_arch = "x86_64") {
+            fence(SeqCst);
+        }
         self.shared_executor.get().into_iter().for_each(Thread::unpark);
         let wakers = lock(&self.job_waiters).drain();
         wakers.for_each(Waker::wake);

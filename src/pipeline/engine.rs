@@ -1,7 +1,8 @@
 //! A running graph, behind one lock. Whichever thread uses it moves it on; the service thread does so
 //! for deaths, timeouts, and frames that ask for attention.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, Weak};
 use std::task::{Wake, Waker};
 use std::time::{Duration, Instant};
@@ -238,7 +239,8 @@ impl Engine {
         self.node().schedule(time, move |_| {
             if let Some(engine) = me.upgrade() {
                 let mut state = engine.state.lock();
-                engine.is_scheduled.store(false, Relaxed);
+                // Acquire: [attention]
+                engine.is_scheduled.swap(false, Acquire);
                 first(&mut state);
                 engine.settle_in(&mut state);
             }
@@ -594,8 +596,8 @@ impl Wake for Attendant {
         if self.is_for_workers {
             engine.must_reassign.store(true, Relaxed);
         }
-        // For a frame, the lock of its connection orders this with the look that follows the reset.
-        if !engine.is_scheduled.swap(true, Relaxed) || self.is_for_workers {
+        // Release: [attention]. A look that is scheduled already must find the frame.
+        if !engine.is_scheduled.swap(true, Release) || self.is_for_workers {
             engine.settle_at(Instant::now(), |_| {}).detach();
         }
     }

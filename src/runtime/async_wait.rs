@@ -19,7 +19,12 @@ impl Node {
     /// [`Self::wait_for`] for async code.
     pub async fn wait_async<C: Condition>(&self, mut condition: C) -> C::Output {
         let mut waiting = AsyncWait::default();
-        std::future::poll_fn(|context| waiting.poll(self, &mut condition, context)).await
+        std::future::poll_fn(|context| match waiting.steps_aside(self, context) {
+            // This may be its only poll.
+            true => condition.poll(self, None).map_or(Poll::Pending, Poll::Ready),
+            false => waiting.poll_now(self, &mut condition, context),
+        })
+        .await
     }
 }
 
@@ -29,8 +34,7 @@ impl Node {
 pub(crate) struct AsyncWait {
     spin: Option<SpinWait>,
     watches: OptionalBox<Vec<Watch>>,
-    /// How many waits this thread had begun when this one stepped aside.
-    stepped_aside_at: Option<u16>,
+    stepped_aside: Option<SteppedAside>,
     /// Those that have stepped aside after it, if it was the first.
     followers: OptionalBox<WakeOnDrop>,
     untimed_polls: u8,
@@ -43,12 +47,22 @@ thread_local! {
     static HAS_COMPANY: Cell<bool> = const { Cell::new(false) };
 }
 
+/// How many waits this thread had begun when one stepped aside.
+struct SteppedAside(u16);
+
+impl Drop for SteppedAside {
+    /// Otherwise, of waits that are dropped after one poll, none would ever look again.
+    fn drop(&mut self) {
+        HAS_COMPANY.set(false);
+    }
+}
+
 impl AsyncWait {
     /// A future that polls for its reply straight away keeps the others on its thread from making
     /// their calls. So it first lets them run, if that has paid lately, and now and then to see.
     #[inline]
     pub fn steps_aside(&mut self, node: &Node, context: &Context<'_>) -> bool {
-        if let Some(begun) = self.stepped_aside_at.take() {
+        if let Some(begun) = self.stepped_aside.take().map(|it| it.0) {
             HAS_COMPANY.set(WAITS_BEGUN.get() != begun);
             self.followers.clear();
         } else if self.spin.is_none() {
@@ -56,11 +70,11 @@ impl AsyncWait {
             WAITS_BEGUN.set(begun);
             if HAS_COMPANY.get() || begun.is_multiple_of(256) {
                 HAS_COMPANY.set(true);
-                self.stepped_aside_at = Some(begun);
+                self.stepped_aside = Some(SteppedAside(begun));
                 self.followers = step_aside(node, context.waker()).into();
             }
         }
-        self.stepped_aside_at.is_some()
+        self.stepped_aside.is_some()
     }
 
     /// Whether it has not looked yet.

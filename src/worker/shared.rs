@@ -1,7 +1,8 @@
 //! The executor of a shared worker. One thread, and so one state, serves all its clients in turn.
 
 use std::collections::HashMap;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, fence};
 use std::sync::{Arc, mpsc};
 
 use ringleader_shm::frame::{Frame, Payload};
@@ -40,6 +41,8 @@ pub(crate) fn serve(arrivals: &mpsc::Receiver<Client>) -> ! {
     loop {
         for client in arrivals.try_iter() {
             client.node.local.shared_executor.get_or_init(std::thread::current);
+            // SeqCst: [shared executor]. Either it is unparked for a change, or it sees that change.
+            fence(SeqCst);
             clients.push((client, JobSource::default()));
             marks = None;
         }

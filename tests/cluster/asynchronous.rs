@@ -93,6 +93,16 @@ fn a_waiter_for_room_that_gives_up_does_not_take_the_turn_of_the_next() {
 }
 
 #[test]
+fn a_wait_that_is_made_anew_for_each_poll_sees_its_result() {
+    let ((_cluster, worker), gate) = (one_worker(), Gate::new());
+    let kept = worker.keep(gate.job()).unwrap();
+    let arrival = gate.arrival();
+    assert!((0..1000).all(|_| kept.wait_async().now_or_never().is_none()));
+    drop(arrival);
+    until(|| kept.wait_async().now_or_never().is_some());
+}
+
+#[test]
 fn futures_that_are_polled_once_and_then_left_hold_up_no_other() {
     use futures::FutureExt;
 

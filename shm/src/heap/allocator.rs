@@ -73,6 +73,13 @@ pub struct Allocator {
     least_warm: usize,
 }
 
+/// Every extent is cut to such a length, so that each block is aligned.
+#[inline]
+fn rounded_up(bytes: usize) -> usize {
+    // Only whole pages can be protected.
+    bytes.next_multiple_of(if is_guarded() { page_size() } else { GRANULE })
+}
+
 impl Allocator {
     pub fn new(creator: Key, liveness: LivenessTable) -> Self {
         Self {
@@ -121,8 +128,7 @@ impl Allocator {
                 "{bytes} bytes are more than the shared heap's limit of {limit}"
             )));
         }
-        // Only whole pages can be protected.
-        let len = bytes.max(1).next_multiple_of(if is_guarded() { page_size() } else { GRANULE });
+        let len = rounded_up(bytes.max(1));
         // Blocks mostly come back in the order in which they were lent.
         for list in 0..self.lent.len() {
             while let Some(&allocation) = self.lent[list].front().filter(|it| !self.is_held(**it)) {
@@ -291,7 +297,7 @@ impl Allocator {
 
     /// Turns `bytes` warm bytes cold, at once.
     fn cool(&mut self, bytes: usize) {
-        for (segment, extent) in self.take_warm_bytes(bytes) {
+        for (segment, extent) in self.take_warm_bytes(rounded_up(bytes)) {
             self.add_punched(extent, segment.punch(extent.range()));
         }
     }
