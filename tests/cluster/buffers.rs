@@ -167,8 +167,9 @@ fn running_off_a_large_mutable_buffer_kills_that_worker_and_damages_nothing() {
     let cluster = start(1);
     let pool = cluster.pool();
     for len in [64 << 10, 100_001, 3 * MIB] {
-        let end = len as isize;
-        for (start, count) in [(-1, 1), (-8192, 1), (end - 9, 1 << 17), (end + 8192, 1)] {
+        let (end, next_page) =
+            (len as isize, len.next_multiple_of(rustix::param::page_size()) as isize);
+        for (start, count) in [(-1, 1), (-8192, 1), (end - 9, 1 << 17), (next_page + 8192, 1)] {
             let neighbour = || [100, len].map(|len| new_buffer(len, 7).unwrap());
             let (before, buffer, after) =
                 (neighbour(), BufferMut::zeroed(len).unwrap(), neighbour());

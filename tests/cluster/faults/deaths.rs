@@ -247,8 +247,9 @@ fn a_worker_that_garbles_its_rings_is_killed_and_harms_nobody() {
     fn garble(words: Vec<u64>) -> u64 {
         let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
         let link = maps.lines().find(|line| line.contains("ringleader-link")).unwrap();
-        let end = usize::from_str_radix(link.split(['-', ' ']).nth(1).unwrap(), 16).unwrap();
-        let ring = std::ptr::with_exposed_provenance_mut::<u64>(end - (128 << 10));
+        let start = usize::from_str_radix(link.split('-').next().unwrap(), 16).unwrap();
+        // As in `docs/protocol.md`.
+        let ring = std::ptr::with_exposed_provenance_mut::<u64>(start + 8 * (20_992 + 3 * 16_384));
         for (at, &word) in words.iter().enumerate().rev() {
             // Release: [record]
             // SAFETY: the ring is mapped, and is only ever used through atomics.
