@@ -209,9 +209,14 @@ fn pipelines(cluster: &Cluster, random: &mut Rng) -> Option<()> {
     let (mut resolved, mut has_ended) = (0, false);
     for (at, result) in pipeline.map(items.iter().map(buffer)).enumerate() {
         has_ended |= result.as_ref().is_err_and(|it| it.kind() == ErrorKind::Launch);
-        let right =
-            items.get(at).into_iter().flat_map(|&it| item(it)).map(|it| it.wrapping_add(STAGES));
-        TALLY.expect("a pipeline's item", result.map(|it| it.iter().copied().eq(right)), true);
+        let right = items.get(at).into_iter().flat_map(|&it| item(it));
+        let right: Vec<_> = right.map(|it| it.wrapping_add(STAGES)).collect();
+        // The length, and the first word that differs with its place.
+        let outline = |words: BufferMut<u64>| {
+            let pairs = words.iter().copied().zip(right.iter().copied());
+            (words.len(), pairs.enumerate().find(|(_, (word, right))| word != right))
+        };
+        TALLY.expect("a pipeline's item", result.map(outline), (right.len(), None));
         resolved += 1;
     }
     if !has_ended {

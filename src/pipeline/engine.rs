@@ -388,6 +388,12 @@ impl Engine {
         Some(Self::refusal(state, 0)).filter(|it| has_room || it.is_err())
     }
 
+    /// Whether all results of a pipeline's items have been taken.
+    pub fn is_empty(&self) -> bool {
+        let journal = &mut self.state.lock().coordinator.journal;
+        journal.port(0).waiting.is_empty() && journal.window.iter().all(|it| it.in_flight == 0)
+    }
+
     /// Changes a graph that has not ended, and does what follows.
     fn change(&self, change: impl FnOnce(&mut Coordinator)) {
         if self.node().is_inherited() {

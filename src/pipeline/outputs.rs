@@ -4,7 +4,7 @@ use std::fmt;
 
 use super::handle::Pipeline;
 use super::ports::Arrival;
-use crate::base::{ErrorKind, Result};
+use crate::base::{Error, ErrorKind, Result};
 
 /// The results of [`Pipeline::map`].
 #[must_use = "no item is sent until results are asked for"]
@@ -16,18 +16,21 @@ pub struct Outputs<'a, S: Iterator, O> {
     is_cancelled: bool,
     /// Whether the latest item or result has left room for an item, until that has been acted on.
     has_room: Option<bool>,
+    /// Why the latest item was not sent, until the results before it have come out.
+    unsent: Option<Error>,
 }
 
 impl<I, O> Pipeline<I, O> {
     /// Sends `items` as there is room, closes the pipeline after the last, and yields the results.
-    /// An item that cannot be sent is an error among them. For a source that may block while
-    /// results are ready, send from another thread instead.
+    /// An item that cannot be sent is an error in its place among them. For a source that may block
+    /// while results are ready, send from another thread instead.
     pub fn map<S: IntoIterator<Item = I>>(&self, items: S) -> Outputs<'_, S::IntoIter, O> {
         Outputs {
             pipeline: self,
             items: Some(items.into_iter()),
             is_cancelled: false,
             has_room: None,
+            unsent: None,
         }
     }
 }
@@ -69,7 +72,7 @@ impl<S: Iterator, O> Iterator for Outputs<'_, S, O> {
         let pipeline = self.pipeline;
         if self.has_room == Some(true) && self.items.is_some() && !pipeline.is_live {
             if let Err(error) = self.fill(Ok(())) {
-                return Some(Err(error));
+                return Some(self.next_before(error));
             }
             let mut arrival = Arrival::default();
             if pipeline.graph.engine.known_result(pipeline.output.instance(), &mut arrival) {
@@ -84,6 +87,9 @@ impl<S: Iterator, O> Iterator for Outputs<'_, S, O> {
 impl<S: Iterator, O> Outputs<'_, S, O> {
     #[inline(never)]
     fn feed_and_wait(&mut self) -> Option<Result<O>> {
+        if let Some(error) = self.unsent.take() {
+            return Some(self.next_before(error));
+        }
         let (pipeline, engine) = (self.pipeline, &self.pipeline.graph.engine);
         let (output, mut arrival) = (pipeline.output.instance(), Arrival::default());
         while !self.is_cancelled {
@@ -112,7 +118,7 @@ impl<S: Iterator, O> Outputs<'_, S, O> {
                 }
                 (_, Some(room)) => {
                     if let Err(error) = self.fill(room) {
-                        return Some(Err(error));
+                        return Some(self.next_before(error));
                     }
                 }
                 (_, None) if self.items.is_none() => return None,
@@ -120,6 +126,26 @@ impl<S: Iterator, O> Outputs<'_, S, O> {
             }
         }
         None
+    }
+
+    /// The next result of the items before one that was not sent, or after the last its `error`.
+    #[cold]
+    fn next_before(&mut self, error: Error) -> Result<O> {
+        let (pipeline, engine) = (self.pipeline, &self.pipeline.graph.engine);
+        let mut arrival = Arrival::default();
+        // A live source must not be held up, and its results have no places.
+        let has_come = !pipeline.is_live
+            && engine
+                .wait_for(|| match engine.result(pipeline.output.instance(), true, &mut arrival) {
+                    Err(_) if engine.is_empty() => Ok(false),
+                    attempt => attempt,
+                })
+                .inspect_err(|_| self.is_cancelled = true)?;
+        if !has_come {
+            return Err(error);
+        }
+        self.unsent = Some(error);
+        pipeline.output.open(&mut arrival)
     }
 }
 

@@ -415,6 +415,43 @@ fn either((a, b): (u64, u64)) -> u64 {
 }
 
 #[test]
+fn an_item_that_is_refused_is_an_error_after_the_results_before_it() {
+    let cluster = start(0);
+    let pipeline = cluster.pipeline().then(double::stage()).start().unwrap();
+    let items = (0..4).inspect(|&n| _ = (n == 3).then(|| pipeline.close()));
+    let results: Vec<_> = pipeline.map(items).map(|it| it.map_err(|it| it.kind())).collect();
+    assert_eq!(results, [Ok(0), Ok(2), Ok(4), Err(ErrorKind::Closed)]);
+}
+
+#[test]
+fn an_item_that_cannot_be_encoded_is_an_error_in_its_place() {
+    struct NoTens;
+
+    impl ringleader::Codec<u8> for NoTens {
+        type Error = &'static str;
+
+        fn encode(&value: &u8) -> Result<Vec<u8>, Self::Error> {
+            if value % 10 == 0 { Err("a ten") } else { Ok(vec![value]) }
+        }
+
+        fn decode(bytes: &[u8]) -> Result<u8, Self::Error> {
+            Ok(bytes[0])
+        }
+    }
+
+    /// The item before each error has no result.
+    #[task]
+    fn unless_nine(n: ringleader::Coded<u8, NoTens>) -> Option<u8> {
+        Some(*n).filter(|it| it % 10 != 9)
+    }
+    let cluster = start(0);
+    let pipeline = cluster.pipeline().filter_map(unless_nine::stage().workers(2)).start().unwrap();
+    let results: Vec<_> = pipeline.map((0..=250).map(Into::into)).map(Result::ok).collect();
+    let right = (0..=250).filter(|n| n % 10 != 9).map(|n| Some(n).filter(|n| n % 10 != 0));
+    assert_eq!(results, right.collect::<Vec<_>>());
+}
+
+#[test]
 fn an_unfit_pipeline_is_refused() {
     let cluster = start(0);
     fails(cluster.pipeline::<u8>().start(), ErrorKind::Invalid, &["needs a stage"]);
