@@ -154,7 +154,8 @@ impl Tally {
         }
         let Some(id) = error.worker() else { return };
         self.fates().with_stopped_jobs.insert(id);
-        if error.exit_status().is_some() || error.is_outcome_unknown() {
+        // An unknown outcome alone tells of no death: the worker's bridge may only be stopped.
+        if error.exit_status().is_some() || text.contains("went out of reach") {
             self.blame(id, "a stopped job", error);
         }
     }
