@@ -16,15 +16,17 @@ const LONGEST_NAME: usize = 24;
 /// Its name, and its figures under the [`TITLES`].
 fn cells(status: &PipelineStatus, vertex: EdgeEnd) -> (String, [String; TITLES.len()]) {
     let incoming = || status.edges.iter().filter(|it| it.to == vertex);
-    let queued = incoming().map(|it| it.queued).reduce(|a, b| a + b).map(|it| it.to_string());
+    // Another process has written these figures.
+    let queued =
+        incoming().map(|it| it.queued).reduce(usize::saturating_add).map(|it| it.to_string());
     let dropped = incoming()
         .filter_map(|it| it.dropped)
-        .reduce(|a, b| a + b)
+        .reduce(u64::saturating_add)
         .map(|it| units::count(it as f64));
     let mut figures: [String; TITLES.len()] = Default::default();
     let name = match vertex {
-        EdgeEnd::Input(nth) => format!("input {}", nth + 1),
-        EdgeEnd::Output(nth) => format!("output {}", nth + 1),
+        EdgeEnd::Input(nth) => format!("input {}", nth.saturating_add(1)),
+        EdgeEnd::Output(nth) => format!("output {}", nth.saturating_add(1)),
         EdgeEnd::Stage(at) if at < status.stages.len() => {
             let (stage, is_source) = (&status.stages[at], queued.is_none());
             let time = |time| {
@@ -72,4 +74,25 @@ pub fn lines(number: usize, status: &PipelineStatus, width: usize) -> Vec<String
     let heading =
         format!("pipeline {number}: {} items, {}/s", status.finished, units::count(status.rate));
     [heading].into_iter().chain(rows.iter().map(row)).chain(slowest).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use serde_json::json;
+
+    #[test]
+    fn the_largest_figures_are_shown() {
+        let (most, time) = (u64::MAX, Duration::ZERO);
+        let edge = |input| json!({"from": {"Input": input}, "to": {"Output": most}, "queued": most, "dropped": most});
+        let status = json!({
+            "stages": [], "sent": 0, "dropped": 0, "finished": 0, "rate": 0.0,
+            "latency": {"p50": time, "p90": time, "p99": time, "max": time},
+            "edges": [edge(0), edge(most)],
+        });
+        let text = super::lines(1, &serde_json::from_value(status).unwrap(), 200).concat();
+        assert_eq!(text.matches(&most.to_string()).count(), 2, "{text}");
+        assert!(text.contains("18.45 E"), "{text}");
+    }
 }

@@ -30,6 +30,7 @@ fn mpich_has_a_count_after_the_colon() {
         "a:4 # four\nb\nc:2 user=me binding=user:0,1\nd:2 ifhn=10.0.0.4\na:2\n[::1]:3\n[::2]";
     assert_eq!(entries(text, Mpich), "6*a; 1*b; 2*me@c; 2*d 10.0.0.4; 3*[::1]; 1*[::2]");
     assert_refused(Mpich, &[("a:0", "a count"), ("a:", "a count"), ("a slots=2", "`user=`")]);
+    assert_refused(Mpich, &[("a ifhn=10", "a bind address")]);
 }
 
 #[test]

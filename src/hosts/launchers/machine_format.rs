@@ -176,6 +176,10 @@ fn mpich(text: &str, lists: &mut Expander) -> Parsed<Vec<Entry>> {
     for (name, value, word) in others {
         match name.as_deref() {
             Some("user") => user = Some(check_user(value)?),
+            // A resolver would take it for an address.
+            Some("ifhn") if number::<u128>(value).is_some() => {
+                return expected("a bind address", value);
+            }
             Some("ifhn") => bind = Some(Place::parse(value)?),
             // Pinning is the cluster's setting.
             Some("binding") => {}
