@@ -37,7 +37,7 @@ pub struct Purpose {
     pub is_bulk: bool,
 }
 
-fn preamble(is_plain: bool) -> Vec<u8> {
+pub fn preamble(is_plain: bool) -> Vec<u8> {
     [&MAGIC[..], &VERSION.to_le_bytes(), &[is_plain.into()]].concat()
 }
 

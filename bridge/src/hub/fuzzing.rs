@@ -1,6 +1,6 @@
 //! A hub's part of [`crate::fuzzing`].
 
-use std::net::Shutdown;
+use std::net::{Ipv4Addr, Shutdown};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
@@ -9,7 +9,7 @@ use ringleader_shm::sys::{Socket, output_pipe};
 
 use super::calling::{self, Entrance};
 use super::proxy::Proxy;
-use super::{Access, Attach, Host, HubState};
+use super::{Access, Attach, Flush, Host, HubState};
 use crate::fuzzing::rig::{HEARTBEAT, Rig};
 use crate::fuzzing::{Step, key};
 use crate::handshake::{self, TIMEOUT};
@@ -42,12 +42,14 @@ pub fn calling(bytes: &[u8], folder: &Path) -> bool {
     })
 }
 
-/// A hub with hosts 1 and 2, a tunnel to each, and worker 3 starting on host 1.
+/// A hub with hosts 1 and 2, a tunnel to each, worker 3 starting on host 1, and a flush under way.
 pub fn hub(steps: impl Iterator<Item = Step>, is_plain: bool) {
     let (mut rig, socket) = (Rig::new(HUB), || Socket::pair().unwrap().0);
     let mut hub = HubState::new(socket()).unwrap();
     for (host, is_plain) in [(1, is_plain), (2, true)] {
-        let entrance = Entrance { address: None, session: [1; 16], secret: key(), is_plain };
+        // A hub passes addresses on, and dials none.
+        let address = Some((Ipv4Addr::LOCALHOST, 1).into());
+        let entrance = Entrance { address, session: [1; 16], secret: key(), is_plain };
         hub.hosts.insert(host, Host { entrance, attachment: socket() });
         let wire = Some(rig.connect(is_plain));
         rig.relay.join(&mut hub, Joining { host, wire, is_bulk: false }, None);
@@ -64,5 +66,6 @@ pub fn hub(steps: impl Iterator<Item = Step>, is_plain: bool) {
     let proxy =
         Proxy::start(&mut rig.relay, (1, 3), exit_socket, vec![workers_end.into(), stdout, stderr]);
     hub.proxies.insert(3, proxy.unwrap());
+    hub.flushes.insert(1, Flush { _answer: socket(), awaited: [1, 2].into(), marks: Vec::new() });
     rig.play(&mut hub, steps);
 }

@@ -1,7 +1,7 @@
 //! All that a bridge reads from a connection, on both sides, before and after the key is proved.
 //!
-//! The first byte chooses the reader. A handshake gets the rest as it is. For the others it is
-//! steps: a byte of options, and a piece.
+//! The first byte chooses the reader. A handshake and the decoder get the rest as it is. For the
+//! others it is steps: a byte of options, and a piece.
 
 #![no_main]
 
@@ -17,6 +17,8 @@ const NEGOTIATION: u8 = 2;
 const CALLING: u8 = 3;
 const SESSION: u8 = 4;
 const HUB: u8 = 5;
+/// It needs no sockets, and so tries the messages' fields many times as fast.
+const DECODER: u8 = 6;
 /// Beside the reader: the traffic is encrypted, or for a negotiation, the bridge has a program.
 const VARIANT: u8 = 8;
 
@@ -47,12 +49,13 @@ fn run(mut input: Input<'_>) -> bool {
     let is_plain = reader & VARIANT == 0;
     let steps = std::iter::from_fn(|| step(&mut input)).take(64);
     match reader & !VARIANT {
-        LISTENER => assert!(!fuzzing::admits(rest, is_plain)),
-        CALLER => assert!(!fuzzing::trusts(rest, is_plain)),
+        LISTENER => assert!(fuzzing::admit(rest, is_plain).is_err()),
+        CALLER => assert!(fuzzing::trust(rest, is_plain).is_err()),
         NEGOTIATION => return fuzzing::negotiation(&stream(steps), &FOLDER, !is_plain),
         CALLING => return fuzzing::calling(&stream(steps), &FOLDER),
         SESSION => fuzzing::session(steps, is_plain),
         HUB => fuzzing::hub(steps, is_plain),
+        DECODER => fuzzing::decode(rest),
         _ => {}
     }
     false
@@ -85,10 +88,25 @@ fn seeds() -> Vec<Vec<u8>> {
     let mut seeds =
         vec![script(NEGOTIATION, &fuzzing::questions()), script(CALLING, &fuzzing::answers())];
     assert!(seeds.iter().all(|seed| run(Input(seed))));
-    for reader in [LISTENER, CALLER] {
-        seeds.push([&[reader][..], b"ringleader\x01\0\0\0\x01", &[0; 21], &[9; 48]].concat());
+    // Each side also decodes what only it should say.
+    seeds.extend(fuzzing::answers().into_iter().map(|it| script(NEGOTIATION, &[it])));
+    seeds.extend(fuzzing::questions().into_iter().map(|it| script(CALLING, &[it])));
+    seeds.push(script(
+        NEGOTIATION | VARIANT,
+        &[&fuzzing::questions()[..2], &fuzzing::questions()[4..]].concat(),
+    ));
+    for (variant, is_plain) in [(0, true), (VARIANT, false)] {
+        let stranger = fuzzing::stranger(is_plain);
+        // A seed that is refused for less would never put a proof to the test.
+        for outcome in [fuzzing::admit(&stranger, is_plain), fuzzing::trust(&stranger, is_plain)] {
+            assert_eq!(outcome.unwrap_err().to_string(), "it does not have the key");
+        }
+        seeds.extend([LISTENER, CALLER].map(|it| [&[it | variant], &stranger[..]].concat()));
     }
     let traffic = fuzzing::traffic();
+    let messages = [fuzzing::questions(), fuzzing::answers(), traffic.concat()].concat();
+    let short = messages.iter().filter(|it| it.len() < PADDING);
+    seeds.extend(short.map(|it| [&[DECODER], &it[1..]].concat()));
     for reader in [SESSION, HUB] {
         seeds.extend(traffic.iter().map(|messages| script(reader, messages)));
         seeds.push(script(reader | VARIANT, &traffic[0]));
