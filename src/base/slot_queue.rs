@@ -36,7 +36,7 @@ impl<T: Reusable> SlotQueue<T> {
 
     #[inline(always)]
     fn slot_of(&self, at: usize) -> usize {
-        (self.first + at) & self.slots.len().wrapping_sub(1)
+        self.first.wrapping_add(at) & self.slots.len().wrapping_sub(1)
     }
 
     #[inline(always)]

@@ -6,11 +6,12 @@ use std::sync::Arc;
 
 use super::ends::{Binding, Bound, Input, Output};
 use super::handle::Pipeline;
-use super::layout::{Draft, Kind, Layout, Purpose};
+use super::layout::{Draft, Kind, Layout};
 use super::pipelines::Pipelines;
 use super::running::RunningGraph;
 use super::settings::{Encode, Settings, Stage};
 use super::stage::assignment::Mode;
+use super::stage_plan::Purpose;
 use crate::base::{Error, Result};
 use crate::codec;
 use crate::codec::parameters::Travels;

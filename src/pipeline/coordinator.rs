@@ -17,7 +17,7 @@ use super::stage::assignment::{Delivery, Mode};
 use super::stage::frames::{EnvelopeId, Sample, command, mark, stage_header};
 use super::status::Times;
 use super::workers::StageWorkers;
-use crate::base::{Error, ErrorKind, Result, WorkerId};
+use crate::base::{Error, ErrorKind, Result};
 use crate::connection::Connections;
 use crate::protocol::completions::CallId;
 use crate::protocol::{failure, kind};
@@ -173,21 +173,8 @@ impl Coordinator {
         };
         let place = &journal.layout.instances[instance];
         match header.flags {
-            command::CREDIT => journal
-                .credit(Journal::lane_of(&place.incoming, header.task as u16)?, header.call as u32),
             command::SAMPLE => {
                 journal.add_sample(instance, Sample::of(header), now - self.times.started)
-            }
-            command::CHECKPOINT => {
-                payload.check().map_err(|it| Error::from(it).during("cannot keep a checkpoint"))?;
-                let is_last = header.depth & mark::LAST != 0;
-                journal.recoveries[instance].add_to_checkpoint(
-                    header.task,
-                    std::mem::take(payload),
-                    is_last,
-                );
-                let items = journal.layout.stage_of(instance).and_then(|it| it.checkpoint_every);
-                journal.recoveries[instance].reserve_steps(items.unwrap_or(0));
             }
             command::APPLIED => {
                 let timeout = journal
@@ -201,14 +188,6 @@ impl Coordinator {
                     |it| Err(it.on_worker(worker.peer.id)),
                 );
                 journal.finish_job(instance, header.depth, outcome);
-            }
-            command::REDIRECT => {
-                let first = EnvelopeId::from_word(header.task);
-                let at = Journal::lane_of(&place.outgoing, first.lane)?;
-                journal.lanes[at].direct_to =
-                    Some(WorkerId(header.call)).filter(|_| header.call != 0);
-                journal.lanes[at].resend_from(first.number);
-                journal.list_for_delivery(at);
             }
             command::CONGESTED => {
                 worker.is_congested = header.call != 0;
@@ -236,7 +215,7 @@ impl Coordinator {
                 self.vacate(instance);
             }
             command::ENDED => (self.phases[place.vertex], self.is_closing) = (Phase::Done, true),
-            _ => {}
+            _ => journal.enter_command(instance, header, payload)?,
         }
         Ok(())
     }

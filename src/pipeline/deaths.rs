@@ -4,13 +4,14 @@ use std::collections::BTreeMap;
 
 use super::journal::Journal;
 use super::lanes::Lane;
-use super::layout::{Kind, StagePlan};
+use super::layout::Kind;
 use super::recovery::{OpenCall, Recovery};
 use super::saving::FailedItem;
 use super::stage::assignment::Mode;
 use super::stage::envelope::Content;
 use super::stage::frames::{Activity, EnvelopeId, NOT_RESTORED, NOT_SAVED, mark};
 use super::stage::position::Part;
+use super::stage_plan::StagePlan;
 use crate::base::{Error, Result, WorkerId};
 use crate::protocol::saved_job::Obstacle;
 use crate::runtime::Unsaved;
@@ -91,7 +92,7 @@ impl Journal {
             && let Some(envelope) = self.unfinished(instance, id)
         {
             envelope.notes.get_or_insert_default().unsent =
-                Some(Part { index: part.index + 1, ..part });
+                Some(Part { index: part.index.saturating_add(1), ..part });
         }
         if error.is_outcome_unknown() {
             // Its host is lost, with any number of entries.

@@ -8,11 +8,12 @@ use std::time::Duration;
 use rkyv::with::Identity;
 
 use super::ends::{Binding, Bound, Input, Output};
-use super::layout::{Draft, Kind, Layout, Purpose};
+use super::layout::{Draft, Kind, Layout};
 use super::pipelines::Pipelines;
 use super::running::RunningGraph;
 use super::settings::{Settings, Source, Stage};
 use super::stage::assignment::{Batching, Mode};
+use super::stage_plan::Purpose;
 use super::status;
 use crate::base::{Error, Result, figures};
 use crate::codec;

@@ -8,15 +8,16 @@ use ringleader_shm::frame::{Frame, Header, Payload};
 
 use super::figures::Figures;
 use super::lanes::Lane;
-use super::layout::{Kind, Layout, Purpose};
+use super::layout::{Kind, Layout};
 use super::ports::Port;
 use super::recovery::{Recovery, Step};
 use super::stage::assignment::{Incoming, IncomingLane, Outgoing, OutgoingLane};
 use super::stage::envelope::{Content, Envelope, has_plain_value};
-use super::stage::frames::{EnvelopeId, EnvelopeRange, NO_LANE, Sample, is_after, mark};
+use super::stage::frames::{EnvelopeId, EnvelopeRange, NO_LANE, Sample, command, is_after, mark};
 use super::stage::router::Targets;
+use super::stage_plan::Purpose;
 use super::window::Window;
-use crate::base::{Error, Result};
+use crate::base::{Error, Result, WorkerId};
 use crate::protocol::call::Stop;
 use crate::protocol::completions::Outcome;
 use crate::protocol::{failure, kind};
@@ -133,7 +134,7 @@ impl Journal {
 
     /// The lane of an instance that its frames give this number.
     #[inline(always)]
-    pub fn lane_of(lanes: &[usize], number: u16) -> Result<usize> {
+    fn lane_of(lanes: &[usize], number: u16) -> Result<usize> {
         lanes.get(usize::from(number)).copied().ok_or_else(malformed)
     }
 
@@ -243,6 +244,39 @@ impl Journal {
             self.errors.push(failure::decode(payload));
         }
         if marks & mark::LAST == 0 { Ok(()) } else { self.finish_call(instance, input, marks) }
+    }
+
+    /// Enters what a worker says of its lanes, or a part of its checkpoint. Other commands do nothing.
+    #[inline]
+    pub fn enter_command(
+        &mut self,
+        instance: usize,
+        header: &Header,
+        payload: &mut Payload,
+    ) -> Result<()> {
+        let place = &self.layout.instances[instance];
+        match header.flags {
+            command::CREDIT => {
+                self.credit(Self::lane_of(&place.incoming, header.task as u16)?, header.call as u32)
+            }
+            command::REDIRECT => {
+                let first = EnvelopeId::from_word(header.task);
+                let at = Self::lane_of(&place.outgoing, first.lane)?;
+                self.lanes[at].direct_to = Some(WorkerId(header.call)).filter(|_| header.call != 0);
+                self.lanes[at].resend_from(first.number);
+                self.list_for_delivery(at);
+            }
+            command::CHECKPOINT => {
+                payload.check().map_err(|it| Error::from(it).during("cannot keep a checkpoint"))?;
+                let items = self.layout.stage_of(instance).and_then(|it| it.checkpoint_every);
+                let (recovery, is_last) =
+                    (&mut self.recoveries[instance], header.depth & mark::LAST != 0);
+                recovery.add_to_checkpoint(header.task, std::mem::take(payload), is_last);
+                recovery.reserve_steps(items.unwrap_or(0));
+            }
+            _ => {}
+        }
+        Ok(())
     }
 
     #[inline(never)]

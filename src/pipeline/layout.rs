@@ -5,22 +5,19 @@
 //! An edge has a lane from each instance at one end to each at the other.
 
 use std::ops::Range;
-use std::sync::Arc;
 use std::time::Duration;
 
 use super::settings::Settings;
 use super::stage::assignment::{
-    Address, Batching, Branch, Choice, Delivery, IncomingLane, Mode, OutgoingLane, UNLIMITED,
+    Address, Branch, Choice, Delivery, IncomingLane, Mode, OutgoingLane, UNLIMITED,
 };
 use super::stage::envelope::MAX_SEQUENCES;
 use super::stage::frames::NO_LANE;
-use super::stage::intake::MAX_BATCH;
+use super::stage_plan::{Purpose, StageDraft, StagePlan};
 use crate::base::{Error, Result, WorkerId};
 use crate::protocol::WorkerSlot;
-use crate::supervisor::{Role, Standbys, Supervisor, WorkerHost};
-use crate::task::{EncodedJob, Task};
+use crate::supervisor::{Role, Supervisor};
 
-const MAX_BOUND: usize = 1 << 16;
 /// The least that an output of a graph holds.
 const OUTPUT_BOUND: usize = 64;
 
@@ -57,51 +54,11 @@ impl<S> Kind<S> {
     }
 }
 
-/// What becomes of a stage's results.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Purpose {
-    Results,
-    Sink,
-    /// A sink beside a pipeline, whose own output shows the errors of earlier stages.
-    Tee,
-}
-
-pub(super) struct StageDraft {
-    pub settings: Settings,
-    pub mode: Mode,
-    pub batching: Option<Batching>,
-    pub purpose: Purpose,
-}
-
 impl Draft {
     pub fn stage(settings: Settings, mode: Mode, purpose: Purpose, senders: Vec<usize>) -> Self {
         let stage = StageDraft { settings, mode, batching: None, purpose };
         Self { kind: Kind::Stage(Box::new(stage)), senders }
     }
-}
-
-pub(super) struct StagePlan {
-    pub task: &'static Task,
-    pub name: String,
-    pub mode: Mode,
-    pub batching: Option<Batching>,
-    pub purpose: Purpose,
-    pub timeout: Option<Duration>,
-    pub checkpoint_every: Option<u64>,
-    pub finish_jobs: Vec<Arc<EncodedJob>>,
-    pub source_job: Option<EncodedJob>,
-    pub is_resumable: bool,
-    /// The cluster's `recycle_after` and `recycle_above`, if they hold for it.
-    pub recycling_limits: (Option<u64>, Option<u64>),
-    pub key: Option<u64>,
-    workers: usize,
-    bound: usize,
-    cpus: Vec<usize>,
-    standbys: Option<Arc<Standbys>>,
-    hosts: Vec<String>,
-    /// Where its workers start, if they are not of the cluster's program.
-    site: Option<Arc<dyn WorkerHost>>,
-    pub init_jobs: Arc<[EncodedJob]>,
 }
 
 pub(super) struct Vertex {
@@ -149,88 +106,6 @@ pub(super) struct Layout {
     pub is_pipeline: bool,
     is_ordered: bool,
     pub shortest_timeout: Option<Duration>,
-}
-
-impl StagePlan {
-    fn new(draft: StageDraft, supervisor: &Supervisor) -> Result<Self> {
-        let StageDraft { settings, mode, batching, purpose } = draft;
-        let name = settings.name().to_owned();
-        let Settings { task, workers, bound, key, checkpoint_every, .. } = settings;
-        let refuse = |why: String| Err(Error::invalid(why).in_task(task.name()));
-        let init_jobs: Arc<[_]> = settings.init_jobs.into_iter().collect::<Result<_>>()?;
-        let mut all_init_jobs = supervisor.init_jobs().iter().chain(init_jobs.iter());
-        if workers == 0 {
-            return refuse("a stage needs a worker".into());
-        } else if !(1..=MAX_BOUND).contains(&bound) {
-            return refuse(format!("a stage's `bound` must be from 1 to {MAX_BOUND}, not {bound}"));
-        } else if let Some(it) = batching.filter(|it| !(1..=MAX_BATCH).contains(&it.count)) {
-            return refuse(format!("a batch has from 1 to {MAX_BATCH} items, not {}", it.count));
-        } else if !task.knows_parts
-            && (mode.joins() || batching.is_some() || matches!(mode, Mode::Filter | Mode::FanOut))
-        {
-            let why = "a stage that filters, fans out, joins or takes a batch must be a `#[task]`";
-            return refuse(why.into());
-        } else if key.is_some() && (mode.joins() || batching.is_some()) {
-            return refuse("a stage that takes a batch or joins cannot have `route_by`".into());
-        } else if checkpoint_every == Some(0) {
-            return refuse("`checkpoint_every` needs at least one item".into());
-        } else if checkpoint_every.is_some() && !all_init_jobs.any(|it| it.task.is_checkpointed) {
-            return refuse(
-                "`checkpoint_every` needs the `init` job of a `#[task(state, checkpoint)]` function".into(),
-            );
-        }
-        if task.changes_state && workers > 1 && key.is_none() {
-            supervisor.node.warn(Error::invalid(format!(
-                "the stage {name:?} changes its state on {workers} workers, and any of them may get \
-                 any item; `route_by` gives the items of one key to one worker"
-            )));
-        }
-        #[cfg(feature = "serde")]
-        let site = match settings.is_python {
-            true if settings.hosts.iter().any(|it| it != "local") => {
-                return refuse("a Python stage runs only on the leader's host".into());
-            }
-            is_python => is_python.then(|| supervisor.python_site()),
-        };
-        #[cfg(not(feature = "serde"))]
-        let site = None;
-        let has_state = task.takes_state || !init_jobs.is_empty();
-        let is_recyclable = mode != Mode::Source && (settings.allows_recycling || !has_state);
-        let finish_jobs = settings.finish_jobs.into_iter().map(|job| job.map(Arc::new));
-        Ok(Self {
-            task,
-            name,
-            mode,
-            batching,
-            purpose,
-            timeout: settings.timeout,
-            checkpoint_every,
-            finish_jobs: finish_jobs.collect::<Result<_>>()?,
-            source_job: settings.source_job.transpose()?,
-            is_resumable: settings.is_resumable,
-            recycling_limits: if is_recyclable {
-                supervisor.recycling_limits()
-            } else {
-                (None, None)
-            },
-            key,
-            workers,
-            bound,
-            cpus: settings.cpus,
-            standbys: Standbys::new(settings.standbys)?,
-            hosts: settings.hosts,
-            site,
-            init_jobs,
-        })
-    }
-
-    /// Whether a new worker lacks something that the old one had.
-    pub fn loses_state(&self) -> bool {
-        match self.mode {
-            Mode::Source => !self.is_resumable,
-            _ => self.task.takes_state && self.checkpoint_every.is_none(),
-        }
-    }
 }
 
 impl Vertex {
@@ -304,30 +179,39 @@ impl Layout {
         supervisor: &Supervisor,
     ) -> Result<Self> {
         check_ends(&drafts)?;
-        let (vertices, instances, lanes) = Default::default();
-        let mut layout =
-            Self { vertices, instances, lanes, is_pipeline, is_ordered, shortest_timeout: None };
-        drafts.into_iter().try_for_each(|draft| layout.add_vertex(draft, supervisor))?;
+        let plan = |Draft { kind, senders }| {
+            let kind = match kind {
+                Kind::Input { keep } => Kind::Input { keep },
+                Kind::Output { keep } => Kind::Output { keep },
+                Kind::Queue { keep } => Kind::Queue { keep },
+                Kind::Stage(stage) => Kind::Stage(Box::new(StagePlan::new(*stage, supervisor)?)),
+            };
+            Ok((kind, senders))
+        };
+        let vertices = drafts.into_iter().map(plan).collect::<Result<_>>()?;
+        let mut layout = Self::new(vertices, (is_pipeline, is_ordered));
         supervisor
             .check_room(layout.stages().fold(0, |sum, it| it.1.workers.saturating_add(sum)))?;
-        layout.shortest_timeout = layout.stages().filter_map(|it| it.1.timeout).min();
         layout.check_widths()?;
-        layout.start_workers(supervisor)?;
-        (0..layout.vertices.len()).for_each(|vertex| layout.add_edges_into(vertex));
+        let workers = layout.start_workers(supervisor)?;
+        layout.connect(workers);
         Ok(layout)
     }
 
-    fn add_vertex(
-        &mut self,
-        Draft { kind, senders }: Draft,
-        supervisor: &Supervisor,
-    ) -> Result<()> {
-        let kind = match kind {
-            Kind::Input { keep } => Kind::Input { keep },
-            Kind::Output { keep } => Kind::Output { keep },
-            Kind::Queue { keep } => Kind::Queue { keep },
-            Kind::Stage(stage) => Kind::Stage(Box::new(StagePlan::new(*stage, supervisor)?)),
-        };
+    /// Each vertex comes with its senders. It has no instances until it is [connected](Self::connect).
+    pub fn new(
+        planned: Vec<(Kind<StagePlan>, Vec<usize>)>,
+        (is_pipeline, is_ordered): (bool, bool),
+    ) -> Self {
+        let (vertices, instances, lanes) = Default::default();
+        let mut layout =
+            Self { vertices, instances, lanes, is_pipeline, is_ordered, shortest_timeout: None };
+        planned.into_iter().for_each(|(kind, senders)| layout.add_vertex(kind, senders));
+        layout.shortest_timeout = layout.stages().filter_map(|it| it.1.timeout).min();
+        layout
+    }
+
+    fn add_vertex(&mut self, kind: Kind<StagePlan>, senders: Vec<usize>) {
         let at = self.vertices.len();
         senders.iter().for_each(|&sender| self.vertices[sender].receivers.push(at));
         let (receivers, branches) = Default::default();
@@ -354,7 +238,6 @@ impl Layout {
             (vertex.renumbers, vertex.is_in_order) = (renumbers, is_in_order);
         }
         self.vertices.push(vertex);
-        Ok(())
     }
 
     fn check_widths(&self) -> Result<()> {
@@ -376,7 +259,8 @@ impl Layout {
         Ok(())
     }
 
-    fn start_workers(&mut self, supervisor: &Supervisor) -> Result<()> {
+    /// Returns the slot of each, and whether it is on another host.
+    fn start_workers(&self, supervisor: &Supervisor) -> Result<Vec<(WorkerSlot, bool)>> {
         let slots = self.stages().flat_map(|(_, stage)| {
             (0..stage.workers).map(|nth| {
                 let host = nth.checked_rem(stage.hosts.len()).map(|at| stage.hosts[at].as_str());
@@ -387,22 +271,24 @@ impl Layout {
                 Ok((site, Some(Role { is_stage: true, cpu, init_jobs, standbys })))
             })
         });
-        let mut workers = supervisor.add_slots(slots.collect::<Result<_>>()?)?.into_iter();
+        let workers = supervisor.add_slots(slots.collect::<Result<_>>()?)?;
+        let connections = workers.iter().map(|it| &it.0.connection);
+        Ok(connections.map(|it| (it.info.slot, it.is_remote())).collect())
+    }
+
+    /// Adds the instances and their lanes. `workers` are as [`Self::start_workers`] returns them.
+    pub fn connect(&mut self, workers: Vec<(WorkerSlot, bool)>) {
+        let mut workers = workers.into_iter();
         for (at, vertex) in self.vertices.iter_mut().enumerate() {
             vertex.instances = self.instances.len()..self.instances.len() + vertex.workers();
             for _ in vertex.instances.clone() {
-                let worker =
-                    vertex.stage().and_then(|_| workers.next()).map(|it| it.0.connection.clone());
-                self.instances.push(Instance {
-                    vertex: at,
-                    slot: worker.as_ref().map_or(WorkerSlot(WorkerId::LEADER), |it| it.info.slot),
-                    is_remote: worker.is_some_and(|it| it.is_remote()),
-                    incoming: Vec::new(),
-                    outgoing: Vec::new(),
-                });
+                let worker = vertex.stage().and_then(|_| workers.next());
+                let (slot, is_remote) = worker.unwrap_or((WorkerSlot(WorkerId::LEADER), false));
+                let (incoming, outgoing) = Default::default();
+                self.instances.push(Instance { vertex: at, slot, is_remote, incoming, outgoing });
             }
         }
-        Ok(())
+        (0..self.vertices.len()).for_each(|vertex| self.add_edges_into(vertex));
     }
 
     fn add_edges_into(&mut self, at: usize) {

@@ -8,6 +8,8 @@ pub(crate) mod stage;
 mod settings;
 
 pub mod glue;
+mod stage_plan;
+
 mod layout;
 
 // What the leader knows of a running one. These have no I/O.
@@ -48,6 +50,10 @@ mod handle;
 
 mod builder;
 mod outputs;
+
+#[cfg(any(test, feature = "_fuzzing"))]
+#[cfg_attr(test, allow(dead_code, reason = "the fuzz target uses the rest"))]
+pub(crate) mod fuzzing;
 
 pub use builder::PipelineBuilder;
 pub use closure::{stage, try_stage};

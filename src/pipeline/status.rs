@@ -3,8 +3,9 @@
 use std::time::{Duration, Instant};
 
 use super::journal::Journal;
-use super::layout::{Kind, Purpose, StagePlan};
+use super::layout::Kind;
 use super::stage::assignment::Mode;
+use super::stage_plan::{Purpose, StagePlan};
 use super::workers::StageWorkers;
 use crate::base::figures::{EdgeEnd, EdgeStatus, PipelineStatus, StageStatus};
 

@@ -101,7 +101,7 @@ impl Members {
         match event {
             // This is also how a worker learns its own serial number.
             MembershipEvent::Arrived(member) => {
-                self.announced = self.announced.max(member.serial + 1);
+                self.announced = self.announced.max(member.serial.saturating_add(1));
                 self.add(member);
             }
             MembershipEvent::Ended(id, why) => {

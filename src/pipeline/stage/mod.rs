@@ -9,7 +9,7 @@
 //! has every envelope that no worker has finished, and can send it again whoever dies.
 
 // What travels.
-pub(super) mod assignment;
+pub(crate) mod assignment;
 pub(super) mod envelope;
 pub(super) mod frames;
 pub(super) mod position;
@@ -32,6 +32,4 @@ mod source;
 
 mod serving;
 
-#[cfg(feature = "_fuzzing")]
-pub(crate) use assignment::Assignment;
 pub(super) use serving::run_stage;

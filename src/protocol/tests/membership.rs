@@ -74,3 +74,11 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn the_highest_serial_number_does_not_start_the_count_again() {
+    let leader = MemberInfo::of_leader(1, Key(NonZeroU32::MIN));
+    let mut members = Members::new(leader);
+    members.apply(MembershipEvent::Arrived(MemberInfo { serial: u64::MAX, ..leader }));
+    assert_eq!(members.next_serial(), u64::MAX);
+}

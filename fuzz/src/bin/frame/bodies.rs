@@ -7,8 +7,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use ringleader::__private::{Borrowed, Owned, encode};
+use ringleader::fuzzing::{self, Leader};
 use ringleader::rkyv::with::Identity;
-use ringleader::{Archived, Buffer, BufferMut, Error, Pool, Remote, Sender, Worker, data, fuzzing};
+use ringleader::{Archived, Buffer, BufferMut, Pool, Remote, Sender, Worker, data, task};
 use ringleader_shm::frame::Payload;
 
 #[data]
@@ -30,6 +31,9 @@ struct Record {
     paths: VecDeque<PathBuf>,
     outcome: Result<PathBuf, u8>,
 }
+
+#[task]
+fn nothing() {}
 
 type Own<T> = Owned<T, Identity>;
 type Slices = (Borrowed<str>, (Borrowed<[u32]>, (Borrowed<Path>, ())));
@@ -83,15 +87,16 @@ pub fn examples() -> Vec<(u8, Vec<u8>)> {
         outcome: Ok("c".into()),
     };
     let buffers = (Buffer::from_slice(&[1]).unwrap(), vec![BufferMut::zeroed(1).unwrap()]);
-    let error: Error = "".parse::<ringleader::launcher::MachineFile>().unwrap_err();
-    vec![
-        (1, fuzzing::encode_failure(&error).body().to_vec()),
-        (1, body!(Own<Vec<[u64; 6]>>, &vec![[0, 1, 1, 1, 1, 1]])),
+    let leader = Leader::new(Leader::GRAPHS - 1, nothing::job()).unwrap();
+    let assignments = (0..4).map(|worker| leader.assignment(worker).unwrap().body().to_vec());
+    let own = fuzzing::own_examples().unwrap().into_iter().chain(assignments);
+    let others = [
         (2, body!(Slices, ("text", (&[1, 2], (Path::new("/a"), ()))))),
         (3, body!(Own<Buffers>, &buffers)),
         (4, body!(Own<Record>, &record)),
         (5, body!(Own<Record>, &record)),
         (6, body!(Own<Tree>, &tree())),
         (7, body!(Own<Vec<u64>>, &vec![0, 1, 1, 1, 1, 1, 1])),
-    ]
+    ];
+    own.map(|body| (1, body)).chain(others).collect()
 }
