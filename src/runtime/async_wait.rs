@@ -20,7 +20,7 @@ impl Node {
     pub async fn wait_async<C: Condition>(&self, mut condition: C) -> C::Output {
         let mut waiting = AsyncWait::default();
         std::future::poll_fn(|context| match waiting.steps_aside(self, context) {
-            // This may be its only poll.
+            // This may be its only poll. A map keeps its wait, and a receiver looks before it waits.
             true => condition.poll(self, None).map_or(Poll::Pending, Poll::Ready),
             false => waiting.poll_now(self, &mut condition, context),
         })

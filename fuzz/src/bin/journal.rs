@@ -1,7 +1,7 @@
 //! The leader's journal of a graph, whose workers send any frames and die at any point.
 //!
 //! The first byte chooses the graph. Each step after it is a byte with an action, and above that the worker
-//! or the output that it is for.
+//! or the output that it is for. Its two highest bits are options, or how many frames follow the first.
 
 #![no_main]
 
@@ -95,5 +95,12 @@ fn seeds() -> Vec<Vec<u8>> {
         let (checkpoint, death) = ([FRAMES, 128, last, 10, 0, 0, 0, 0], [REPLACE, 1, 0, 1]);
         [&[graph, SEND, SEND, APPLY][..], &checkpoint, &value(0, 0), &death, &[RECEIVE]].concat()
     });
-    [plain, parts].into_iter().chain(others).collect()
+    // Enough for one output to drop results, and for the other to give credit.
+    let to_both = |item| [1, 2].map(|lane| [0, commit, 1, item, lane, 0, 0]).concat();
+    let steps = (0..20).flat_map(|item| {
+        [&[FRAMES | 1 << 3 | 1 << 6][..], &to_both(item), &[RECEIVE | 1 << 3]].concat()
+    });
+    let many: Vec<_> = [3].into_iter().chain(steps).collect();
+    assert_eq!(run(Input(&many)), Vec::from_iter(0..20));
+    [plain, parts, many].into_iter().chain(others).collect()
 }
