@@ -110,6 +110,8 @@ pub fn traffic() -> Vec<Vec<Vec<u8>>> {
         // Large blocks with their chunks after and before them, and a part of the kept one.
         vec![frame(&[0, 0, 1, 1, 0, 1, 4]), chunk(1), frame(&[0, 0, 1, 2, 1, 1, 2])],
         vec![chunk(2), frame(&[0, 0, 1, 1, 1, 2, 4])],
+        // One that is both shared and given away.
+        vec![frame(&[0, 0, 2, 1, 0, 1, 4, 1, 1, 1, 4]), chunk(1)],
         // The way back names a block that it has sent, until that is refused or let go of.
         [
             large(1, false),
@@ -122,7 +124,7 @@ pub fn traffic() -> Vec<Vec<Vec<u8>>> {
         ]
         .concat(),
         // More than the heap has room for, and more than a socket holds.
-        (1..8).flat_map(|id| large(id, false)).collect(),
+        (1..8).flat_map(|id| large(id, id == 7)).collect(),
         (1..12).flat_map(|id| large(id, true)).collect(),
         [BlockEvent::Forget(1), BlockEvent::Unkept(1), BlockEvent::Receipt(4)]
             .map(|it| control(Control::Block(it)))
@@ -137,8 +139,8 @@ pub fn traffic() -> Vec<Vec<Vec<u8>>> {
         ],
         vec![open(9)],
         vec![via(3, tunnel(TunnelEvent::Drain)), control(Control::Flush(1))],
-        // A host that is reached through the hub.
-        vec![via(3, open(9)), control(Control::Host(3, HostEvent::There(None))), via(3, open(1))],
+        // A receipt waits for a host that turns out to be reached through the hub.
+        vec![via(3, chunk(1)), control(Control::Host(3, HostEvent::There(None))), via(3, open(9))],
         vec![there("127.0.0.1:1")],
         vec![there("[::1]:1")],
         [HostEvent::There(None), HostEvent::Lost, HostEvent::Settled].map(host).into(),
