@@ -259,7 +259,7 @@ mod tests {
 
     #[test]
     fn a_second_result_for_an_item_leaves_the_later_items_open() {
-        let mut leader = Leader::new(1, nothing::job()).unwrap();
+        let mut leader = Leader::new(0, nothing::job()).unwrap();
         (0..2).for_each(|_| leader.send(0));
         leader.read(1, &mut [entry(0, 0, mark::COMMIT), entry(0, 0, mark::COMMIT)]);
         assert_eq!(leader.journal.window.unwrap().first_open(), Some(1));
