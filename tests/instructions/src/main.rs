@@ -9,6 +9,7 @@ use std::process::{Command, ExitCode};
 use std::time::Duration;
 
 use ringleader::{Cluster, ClusterBuilder, WaitPolicy, task};
+use rustix::thread::{CpuSet, sched_getaffinity};
 
 const BATCHES: usize = 200;
 const BATCH: u64 = 16;
@@ -53,8 +54,18 @@ fn begin_batch() {
     black_box(());
 }
 
+/// A busy machine may put both sides on one CPU. Each would then count a time slice of spinning.
+fn two_cpus() -> [usize; 2] {
+    let allowed = sched_getaffinity(None).unwrap();
+    let mut cpus = (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu));
+    [(); 2].map(|()| cpus.next().expect("two CPUs are needed"))
+}
+
 fn run(load: Load, builder: ClusterBuilder) {
-    let cluster = builder.workers(1).wait_policy(WaitPolicy::Spin).start().unwrap();
+    let [ours, theirs] = two_cpus();
+    let cluster =
+        builder.workers(1).pin_workers([theirs]).wait_policy(WaitPolicy::Spin).start().unwrap();
+    ringleader::pin_current_thread(ours).unwrap();
     let (worker, pool) = (&cluster.workers()[0], cluster.pool());
     let depth = if let Load::Stream = load { IN_FLIGHT } else { 0 };
     let mut pending: Vec<_> = (0..depth).map(|_| worker.spawn(add::job(1, 2))).collect();
@@ -83,8 +94,10 @@ fn count(row: usize, file: &Path) -> u64 {
     arguments.push(format!("--callgrind-out-file={}", file.display()));
     arguments.push(std::env::current_exe().unwrap().display().to_string());
     match RECORDED[row] {
+        // On a thread of its own, so that the next row does not inherit one CPU.
         (Side::Worker, load, _) => {
-            run(load, Cluster::builder().program("valgrind").args(arguments))
+            let count = move || run(load, Cluster::builder().program("valgrind").args(arguments));
+            std::thread::spawn(count).join().unwrap();
         }
         (Side::Leader, ..) => {
             let status = Command::new("valgrind").args(arguments).arg(row.to_string()).status();
