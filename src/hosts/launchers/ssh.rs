@@ -50,7 +50,14 @@ pub struct Ssh {
 fn was_dropped(stderr: &str) -> bool {
     let mut lines =
         stderr.lines().filter(|it| !it.starts_with("Warning: Permanently added")).peekable();
-    lines.peek().is_some() && lines.all(|line| DROPPED.iter().any(|it| line.starts_with(it)))
+    lines.peek().is_some() && lines.all(tells_of_drop)
+}
+
+fn tells_of_drop(line: &str) -> bool {
+    // The connection, or the client for a jump host, may be gone before ssh has written its own banner.
+    let is_unwritten = line.starts_with("banner exchange: ")
+        && [": Broken pipe", ": Connection reset by peer"].iter().any(|it| line.ends_with(it));
+    is_unwritten || DROPPED.iter().any(|it| line.starts_with(it))
 }
 
 impl Default for Ssh {
@@ -190,5 +197,21 @@ impl Launcher for Ssh {
             log::warn(format_args!("host `{host}` cannot be reached at {address} ({cause}), so its traffic goes through ssh"));
             Transport::Shell
         }))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::was_dropped;
+
+    #[test]
+    fn a_banner_that_cannot_be_written_is_a_drop_unless_another_line_gives_a_cause() {
+        let banner = |why| format!("banner exchange: Connection to UNKNOWN port 65535: {why}\r\n");
+        let reset = "kex_exchange_identification: read: Connection reset by peer\r\n\
+                     Connection reset by 10.9.0.1 port 22\r\n";
+        let refusal = "me@jump: Permission denied (publickey).\r\n";
+        assert!(was_dropped(&[reset, &banner("Broken pipe")].concat()));
+        assert!(!was_dropped(&[refusal, &banner("Broken pipe")].concat()));
+        assert!(!was_dropped(&banner("invalid format")));
     }
 }
