@@ -18,8 +18,8 @@ use crate::protocol::completions::CallId;
 use crate::protocol::{WorkerSlot, kind};
 use crate::task::{EncodedJob, Job, Task};
 
-/// Does with a journal what the coordinator does, and sends nothing. An instance is named by any number,
-/// which is counted round among those of its sort.
+/// Does with a journal what the coordinator does, and sends nothing. A worker or an output is named by
+/// any number, which is taken modulo how many there are.
 pub struct Leader {
     journal: Journal,
     job: Arc<EncodedJob>,

@@ -9,7 +9,7 @@ use std::process::{Command, ExitCode};
 use std::time::Duration;
 
 use ringleader::{Cluster, ClusterBuilder, WaitPolicy, task};
-use rustix::thread::{CpuSet, sched_getaffinity};
+use ringleader_shm::sys::allowed_cpus;
 
 const BATCHES: usize = 200;
 const BATCH: u64 = 16;
@@ -54,15 +54,9 @@ fn begin_batch() {
     black_box(());
 }
 
-/// A busy machine may put both sides on one CPU. Each would then count a time slice of spinning.
-fn two_cpus() -> [usize; 2] {
-    let allowed = sched_getaffinity(None).unwrap();
-    let mut cpus = (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu));
-    [(); 2].map(|()| cpus.next().expect("two CPUs are needed"))
-}
-
 fn run(load: Load, builder: ClusterBuilder) {
-    let [ours, theirs] = two_cpus();
+    // A busy machine may put both sides on one CPU. Each would then count a time slice of spinning.
+    let [ours, theirs] = *allowed_cpus().unwrap().first_chunk().expect("two CPUs are needed");
     let cluster =
         builder.workers(1).pin_workers([theirs]).wait_policy(WaitPolicy::Spin).start().unwrap();
     ringleader::pin_current_thread(ours).unwrap();
