@@ -54,10 +54,9 @@ fn what_is_not_a_bridge_of_this_version_with_this_key_is_named() {
         std::thread::scope(|scope| {
             scope.spawn(|| {
                 let mut stream = listener.accept().unwrap().0;
-                stream
-                    .write_all(greeting)
-                    .and_then(|()| stream.shutdown(std::net::Shutdown::Write))
-                    .unwrap();
+                stream.write_all(greeting).unwrap();
+                // A caller that refuses before it has read everything resets the connection.
+                let _ = stream.shutdown(std::net::Shutdown::Write);
                 let _ = stream.read_to_end(&mut Vec::new());
             });
             fails(host.ping(), kind, &[part]);
