@@ -159,13 +159,17 @@ fn the_unstarted_jobs_of_a_worker_that_is_removed_move_at_once() {
         (all_workers(builder(2).shutdown_grace(NEVER)), Log::new());
     let folder = tempfile::tempdir().unwrap();
     let file = folder.path().join("go");
-    let slow = (0..100).map(|_| wait_for_file::job(&file, log.path()));
-    let mut results = cluster.pool().map_unordered((0..20_000).map(|_| pid::job()).chain(slow));
-    assert_eq!(results.by_ref().take(20_000).filter(|it| it.1.is_ok()).count(), 20_000);
+    // After quick jobs that go singly, a worker is sent many ahead. All must have ended, since one
+    // that is moved could land behind a slow one.
+    let pool = cluster.pool();
+    assert!(pool.map((0..20_000).map(|_| pid::job())).in_flight(4000).all(|it| it.is_ok()));
+    let slow: Vec<_> =
+        (0..100).map(|_| pool.spawn(wait_for_file::job(&file, log.path()))).collect();
     let removal = cluster.start_removing([&leaving]).unwrap();
     until(|| cluster.status().workers.iter().all(|it| it.id != leaving.id() || it.queued <= 1));
     std::fs::write(&file, "").unwrap();
-    assert!(results.filter(|it| *it.1.as_ref().unwrap() == leaving.pid()).count() <= 2);
+    let pids = slow.into_iter().map(|it| it.wait().unwrap());
+    assert!(pids.filter(|&pid| pid == leaving.pid()).count() <= 2);
     removal.wait();
     assert_eq!(log.lines().len(), 100);
 }
