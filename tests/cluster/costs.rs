@@ -67,6 +67,19 @@ fn all_asleep(pid: u32, except: Option<u32>) -> bool {
         .all(|thread| Some(thread) == except || state_of(thread) == Some('S'))
 }
 
+/// Waits until start-up has left no work for any thread but this one and the worker's executor. A
+/// service thread that still ran could meet a call at a lock, and that costs a system call.
+fn until_bystanders_sleep(worker: &Worker) {
+    let executor = worker.call(this_thread::job()).unwrap();
+    let sides = [(std::process::id(), Some(this_thread())), (worker.pid(), Some(executor))];
+    let count = || sides.iter().map(|&(pid, except)| switches(pid, except)).sum::<u64>();
+    // A thread may wake one that was seen asleep, and then sleep itself.
+    until(|| {
+        let before = count();
+        sides.iter().all(|&(pid, except)| all_asleep(pid, except)) && count() == before
+    });
+}
+
 /// Returns twice `n`.
 fn direct_calls(worker: &Worker, n: u64) -> u64 {
     worker.call(add::job(n, 0)).unwrap() + worker.spawn(add::job(n, 0)).wait().unwrap()
@@ -115,6 +128,7 @@ fn a_small_call_makes_no_system_call_on_either_side() {
     alone(|| {
         // With any other policy, a side that is kept waiting yields or sleeps.
         let (_cluster, worker) = with_worker(builder(1).wait_policy(WaitPolicy::Spin));
+        until_bystanders_sleep(&worker);
         let caller = worker.clone();
         let calls = move || direct_calls(&caller, 2);
         let forsworn = worker.clone();
@@ -142,6 +156,7 @@ fn a_pool_call_with_a_timeout_makes_no_system_call_but_for_the_pools_clock() {
         let (cluster, worker) = with_worker(builder(1).wait_policy(WaitPolicy::Spin));
         let (pool, leader, began) = (cluster.pool(), std::process::id(), Instant::now());
         pool_calls(&pool, 1);
+        until_bystanders_sleep(&worker);
         worker.call(forswear_system_calls::job()).unwrap();
         let service =
             threads_of(leader).into_iter().find(|&it| status_of(it, "Name") == "rl-service");
@@ -170,7 +185,7 @@ fn a_call_wakes_no_other_thread_and_an_idle_cluster_wakes_none() {
         let (_cluster, worker) = one_worker();
         let (leader, caller, executor) =
             (std::process::id(), Some(this_thread()), worker.call(this_thread::job()).ok());
-        until(|| all_asleep(leader, caller) && all_asleep(worker.pid(), None));
+        until_bystanders_sleep(&worker);
         let bystanders = || switches(leader, caller) + switches(worker.pid(), executor);
         let before = bystanders();
         (0..5000).for_each(|n| assert_eq!(worker.call(add::job(n, 0)).unwrap(), n));
