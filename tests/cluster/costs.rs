@@ -158,10 +158,8 @@ fn a_pool_call_with_a_timeout_makes_no_system_call_but_for_the_pools_clock() {
         pool_calls(&pool, 1);
         until_bystanders_sleep(&worker);
         worker.call(forswear_system_calls::job()).unwrap();
-        let service =
-            threads_of(leader).into_iter().find(|&it| status_of(it, "Name") == "rl-service");
-        let wakes =
-            || status_of(service.unwrap(), "voluntary_ctxt_switches").parse::<u128>().unwrap();
+        let service = thread_named(leader, "rl-service");
+        let wakes = || status_of(service, "voluntary_ctxt_switches").parse::<u128>().unwrap();
         let before = wakes();
         std::thread::spawn(move || {
             let allowed =

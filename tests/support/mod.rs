@@ -51,6 +51,16 @@ pub fn threads_of(pid: u32) -> Vec<u32> {
     entries.map(|entry| entry.file_name().to_str().unwrap().parse().unwrap()).collect()
 }
 
+/// Waits for it, since a thread has its name only once it has first had a CPU.
+pub fn thread_named(pid: u32, name: &str) -> u32 {
+    let mut thread = None;
+    until(|| {
+        thread = threads_of(pid).into_iter().find(|&it| status_of(it, "Name") == name);
+        thread.is_some()
+    });
+    thread.unwrap()
+}
+
 /// A field of a process's `status` file.
 pub fn status_of(pid: u32, field: &str) -> String {
     let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();

@@ -222,9 +222,7 @@ fn a_death_is_told_with_its_cause_before_the_process_has_ended() {
     let (_cluster, workers) = all_workers::<6>(builder(6).replace_dead_workers(false));
     // A traced thread stays until its tracer has seen it exit, as one that frees memory stays.
     let held = workers.each_ref().map(|worker| {
-        let is_service = |it: &u32| status_of(*it, "Name") == "rl-service";
-        let thread = threads_of(worker.pid()).into_iter().find(is_service).unwrap();
-        let thread = nix::unistd::Pid::from_raw(thread as i32);
+        let thread = nix::unistd::Pid::from_raw(thread_named(worker.pid(), "rl-service") as i32);
         ptrace::seize(thread, ptrace::Options::empty()).map(|()| thread).unwrap()
     });
     let mut jobs =
