@@ -26,9 +26,8 @@ fn leaves_no_orphan(parent: u32) {
     until(|| state_of(parent) == Some('T'));
     let [child] = children_of(parent).try_into().unwrap();
     until(|| {
-        let threads = threads_of(child);
-        threads.iter().any(|&it| name_of(it).starts_with("rl-executor"))
-            && threads.iter().all(|&it| state_of(it) == Some('S'))
+        threads_of(child).into_iter().any(|it| name_of(it).starts_with("rl-executor"))
+            && all_asleep(child, None)
     });
     // Each kind of child names itself when it is told what it is.
     let name = name_of(child);

@@ -61,23 +61,27 @@ fn this_thread() -> u32 {
     rustix::thread::gettid().as_raw_nonzero().get() as u32
 }
 
-fn all_asleep(pid: u32, except: Option<u32>) -> bool {
-    threads_of(pid)
-        .into_iter()
-        .all(|thread| Some(thread) == except || state_of(thread) == Some('S'))
-}
+/// The threads that have no part in a call: all but the caller's and the worker's executor.
+struct Bystanders([(u32, Option<u32>); 2]);
 
-/// Waits until start-up has left no work for any thread but this one and the worker's executor. A
-/// service thread that still ran could meet a call at a lock, and that costs a system call.
-fn until_bystanders_sleep(worker: &Worker) {
-    let executor = worker.call(this_thread::job()).unwrap();
-    let sides = [(std::process::id(), Some(this_thread())), (worker.pid(), Some(executor))];
-    let count = || sides.iter().map(|&(pid, except)| switches(pid, except)).sum::<u64>();
-    // A thread may wake one that was seen asleep, and then sleep itself.
-    until(|| {
-        let before = count();
-        sides.iter().all(|&(pid, except)| all_asleep(pid, except)) && count() == before
-    });
+impl Bystanders {
+    fn of(worker: &Worker) -> Self {
+        let executor = worker.call(this_thread::job()).unwrap();
+        Self([(std::process::id(), Some(this_thread())), (worker.pid(), Some(executor))])
+    }
+
+    fn switches(&self) -> u64 {
+        self.0.iter().map(|&(pid, except)| switches(pid, except)).sum()
+    }
+
+    /// One that is still starting could meet a call at a lock, and that costs a system call.
+    fn wait_until_asleep(&self) {
+        // A thread may wake one that was seen asleep, and then sleep itself.
+        until(|| {
+            let before = self.switches();
+            self.0.iter().all(|&(pid, except)| all_asleep(pid, except)) && self.switches() == before
+        });
+    }
 }
 
 /// Returns twice `n`.
@@ -128,7 +132,7 @@ fn a_small_call_makes_no_system_call_on_either_side() {
     alone(|| {
         // With any other policy, a side that is kept waiting yields or sleeps.
         let (_cluster, worker) = with_worker(builder(1).wait_policy(WaitPolicy::Spin));
-        until_bystanders_sleep(&worker);
+        Bystanders::of(&worker).wait_until_asleep();
         let caller = worker.clone();
         let calls = move || direct_calls(&caller, 2);
         let forsworn = worker.clone();
@@ -154,13 +158,13 @@ fn a_pool_call_with_a_timeout_makes_no_system_call_but_for_the_pools_clock() {
     static SUM: AtomicU64 = AtomicU64::new(0);
     alone(|| {
         let (cluster, worker) = with_worker(builder(1).wait_policy(WaitPolicy::Spin));
-        let (pool, leader, began) = (cluster.pool(), std::process::id(), Instant::now());
+        let pool = cluster.pool();
         pool_calls(&pool, 1);
-        until_bystanders_sleep(&worker);
+        Bystanders::of(&worker).wait_until_asleep();
         worker.call(forswear_system_calls::job()).unwrap();
-        let service = thread_named(leader, "rl-service");
+        let service = thread_named(std::process::id(), "rl-service");
         let wakes = || status_of(service, "voluntary_ctxt_switches").parse::<u128>().unwrap();
-        let before = wakes();
+        let (began, before) = (Instant::now(), wakes());
         std::thread::spawn(move || {
             let allowed =
                 [libc::SYS_getcpu, libc::SYS_clock_gettime, libc::SYS_futex, libc::SYS_sched_yield];
@@ -181,17 +185,15 @@ fn a_pool_call_with_a_timeout_makes_no_system_call_but_for_the_pools_clock() {
 fn a_call_wakes_no_other_thread_and_an_idle_cluster_wakes_none() {
     alone(|| {
         let (_cluster, worker) = one_worker();
-        let (leader, caller, executor) =
-            (std::process::id(), Some(this_thread()), worker.call(this_thread::job()).ok());
-        until_bystanders_sleep(&worker);
-        let bystanders = || switches(leader, caller) + switches(worker.pid(), executor);
-        let before = bystanders();
+        let bystanders = Bystanders::of(&worker);
+        bystanders.wait_until_asleep();
+        let before = bystanders.switches();
         (0..5000).for_each(|n| assert_eq!(worker.call(add::job(n, 0)).unwrap(), n));
         until(|| all_asleep(worker.pid(), None));
         let idle = switches(worker.pid(), None);
         // The idleness is what is tested.
         std::thread::sleep(std::time::Duration::from_millis(1500));
-        assert_eq!((bystanders(), switches(worker.pid(), None)), (before, idle));
+        assert_eq!((bystanders.switches(), switches(worker.pid(), None)), (before, idle));
     });
 }
 

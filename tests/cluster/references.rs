@@ -272,7 +272,7 @@ fn a_job_does_not_start_above_the_task_whose_result_it_is_given() {
     let held = gate.arrival();
     let doubled = c.spawn(double_on::job(a.clone(), number, log.path()));
     until(|| log.lines() == [1] && links_of(a.pid()) == 3);
-    until(|| threads_of(a.pid()).into_iter().all(|thread| state_of(thread) == Some('S')));
+    until(|| all_asleep(a.pid(), None));
     drop(held);
     assert_eq!(doubled.wait().unwrap(), 2);
 }

@@ -90,7 +90,7 @@ fn they_die_unnoticed_run_out_and_leave_with_the_last_worker() {
 fn they_serve_recycling_and_restarts_and_sleep_meanwhile() {
     let (cluster, worker) = with_worker(builder(1).standby(1).recycle_after(50));
     let standby = ready(&cluster, 1)[0];
-    until(|| threads_of(standby).into_iter().all(|it| state_of(it) == Some('S')));
+    until(|| all_asleep(standby, None));
     until(|| cluster.pool().call(pid::job()).unwrap() != worker.pid());
     assert_eq!(cluster.workers()[0].pid(), standby);
 

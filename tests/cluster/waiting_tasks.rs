@@ -235,7 +235,7 @@ fn a_task_that_is_cancelled_beneath_another_job_keeps_its_grace_however_deep_tha
         let held = first.arrival();
         let beneath = started(|job| a.spawn(job), call_add_and_tidy::job(b.clone(), false));
         // Either worker could let a job in, so each is stopped while the other acts.
-        let is_asleep = |pid| threads_of(pid).into_iter().all(|it| state_of(it) == Some('S'));
+        let is_asleep = |pid| all_asleep(pid, None);
         until(|| is_asleep(a.pid()));
         pause(a.pid());
         drop(held);

@@ -51,6 +51,10 @@ pub fn threads_of(pid: u32) -> Vec<u32> {
     entries.map(|entry| entry.file_name().to_str().unwrap().parse().unwrap()).collect()
 }
 
+pub fn all_asleep(pid: u32, except: Option<u32>) -> bool {
+    threads_of(pid).into_iter().all(|it| Some(it) == except || state_of(it) == Some('S'))
+}
+
 /// Waits for it, since a thread has its name only once it has first had a CPU.
 pub fn thread_named(pid: u32, name: &str) -> u32 {
     let mut thread = None;

@@ -225,13 +225,10 @@ fn a_worker_that_once_read_a_buffer_does_not_pin_its_dead_makers_memory() {
 fn a_release_wakes_the_maker_to_give_its_memory_back() {
     let (_cluster, worker) = with_worker(local(1));
     let buffer = via(&worker).call(new_buffer::job(64 * MIB, 1)).unwrap();
-    let reclaimer = || {
-        let is_reclaimer = |thread: &u32| status_of(*thread, "Name") == "rl-reclaimer";
-        threads_of(worker.pid()).into_iter().find(is_reclaimer)
-    };
+    let reclaimer = || thread_named(worker.pid(), "rl-reclaimer");
     // The seconds for which it has gone to sleep, from the last argument of its futex call.
     let asleep_for = || {
-        let call = std::fs::read_to_string(format!("/proc/{}/syscall", reclaimer()?)).ok()?;
+        let call = std::fs::read_to_string(format!("/proc/{}/syscall", reclaimer())).ok()?;
         let mut words = call.split(' ');
         words.next().filter(|it| *it == libc::SYS_futex.to_string())?;
         let timeout = u64::from_str_radix(words.nth(3)?.strip_prefix("0x")?, 16).ok()?;
